@@ -1,0 +1,54 @@
+"""Abreast: a PyTorch trainer that gives the same run on any number of devices."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from abreast.launch.own import adopt_job as _adopt_job
+
+if TYPE_CHECKING:
+    from abreast import callbacks, data, loggers, strategies
+    from abreast.core.datamodule import DataModule
+    from abreast.core.errors import AbreastError, AbreastWarning, ConfigurationError, TrainingError
+    from abreast.core.module import Module
+    from abreast.trainer import Trainer
+
+__all__ = [
+    "AbreastError",
+    "AbreastWarning",
+    "ConfigurationError",
+    "DataModule",
+    "Module",
+    "Trainer",
+    "TrainingError",
+    "callbacks",
+    "data",
+    "loggers",
+    "strategies",
+]
+
+# Names resolve on first use, so that `abreast --help` does not wait for torch.
+_HOMES = {
+    "AbreastError": "core.errors",
+    "AbreastWarning": "core.errors",
+    "ConfigurationError": "core.errors",
+    "DataModule": "core.datamodule",
+    "Module": "core.module",
+    "Trainer": "trainer",
+    "TrainingError": "core.errors",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name in _HOMES:
+            return getattr(import_module(f"abreast.{_HOMES[name]}"), name)
+        if name in __all__:
+            return import_module(f"abreast.{name}")
+        raise AttributeError(f"module 'abreast' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+_adopt_job()

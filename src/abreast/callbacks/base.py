@@ -1,0 +1,120 @@
+"""The base class of callbacks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import Optimizer
+
+from abreast.core.module import Module
+from abreast.core.watcher import Span
+
+if TYPE_CHECKING:
+    from abreast.trainer import Trainer
+
+
+class Callback:
+    """Override the hooks that you need. All but the batch hooks run on every rank."""
+
+    def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
+        """Before `configure_model`. `stage` is "fit", "validate", "test" or "predict"."""
+
+    def teardown(self, trainer: Trainer, module: Module, stage: str) -> None: ...
+
+    def on_fit_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_fit_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_train_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_train_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_train_epoch_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Module) -> None:
+        """After the epoch's validation, with its metrics in `trainer.callback_metrics`."""
+
+    def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
+        """Only on the rank that runs this micro-batch."""
+
+    def on_train_batch_end(self, trainer: Trainer, module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Only on the rank that ran this micro-batch; for its last of an update, after the optimizer step."""
+
+    def on_before_optimizer_step(self, trainer: Trainer, module: Module, optimizer: Optimizer) -> None:
+        """On every rank, with the whole update's unclipped gradient in place."""
+
+    def on_update_end(self, trainer: Trainer, module: Module) -> None:
+        """On every rank, once for each `global_step`."""
+
+    def on_validation_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_validation_epoch_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None: ...
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None: ...
+
+    def on_validation_epoch_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_validation_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_test_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_test_epoch_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_test_batch_start(
+        self, trainer: Trainer, module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None: ...
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None: ...
+
+    def on_test_epoch_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_test_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_predict_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_predict_epoch_start(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None: ...
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        module: Module,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None: ...
+
+    def on_predict_epoch_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_predict_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_report(self, trainer: Trainer, module: Module, span: Span, metrics: Mapping[str, float]) -> None:
+        """New global metrics, for the latest "steps", a training "epoch", a "validation" or a "test"."""
+
+    def on_exception(self, trainer: Trainer, module: Module, exception: BaseException) -> None:
+        """The call is ending in an error. Other ranks may be gone, so make no collective calls."""

@@ -1,0 +1,90 @@
+"""Ending a fit when a metric stops improving."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal
+
+from abreast.callbacks.base import Callback
+from abreast.core.errors import ConfigurationError, inform, never_logged, require_choice, require_count
+from abreast.core.module import Module
+from abreast.core.watcher import Span
+
+if TYPE_CHECKING:
+    from abreast.trainer import Trainer
+
+
+class EarlyStopping(Callback):
+    """Checks a validation metric after each validation, and a training metric after each epoch."""
+
+    # The kind of report that the monitored name was first seen in.
+    _span: Span | None
+
+    def __init__(
+        self, monitor: str, *, patience: int = 3, mode: Literal["min", "max"] = "min", min_delta: float = 0.0
+    ) -> None:
+        """
+        Args:
+            monitor: A name given to `self.log`.
+            patience: How many checks in a row may bring no improvement. NaN is never an improvement.
+            mode: Whether lower or higher is better.
+            min_delta: How much better than the best so far an improvement must be.
+        """
+        require_choice("mode", mode, ("min", "max"))
+        require_count("patience", patience, 0)
+        if not min_delta >= 0:
+            raise ConfigurationError(f"min_delta must be 0 or more, not {min_delta!r}. `mode` sets the direction.")
+        self.monitor = monitor
+        self.patience = patience
+        self.mode = mode
+        self.min_delta = min_delta
+        self._reset(fitting=False)
+
+    def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
+        if stage == "fit":
+            self._reset(fitting=True)
+        self._fitting = stage == "fit"
+
+    def on_report(self, trainer: Trainer, module: Module, span: Span, metrics: Mapping[str, float]) -> None:
+        if not self._fitting or span == "steps":
+            return
+        self._reports[span] += 1
+        # A name that both stages log is checked in one of them only, or patience would run out twice as fast.
+        if self.monitor in metrics and self._span in (None, span):
+            self._span = span
+            self._check(trainer, metrics[self.monitor])
+        validations, epochs = self._reports["validation"], self._reports["epoch"]
+        if validations > 1 or (epochs and (validations or not trainer.val_dataloaders)):
+            self._require_logged(trainer)
+
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:
+        if self._reports:
+            self._require_logged(trainer)
+
+    def _reset(self, *, fitting: bool) -> None:
+        self.best_score = math.inf if self.mode == "min" else -math.inf
+        self.wait_count = 0
+        self.stopped_step: int | None = None
+        self._fitting = fitting
+        self._span = None
+        self._reports: Counter[Span] = Counter()
+
+    def _check(self, trainer: Trainer, value: float) -> None:
+        gain = self.best_score - value if self.mode == "min" else value - self.best_score
+        if gain > self.min_delta:
+            self.best_score, self.wait_count = value, 0
+            return
+        self.wait_count += 1
+        if self.wait_count >= self.patience and self.stopped_step is None:
+            self.stopped_step = trainer.global_step
+            trainer.should_stop = True
+            inform(
+                f"Stopping early at step {trainer.global_step}: {self.monitor} has not improved on "
+                f"{self.best_score:.4g} in {self.wait_count} check(s)."
+            )
+
+    def _require_logged(self, trainer: Trainer) -> None:
+        if self.monitor not in trainer.callback_metrics:
+            raise never_logged("EarlyStopping", self.monitor, trainer.callback_metrics)

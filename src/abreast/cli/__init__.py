@@ -1,0 +1,47 @@
+"""The `abreast` command."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from abreast.core.errors import ConfigurationError, suggestion
+from abreast.launch import failures
+
+_COMMANDS = {
+    "fit": "Train a model, and save its weights",
+    "validate": "Run validation_step over the validation data",
+    "test": "Run test_step over the test data",
+    "predict": "Run predict_step over the prediction data, and save the outputs",
+}
+_USAGE_ERROR = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help"):
+        print(_usage())
+        return
+    if command == "--version":
+        from importlib.metadata import version
+
+        print(f"abreast {version('abreast')}")
+        return
+    try:
+        if command not in _COMMANDS:
+            raise ConfigurationError(f"Unknown command {command!r}. {suggestion(command, _COMMANDS)}")
+        # Only now, so that help and a misspelt command do not wait for torch.
+        from abreast.cli.commands import run_command
+
+        run_command(command, _COMMANDS[command], rest)
+    except ConfigurationError as error:
+        failures.report(partial(print, f"abreast: error: {error}", file=sys.stderr))
+        sys.exit(_USAGE_ERROR)
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items())
+    return (
+        "usage: abreast COMMAND [--config FILE.yaml] [--trainer.devices 2 ...]\n\n"
+        f"commands:\n{commands}\n\n"
+        "`abreast COMMAND --help` lists a command's settings."
+    )

@@ -1,0 +1,104 @@
+"""`abreast fit`, `validate`, `test` and `predict`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from jsonargparse import ArgumentParser, Namespace
+
+from abreast.cli.config import with_files_read
+from abreast.cli.mistakes import explain
+from abreast.cli.weights import load_weights, require_readable, save_weights
+from abreast.core.datamodule import DataModule
+from abreast.core.errors import ConfigurationError
+from abreast.core.module import Module
+from abreast.core.randomness import Seeds
+from abreast.core.watcher import Span
+from abreast.loggers import Logger
+from abreast.loggers.folder import new_run_folder
+from abreast.trainer import Trainer
+
+
+class _ConfigWriter(Logger):
+    """Saves the resolved settings as soon as the run has a folder."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        (folder / "config.yaml").write_text(self._text, encoding="utf-8")
+
+    def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+        pass
+
+
+def run_command(command: str, summary: str, arguments: list[str]) -> None:
+    # As under `python -m`, so that `--model my_file.MyModule` finds my_file.py.
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    parser = _parser(command, summary)
+    config = _parse(parser, arguments)
+    if config.weights is not None:
+        config.weights = str(Path(config.weights).expanduser().absolute())
+        require_readable(Path(config.weights))
+    trainer: Trainer = _build(parser, config, "trainer")
+    trainer.connect()
+    assert trainer.seed is not None
+    config.trainer.seed = trainer.seed
+    # Unlike a script's, this model and this data are made after the seed is known.
+    Seeds(trainer.seed, "command").apply("model")
+    model: Module = _build(parser, config, "model")
+    Seeds(trainer.seed, "command").apply("data")
+    data: DataModule | None = _build(parser, config, "data")
+    if config.weights is not None:
+        load_weights(model, Path(config.weights))
+    writer = _ConfigWriter(parser.dump(config))
+    if command == "predict":
+        _predict(trainer, model, data, writer)
+        return
+    trainer.loggers.append(writer)
+    getattr(trainer, command)(model, data)
+    if command == "fit" and (state := trainer.full_state_dict()) and trainer.log_dir is not None:
+        save_weights(state, path := trainer.log_dir / "weights.safetensors")
+        print(f"Weights are in {path}.")
+
+
+def _predict(trainer: Trainer, model: Module, data: DataModule | None, writer: _ConfigWriter) -> None:
+    # First, so that a folder which cannot be written costs no work.
+    folder = new_run_folder(trainer.default_root_dir) if trainer.is_global_zero else None
+    if folder is not None:
+        writer.start(folder, {})
+    outputs = trainer.predict(model, data)
+    if folder is not None:
+        torch.save(outputs, folder / "predictions.pt")
+        print(f"Predictions are in {folder / 'predictions.pt'}.")
+
+
+def _parser(command: str, summary: str) -> ArgumentParser:
+    parser = ArgumentParser(
+        prog=f"abreast {command}", description=f"{summary}.", exit_on_error=False, allow_abbrev=False
+    )
+    parser.add_argument("-c", "--config", action="config", help="A YAML file. Later files and flags override it.")
+    parser.add_argument("--weights", type=str | None, help="A safetensors file to load into the model first.")
+    parser.add_subclass_arguments(Module, "model", required=True)
+    parser.add_subclass_arguments(DataModule, "data")
+    parser.add_class_arguments(Trainer, "trainer")
+    return parser
+
+
+def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
+    try:
+        return parser.parse_args(with_files_read(arguments))
+    except argparse.ArgumentError as error:
+        keys = ["model", "data", *parser.get_defaults().keys()]
+        raise ConfigurationError(explain(str(error), dict.fromkeys(keys))) from None
+
+
+def _build(parser: ArgumentParser, config: Namespace, key: str) -> Any:
+    part = Namespace()
+    part[key] = config.clone().get(key)
+    return parser.instantiate(part, instantiate_groups=key == "trainer")[key]

@@ -1,0 +1,1 @@
+"""Communicators: for one process, and on `torch.distributed`."""

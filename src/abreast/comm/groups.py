@@ -1,0 +1,73 @@
+"""The process groups, which last until the process exits."""
+
+import atexit
+import os
+import sys
+import weakref
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from abreast.core.topology import Job
+
+# Only this table holds our groups, because a group's sockets stay open for as long as anything refers to it.
+# It is keyed by the default group, which a user may destroy and make again.
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, float], dist.ProcessGroup]]
+_groups = weakref.WeakKeyDictionary()
+
+
+def existing_job() -> tuple[int, int] | None:
+    """This process's rank and world size, if it already has a process group."""
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return None
+
+
+def backend_for(device_type: str) -> str:
+    return str(dist.Backend.default_device_backend_map[device_type])
+
+
+def join(job: Job, device: torch.device, timeout: float, store_file: str | None) -> None:
+    """Make the default group unless there is one. Without `store_file`, the environment says where to meet."""
+    if dist.is_initialized():
+        return
+    # torch replaces the hook with one that would print a failure once for each rank.
+    excepthook = sys.excepthook
+    dist.init_process_group(
+        backend_for(device.type),
+        store=dist.FileStore(store_file, -1) if store_file else None,
+        rank=job.rank,
+        world_size=job.world_size,
+        timeout=timedelta(seconds=timeout),
+        device_id=None if device.type == "cpu" else device,
+    )
+    sys.excepthook = excepthook
+    atexit.register(_leave, os.getpid())
+
+
+def own_group(device_type: str, timeout: float) -> dist.ProcessGroup:
+    """A group of all ranks, apart from the default one so that users' collectives never mix with ours."""
+    assert dist.group.WORLD is not None
+    groups = _groups.setdefault(dist.group.WORLD, {})
+    key = backend_for(device_type), timeout
+    if key not in groups:
+        groups[key] = dist.new_group(backend=key[0], timeout=timedelta(seconds=timeout))
+    return groups[key]
+
+
+def is_first_to(key: str) -> bool:
+    """Whether no rank asked with this key before. True where the others cannot be reached."""
+    # torchrun keeps its store when it restarts the ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    try:
+        return dist.distributed_c10d._get_default_store().add(f"abreast/{attempt}/{key}", 1) == 1
+    except (RuntimeError, ValueError):
+        return True
+
+
+def _leave(pid: int) -> None:
+    # A process that exits with a live group sometimes aborts.
+    if os.getpid() == pid and dist.is_initialized():
+        _groups.clear()
+        dist.destroy_process_group()

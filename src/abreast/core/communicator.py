@@ -1,0 +1,64 @@
+"""The few collectives that everything above the strategy is built on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor
+
+from abreast.core.topology import Topology
+
+T = TypeVar("T")
+Reduction = Literal["sum", "min", "max"]
+
+
+class Communicator(ABC):
+    """All ranks call the same collectives in the same order. Tensors may be on the CPU or on `device`."""
+
+    def __init__(self, topology: Topology, device: torch.device) -> None:
+        self.topology = topology
+        self.device = device
+
+    @abstractmethod
+    def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
+        """Reduce in place. Every rank ends with the same bits."""
+
+    @abstractmethod
+    def broadcast(self, tensor: Tensor, source: int = 0) -> None:
+        """Overwrite `tensor` with that of the rank `source`."""
+
+    @abstractmethod
+    def all_gather_object(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+
+    def broadcast_object(self, value: T, source: int = 0) -> T:
+        return self.all_gather_object(value)[source]
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        """Begin an in-place sum, and return the function that waits for it."""
+        self.all_reduce(tensor)
+        return lambda: None
+
+    def is_first_to(self, key: str) -> bool:
+        """True on one rank only among those that ask with this key. Not a collective."""
+        return self.topology.rank == 0
+
+    def reduce_values(self, values: Sequence[float], op: Reduction = "sum") -> list[float]:
+        """Reduce numbers on the host, so that no rank waits for its device."""
+        if self.topology.world_size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
+        self.all_reduce(tensor, op)
+        return tensor.tolist()
+
+    def all_gather_rows(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, joined in rank order. Ranks may have different numbers of them."""
+        rank = self.topology.rank
+        own = [len(rows) if other == rank else 0 for other in range(self.topology.world_size)]
+        counts = [int(count) for count in self.reduce_values(own)]
+        joined = rows.new_zeros(sum(counts), *rows.shape[1:])
+        joined.narrow(0, sum(counts[:rank]), len(rows)).copy_(rows)
+        if joined.numel():
+            self.all_reduce(joined)
+        return joined

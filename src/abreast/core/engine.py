@@ -1,0 +1,76 @@
+"""The seam between the loop, which says what happens, and a strategy's engine, which says how."""
+
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast.core.optimizers import Optimization
+from abreast.core.progress import MicroBatch, Outcome, Update
+
+if TYPE_CHECKING:
+    from abreast.core.module import Module
+
+
+class Steps(Protocol):
+    """The loop's side of a pass over a micro-batch."""
+
+    def run(self, micro: MicroBatch) -> Tensor | None:
+        """Seed, call the hooks and the user's step. In training, gives the loss, or `None` for a skip."""
+
+
+class TrainingSteps(Steps, Protocol):
+    def votes(self) -> list[float]:
+        """Numbers to sum over the ranks along with the gradients. Asked for after the last pass."""
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Called with the whole update's unclipped gradient in place."""
+
+
+class Engine(ABC):
+    """Runs a module on a strategy's devices for the length of one Trainer call."""
+
+    module: "Module"
+    # The outermost object that runs the forward pass: `module` itself unless the engine wraps it.
+    wrapped: nn.Module
+    # Where batches go.
+    device: torch.device
+
+    @abstractmethod
+    def prepare_batch(self, batch: Any) -> Any:
+        """The batch on the engine's device and in its precision."""
+
+    @abstractmethod
+    def forward_context(self) -> AbstractContextManager[Any]:
+        """The context that a user's step runs in."""
+
+    @abstractmethod
+    def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        """Take over the optimizers. Refuse here what the engine cannot do."""
+
+    @abstractmethod
+    def train(self, update: Update, steps: TrainingSteps) -> Outcome:
+        """Run a whole update: its passes, the reduction, clipping and the optimizer step."""
+
+    @abstractmethod
+    def manual_backward(self, loss: Tensor, **options: Any) -> None:
+        """Backward from inside `training_step`, leaving the gradient of all ranks in place."""
+
+    @abstractmethod
+    def evaluate(self, update: Update, steps: Steps) -> None:
+        """Run one round of validation, test or prediction."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Make the ranks hold one model, buffers included. Called when training pauses or ends."""
+
+    @abstractmethod
+    def full_state_dict(self) -> dict[str, Any]:
+        """On rank 0 the module's whole state on the CPU, elsewhere nothing. Works after `close` too."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Undo what was done to the module. No collectives: this also runs after an error."""

@@ -1,0 +1,72 @@
+"""What Abreast raises and warns of."""
+
+import difflib
+import logging
+import warnings
+from collections.abc import Iterable
+
+
+class AbreastError(Exception):
+    """Base of every error that Abreast raises on purpose."""
+
+
+class ConfigurationError(AbreastError, ValueError):
+    """The settings, the module or the data cannot be run as they are."""
+
+
+class TrainingError(AbreastError, RuntimeError):
+    """A run that has started cannot go on."""
+
+
+class RankLostError(TrainingError):
+    """Another rank left, or never came to, a collective. The cause lies on that rank."""
+
+
+class AbreastWarning(UserWarning):
+    """The run goes on, but its user should know."""
+
+
+class LocalWarning(AbreastWarning):
+    """A warning whose cause only some ranks can see."""
+
+
+def warn(message: str, category: type[AbreastWarning] = AbreastWarning) -> None:
+    # No registry: Python would otherwise hide a warning that an earlier run in this process gave.
+    warnings.warn_explicit(message, category, "abreast", 0)
+
+
+def inform(message: str) -> None:
+    logging.getLogger("abreast").info(message)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The sentence to follow "unknown name": the nearest choice, or all of them."""
+    names = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.6)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def listed(items: Iterable[object], limit: int = 8) -> str:
+    words = [str(item) for item in items]
+    rest = f" and {len(words) - limit} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + rest
+
+
+def require_count(name: str, value: object, minimum: int = 1) -> None:
+    """Refuse anything but `None` or a whole number of at least `minimum`."""
+    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or value < minimum):
+        raise ConfigurationError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
+    names = list(choices)
+    if value not in names:
+        raise ConfigurationError(f"Unknown {name} {value!r}. {suggestion(str(value), names)}")
+
+
+def never_logged(watcher: str, monitor: str, logged: Iterable[str]) -> ConfigurationError:
+    names = ", ".join(sorted(logged)) or "nothing"
+    return ConfigurationError(
+        f"{watcher} monitors {monitor!r}, which was never logged. Logged so far: {names}. "
+        f"Monitor one of those, or call self.log({monitor!r}, ...)."
+    )

@@ -1,0 +1,110 @@
+"""Reading what `configure_optimizers` returns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from abreast.core.errors import ConfigurationError, require_choice, require_count, suggestion, warn
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A learning-rate scheduler and when to step it."""
+
+    scheduler: Any
+    interval: str = "epoch"
+    frequency: int = 1
+    monitor: str | None = None
+
+    @property
+    def on_plateau(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau)
+
+
+@dataclass
+class Optimization:
+    optimizers: list[Optimizer] = field(default_factory=list)
+    schedules: list[Schedule] = field(default_factory=list)
+
+
+def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
+    """Each parameter once, in the optimizers' order."""
+    groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+    return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+
+
+def read_optimization(returned: Any, *, manual: bool) -> Optimization:
+    optimization = Optimization()
+    schedulers: list[tuple[Any, str | None]] = []
+
+    def read(item: Any) -> None:
+        if isinstance(item, Optimizer):
+            optimization.optimizers.append(item)
+        elif isinstance(item, list | tuple):
+            for part in item:
+                read(part)
+        elif isinstance(item, Mapping) and "scheduler" not in item:
+            _require_keys(item, ("optimizer", "lr_scheduler", "monitor"))
+            read(item.get("optimizer"))
+            if item.get("lr_scheduler") is not None:
+                schedulers.append((item["lr_scheduler"], item.get("monitor")))
+        elif isinstance(item, Mapping) or (hasattr(item, "step") and hasattr(item, "optimizer")):
+            schedulers.append((item, None))
+        else:
+            raise ConfigurationError(
+                f"configure_optimizers returned {type(item).__name__} where an optimizer belongs. Return an "
+                "optimizer, {'optimizer': o, 'lr_scheduler': {'scheduler': s, 'interval': 'step'}}, or a "
+                "list of those."
+            )
+
+    read(returned)
+    if not optimization.optimizers:
+        raise ConfigurationError("configure_optimizers returned no optimizer. Return at least one.")
+    for entry, monitor in schedulers:
+        schedule = _read_schedule(entry, monitor, manual=manual)
+        if getattr(schedule.scheduler, "optimizer", None) not in (None, *optimization.optimizers):
+            raise ConfigurationError(
+                f"The {type(schedule.scheduler).__name__} from configure_optimizers drives an optimizer that "
+                "was not returned with it. Build it on the optimizer that you return."
+            )
+        optimization.schedules.append(schedule)
+    return optimization
+
+
+def _read_schedule(entry: Any, monitor: str | None, *, manual: bool) -> Schedule:
+    options = dict(entry) if isinstance(entry, Mapping) else {"scheduler": entry}
+    _require_keys(options, tuple(option.name for option in fields(Schedule)))
+    if not hasattr(options.get("scheduler"), "step"):
+        raise ConfigurationError("'lr_scheduler' must be a scheduler, or a dict with one under 'scheduler'.")
+    if manual and "interval" not in options:
+        # Under manual optimization a bare scheduler is its user's to step.
+        if len(options) > 1 or monitor is not None:
+            raise ConfigurationError(
+                "Under manual optimization the Trainer steps only schedulers that name an 'interval'. "
+                "Add one, or return the bare scheduler and step it yourself."
+            )
+        return Schedule(options["scheduler"], interval="manual")
+    schedule = Schedule(**{"monitor": monitor, **options})
+    require_choice("scheduler interval", schedule.interval, ("step", "epoch"))
+    require_count("A scheduler's frequency", schedule.frequency)
+    name = type(schedule.scheduler).__name__
+    if schedule.on_plateau and schedule.monitor is None:
+        raise ConfigurationError(
+            f"{name} needs a metric to watch: return {{'optimizer': o, 'lr_scheduler': {{'scheduler': s, "
+            "'monitor': 'val_loss'}}."
+        )
+    if schedule.monitor is not None and not schedule.on_plateau:
+        warn(f"{name} does not watch a metric, so monitor={schedule.monitor!r} has no effect. Remove it.")
+    return schedule
+
+
+def _require_keys(entry: Mapping[str, Any], known: tuple[str, ...]) -> None:
+    for key in entry:
+        if key not in known:
+            raise ConfigurationError(
+                f"Unknown key {key!r} in what configure_optimizers returned. {suggestion(str(key), known)}"
+            )

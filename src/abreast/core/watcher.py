@@ -1,0 +1,25 @@
+"""How displays and files follow a run."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+from torch import Tensor
+
+from abreast.core.progress import Stage
+
+# Which span a set of metrics covers: the steps since the last report, a training epoch, or an evaluation.
+Span = Literal["steps", "epoch", "validation", "test"]
+
+
+class Watcher:
+    """Is told what happens and has no say in it, so the ranks need not agree after it has run."""
+
+    def pass_started(self, stage: Stage, total: int | None) -> None:
+        """`total` is in updates for training, and in rounds for the other stages."""
+
+    def advanced(self, loss: Tensor | float | None) -> None: ...
+
+    def pass_ended(self) -> None:
+        """A pass of validation, test or prediction has ended."""
+
+    def reported(self, span: Span, metrics: Mapping[str, float]) -> None: ...

@@ -1,0 +1,5 @@
+"""Dealing a user's loader out to the ranks."""
+
+from abreast.data.declared import same_on_all_ranks, split_by_user
+
+__all__ = ["same_on_all_ranks", "split_by_user"]

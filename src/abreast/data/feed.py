@@ -1,0 +1,163 @@
+"""Grouping a loader's micro-batches into updates, and finding this rank's share of each."""
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader, DistributedSampler, IterDataPipe
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import ConfigurationError, inform, warn
+from abreast.core.progress import MicroBatch, Update
+from abreast.core.randomness import Seeds
+from abreast.core.topology import Topology
+from abreast.data.slices import slice_update
+
+T = TypeVar("T")
+
+
+class Feed(ABC):
+    """One loader for the length of one Trainer call. All ranks iterate it together."""
+
+    def __init__(self, loader: Any, name: str, comm: Communicator, seeds: Seeds, split: bool | None) -> None:
+        self.loader = loader
+        self.name = name
+        self.comm = comm
+        self.seeds = seeds
+        self.declared = split is not None
+        # Whether each rank has its own data. None until the first batches have told.
+        self.split = split
+        if comm.topology.world_size == 1:
+            self.split = False
+        elif split is None:
+            self._look_for_distributed_sampler()
+        else:
+            self._decide(split, "as declared")
+        if not getattr(loader, "in_order", True) and is_plain_loader(loader):
+            warn(f"The {name} loader has in_order=False, but a run is reproducible only in order. It is kept so.")
+
+    @abstractmethod
+    def _updates(self, epoch: int, size: int) -> Iterator[Update]: ...
+
+    @abstractmethod
+    def close(self) -> None:
+        """End the loader's worker processes."""
+
+    def updates(self, epoch: int, size: int) -> Generator[Update, None, None]:
+        """The epoch's updates, of `size` micro-batches each."""
+        topology = self.comm.topology
+        for update in self._updates(epoch, size):
+            yield slice_update(update, topology) if topology.slice_count > 1 else update
+
+    def count_updates(self, size: int) -> int | None:
+        """How many updates an epoch has, where the loaders know their lengths. A collective."""
+        length = length_of(self.loader)
+        topology = self.comm.topology
+        if length is not None and self.split:
+            length = (length - 1) * topology.data_size + topology.data_rank + 1
+        most, unknown = self.comm.reduce_values([length or 0, length is None], "max")
+        return None if unknown else math.ceil(most / size)
+
+    def announce_epoch(self, epoch: int) -> None:
+        for part in self._parts():
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(epoch)
+
+    @property
+    def _lane(self) -> int:
+        return self.comm.topology.data_rank if self.split else 0
+
+    def _decide(self, split: bool, reason: str) -> None:
+        if split and self.comm.topology.slice_count > 1:
+            raise ConfigurationError(
+                f"The {self.name} data is already split by rank ({reason}), but strategy='dp' cuts up batches "
+                "that all ranks share. Use strategy='ddp', or give every rank the same loader."
+            )
+        self.split = split
+        verdict = (
+            "already split by rank, so it is not split again" if split else "the same on all ranks, so it is dealt out"
+        )
+        other = "same_on_all_ranks" if split else "split_by_user"
+        override = "" if self.declared else f" To override: abreast.data.{other}(loader)."
+        inform(f"The {self.name} data is {verdict} ({reason}).{override}")
+
+    def _split_updates(self, own: Iterator[MicroBatch], size: int) -> Iterator[Update]:
+        """Updates over the ranks' sequences, interleaved. A rank that has run out leaves its places empty."""
+        topology = self.comm.topology
+        upcoming = next(own, None)
+        for start in itertools.count(0, size):
+            places = range(start + (topology.data_rank - start) % topology.data_size, start + size, topology.data_size)
+            taken: list[MicroBatch | None] = []
+            while upcoming is not None and len(taken) < len(places):
+                taken.append(upcoming)
+                upcoming = next(own, None)
+            lender = -topology.rank if taken else -topology.world_size
+            most, any_idle, lender_found, any_left = self.comm.reduce_values(
+                [len(taken), not taken, lender, upcoming is not None], "max"
+            )
+            if most:
+                yield Update(taken + [None] * (int(most) - len(taken)), int(-lender_found) if any_idle else None)
+            if not any_left:
+                return
+
+    def _parts(self) -> list[Any]:
+        """The loader, its dataset, and its samplers however they are nested."""
+        parts = [self.loader]
+        for part in parts:
+            for name in ("dataset", "batch_sampler", "sampler") if part is self.loader else ("sampler",):
+                inner = getattr(part, name, None)
+                if inner is not None and not any(inner is seen for seen in parts):
+                    parts.append(inner)
+        return parts
+
+    def _look_for_distributed_sampler(self) -> None:
+        sampler = next((part for part in self._parts() if isinstance(part, DistributedSampler)), None)
+        if sampler is None or sampler.num_replicas == 1:
+            return
+        topology = self.comm.topology
+        if topology.slice_count == 1 and (sampler.num_replicas, sampler.rank) != (
+            topology.data_size,
+            topology.data_rank,
+        ):
+            raise ConfigurationError(
+                f"The {self.name} loader's DistributedSampler is for rank {sampler.rank} of "
+                f"{sampler.num_replicas}, but this is data rank {topology.data_rank} of {topology.data_size}. "
+                "Remove the sampler: Abreast deals out an ordinary loader by itself."
+            )
+        self._decide(True, "it has a DistributedSampler")
+        if sampler.total_size > (rows := length_of(sampler.dataset) or 0) and length_of(sampler) == sampler.num_samples:
+            warn(
+                f"The {self.name} loader's DistributedSampler repeats {sampler.total_size - rows} sample(s) to "
+                "even out the ranks. Remove the sampler and each sample counts once."
+            )
+
+
+def is_plain_loader(loader: Any) -> bool:
+    """Whether it iterates as torch's `DataLoader` does, so that its parts can be driven directly."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and type(loader)._get_iterator is DataLoader._get_iterator
+        and not isinstance(loader.dataset, IterDataPipe)
+    )
+
+
+def length_of(collection: Any) -> int | None:
+    try:
+        return len(collection)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def groups_of(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while group := list(itertools.islice(iterator, size)):
+        yield group
+
+
+def dealt(own: list[MicroBatch], count: int, topology: Topology) -> Update:
+    """This rank's update, where the i-th of `count` micro-batches went to data rank i mod N."""
+    rounds = math.ceil(count / topology.data_size)
+    return Update([*own, *[None] * (rounds - len(own))], lender=0 if count < topology.data_size else None)

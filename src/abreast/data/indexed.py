@@ -1,0 +1,200 @@
+"""Data that can be read by index. Each rank loads only its own micro-batches."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import ConfigurationError, inform
+from abreast.core.nested import leaves
+from abreast.core.progress import MicroBatch, Update
+from abreast.core.randomness import Seeds
+from abreast.data.feed import Feed, dealt, groups_of, length_of
+from abreast.data.fingerprint import Fingerprint, chosen_rows, differences, digest, fingerprint
+from abreast.data.workers import Workers, needs_workers
+
+# The sampler is drawn from in runs of this many batches, each under a seed of its own. Changing the number
+# changes the order of samplers that draw as they go.
+_ORDER_RUN = 64
+
+# The epoch, the batch's place in it, its lane, and what the sampler gave.
+Request = tuple[int, int, int, Any]
+
+
+@dataclass
+class _Reader:
+    """Loads and collates a whole batch under its own seed, in whichever process."""
+
+    dataset: Any
+    collate: Any
+    batched: bool
+    seeds: Seeds
+
+    def __getitem__(self, request: Request) -> tuple[Any, int | None]:
+        epoch, index, lane, keys = request
+        if self.collate is None:
+            return self.dataset[keys], None
+        self.seeds.apply("load", epoch, index, lane)
+        if not self.batched:
+            return self.collate(self.dataset[keys]), None
+        read_many = getattr(self.dataset, "__getitems__", None)
+        samples = read_many(keys) if read_many else [self.dataset[key] for key in keys]
+        return self.collate(samples), len(keys)
+
+
+class _Requests:
+    """A sampler whose content is replaced for each epoch, so that persistent workers can stay."""
+
+    def __init__(self, requests: Iterable[Request] = ()) -> None:
+        self.requests = requests
+
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests)
+
+
+class IndexedFeed(Feed):
+    """A `DataLoader` over a map-style dataset, or a sequence of ready batches."""
+
+    def __init__(self, loader: Any, name: str, comm: Communicator, seeds: Seeds, split: bool | None) -> None:
+        super().__init__(loader, name, comm, seeds, split)
+        if isinstance(loader, DataLoader):
+            batched = loader.batch_sampler is not None
+            self._sampler: Any = loader.batch_sampler if batched else loader.sampler
+            self._reader = _Reader(loader.dataset, loader.collate_fn, batched, seeds)
+        else:
+            self._sampler = range(len(loader))
+            self._reader = _Reader(loader, None, False, seeds)
+        self._requests = _Requests()
+        self._workers = Workers(loader, self._reader, self._requests) if needs_workers(loader) else None
+        self._compared = self.declared or comm.topology.world_size == 1
+        self._follows_rank_zero = False
+
+    def close(self) -> None:
+        if self._workers is not None:
+            self._workers.close()
+
+    def _updates(self, epoch: int, size: int) -> Iterator[Update]:
+        order = self._order(epoch)
+        head = list(itertools.islice(order, _ORDER_RUN))
+        order = itertools.chain(head, order)
+        if not self._compared:
+            self._compare_datasets(head)
+            self._compared = True
+        if not self.split and self.comm.topology.world_size > 1:
+            order = self._agree_on_order(head, order)
+        if self.split:
+            return self._split_updates(self._load(epoch, enumerate(order)), size)
+        return self._dealt_updates(epoch, order, size)
+
+    def _dealt_updates(self, epoch: int, order: Iterator[Any], size: int) -> Iterator[Update]:
+        topology = self.comm.topology
+        share = slice(topology.data_rank, None, topology.data_size)
+        groups = groups_of(enumerate(order), size)
+        loaded: Iterator[MicroBatch] = iter(())
+        # A rank that never gets a batch must not search a sampler that may be endless for one.
+        if topology.data_rank < size:
+            groups, ahead = itertools.tee(groups)
+            loaded = self._load(epoch, (item for group in ahead for item in group[share]))
+        for group in groups:
+            yield dealt(list(itertools.islice(loaded, len(group[share]))), len(group), topology)
+
+    def _order(self, epoch: int) -> Iterator[Any]:
+        generator = getattr(self.loader, "generator", None)
+        if generator is not None and not (epoch and self.loader.persistent_workers):
+            # torch takes its workers' seed from the user's generator first, and the shuffle depends on that.
+            torch.empty((), dtype=torch.int64).random_(generator=generator)
+        self.seeds.apply("order", epoch, 0)
+        sampler = iter(self._sampler)
+        for run in itertools.count(1):
+            # A copy, since some samplers refill the list that they have just given.
+            keys = [list(key) if isinstance(key, list) else key for key in itertools.islice(sampler, _ORDER_RUN)]
+            yield from keys
+            if len(keys) < _ORDER_RUN:
+                return
+            self.seeds.apply("order", epoch, run)
+
+    def _load(self, epoch: int, wanted: Iterator[tuple[int, Any]]) -> Iterator[MicroBatch]:
+        lane = self._lane
+        requests: Iterator[Request] = ((epoch, index, lane, keys) for index, keys in wanted)
+        requests, self._requests.requests = itertools.tee(requests)
+        if self._workers is None:
+            loaded: Iterator[Any] = map(self._reader.__getitem__, self._requests)
+        else:
+            loaded = self._workers.start(self.seeds.value("workers", epoch, lane))
+        for request, (batch, samples) in zip(requests, loaded, strict=True):
+            yield MicroBatch(request[1], batch, samples, lane)
+
+    def _agree_on_order(self, head: list[Any], order: Iterator[Any]) -> Iterator[Any]:
+        """Deal with a sampler that differs between ranks, by design or through a generator of its own."""
+        length = length_of(self._sampler)
+        if len(set(self.comm.all_gather_object((length, digest(head))))) == 1:
+            self.split = False
+            return order
+        if length is None:
+            raise ConfigurationError(
+                f"The {self.name} loader's sampler has no length and gives each rank another order. Seed its "
+                "generator alike on all ranks or, if each rank is meant to have its own share, pass "
+                "abreast.data.split_by_user(loader)."
+            )
+        keys = list(order)
+        if self.split is None and self._is_partition(keys):
+            self._decide(True, "its sampler gives each rank other samples")
+            return iter(keys)
+        if not self._follows_rank_zero:
+            inform(f"The {self.name} loader's sampler orders the data differently on each rank. All follow rank 0's.")
+        self.split, self._follows_rank_zero = False, True
+        return iter(self.comm.broadcast_object(keys))
+
+    def _is_partition(self, keys: list[Any]) -> bool:
+        own = {str(key) for item in leaves(keys) for key in _as_list(item)}
+        shares = dict(self.comm.all_gather_object((self.comm.topology.data_rank, own))).values()
+        repeats = sum(map(len, shares)) - len(set().union(*shares))
+        # A sampler that splits may pad the ranks to one length, which repeats fewer samples than there are ranks.
+        return len(shares) > 1 and repeats < min(len(shares), max(map(len, shares)) / 2)
+
+    def _compare_datasets(self, head: list[Any]) -> None:
+        dataset = self._reader.dataset
+        reports = self.comm.all_gather_object((length_of(dataset), chosen_rows(dataset), head[:1]))
+        length, rows, probe = reports[0]
+        for rank, (other_length, other_rows, _) in enumerate(reports):
+            if other_length != length:
+                self._refuse(f"rank 0 has {length} items and rank {rank} has {other_length}")
+            if other_rows != rows:
+                self._refuse(f"ranks 0 and {rank} hold different rows of it, as an unseeded random_split leaves them")
+        if not probe:
+            return
+        first = self._probe(probe[0])
+        prints = self.comm.all_gather_object(first)
+        unlike = [differences(prints[0], other) for other in prints]
+        if any(unlike):
+            # What changes from one reading to the next on the same rank is noise, not other data.
+            noise = set().union(*self.comm.all_gather_object(differences(first, self._probe(probe[0]))))
+            for rank, places in enumerate(unlike):
+                if places - noise:
+                    self._refuse(f"ranks 0 and {rank} read different samples at the same indices")
+
+    def _probe(self, keys: Any) -> Fingerprint:
+        request = (0, 0, 0, keys)
+        if self._workers is None:
+            return fingerprint(self._reader[request][0])
+        # In a worker, since a dataset may open files lazily or depend on `worker_init_fn`.
+        workers = Workers(self.loader, self._reader, _Requests([request]), probe=True)
+        try:
+            return fingerprint(next(workers.start(self.seeds.value("workers", 0, 0)))[0])
+        finally:
+            workers.close()
+
+    def _refuse(self, evidence: str) -> None:
+        raise ConfigurationError(
+            f"The {self.name} dataset differs between ranks: {evidence}. Each rank runs the whole script, so "
+            "seed whatever makes, shuffles or splits the data (torch.manual_seed(0) at its top, or a seeded "
+            "generator). If each rank is meant to have its own data, pass abreast.data.split_by_user(loader)."
+        )
+
+
+def _as_list(item: Any) -> list[Any]:
+    return item.reshape(-1).tolist() if hasattr(item, "reshape") else [item]

@@ -1,0 +1,71 @@
+"""Loading in worker processes with the settings of the user's loader."""
+
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from abreast.launch.supervisor import die_with_parent
+
+
+@dataclass
+class _StartWorker:
+    users_init: Callable[[int], None] | None
+
+    def __call__(self, worker_id: int) -> None:
+        die_with_parent()
+        # The ranks handle an interrupt, and then end their workers.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        info: Any = get_worker_info()
+        # The user's code expects its own dataset there, not our wrapper.
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self.users_init is not None:
+            self.users_init(worker_id)
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded
+
+
+class Workers:
+    """Runs `wrapper`, which yields whole batches and has the user's dataset as `.dataset`."""
+
+    def __init__(self, users: DataLoader[Any], wrapper: Any, sampler: Any = None, *, probe: bool = False) -> None:
+        count = min(users.num_workers, 1) if probe else users.num_workers
+        self._generator = torch.Generator()
+        self._running: Any = None
+        self._loader = DataLoader(
+            wrapper,
+            batch_size=None,
+            sampler=sampler,
+            collate_fn=_unchanged,
+            generator=self._generator,
+            worker_init_fn=_StartWorker(users.worker_init_fn),
+            num_workers=count,
+            pin_memory=users.pin_memory,
+            timeout=users.timeout,
+            multiprocessing_context=users.multiprocessing_context,
+            prefetch_factor=users.prefetch_factor,
+            persistent_workers=users.persistent_workers,
+        )
+
+    def start(self, seed: int) -> Iterator[Any]:
+        """`seed` is the base of what workers see as `get_worker_info().seed`."""
+        if not self._loader.persistent_workers:
+            self.close()
+        self._generator.manual_seed(seed)
+        running = self._running = iter(self._loader)
+        return running
+
+    def close(self) -> None:
+        if hasattr(self._running, "_shutdown_workers"):
+            self._running._shutdown_workers()
+        self._running = self._loader._iterator = None
+
+
+def needs_workers(loader: Any) -> bool:
+    """False where a `DataLoader` would add nothing but its overhead."""
+    return isinstance(loader, DataLoader) and (loader.num_workers > 0 or loader.pin_memory)

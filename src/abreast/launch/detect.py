@@ -1,0 +1,58 @@
+"""Which job a Trainer runs in. Nothing here starts or contacts a process."""
+
+import os
+
+from abreast.core.errors import ConfigurationError
+from abreast.core.topology import Job
+from abreast.launch import own
+
+
+def find_job(devices: int | None, num_nodes: int | None, default: int, group: tuple[int, int] | None) -> Job:
+    """`default` is the device count where none was asked for, and `group` an existing (rank, world size)."""
+    started = own.current()
+    if started is None and (outside := outside_job(num_nodes, group)) is not None:
+        _require_match(outside, devices, num_nodes)
+        return outside
+    if num_nodes not in (None, 1):
+        raise ConfigurationError(
+            f"num_nodes={num_nodes}, but no launcher for several machines started this process. "
+            f"Run `torchrun --nnodes {num_nodes} ...` on each of them."
+        )
+    # A rank that has yet to join must decide as rank 0 did before it started the others.
+    joined = started is not None and group is not None
+    size = devices or (started.world_size if started and joined else default)
+    if size == 1:
+        return Job()
+    rank = started.rank if started else 0
+    return Job(rank, size, local_rank=rank, launcher="own")
+
+
+def outside_job(num_nodes: int | None, group: tuple[int, int] | None) -> Job | None:
+    """The job of torchrun or of the user's own process group."""
+    if group is not None:
+        rank, world_size = group
+    elif all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
+        rank, world_size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
+    else:
+        return None
+    per_node = _variable("LOCAL_WORLD_SIZE", max(1, world_size // (num_nodes or 1)))
+    return Job(rank, world_size, _variable("LOCAL_RANK", rank % per_node), max(1, world_size // per_node), "outside")
+
+
+def _variable(name: str, default: int) -> int:
+    text = os.environ.get(name, str(default))
+    if not text.strip().isdigit():
+        raise ConfigurationError(f"The environment variable {name} must be a whole number, not {text!r}.")
+    return int(text)
+
+
+def _require_match(job: Job, devices: int | None, num_nodes: int | None) -> None:
+    for name, asked, found in (
+        ("devices", devices, job.devices_per_node),
+        ("num_nodes", num_nodes, job.num_nodes),
+    ):
+        if asked not in (None, found):
+            raise ConfigurationError(
+                f"{name}={asked}, but this process is in a job of {job.world_size} ranks on {job.num_nodes} "
+                f"node(s), which means {name}={found}. Leave {name} out, or change the job."
+            )

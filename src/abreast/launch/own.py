@@ -1,0 +1,139 @@
+"""The job that Abreast starts itself.
+
+The process that the user started is rank 0. It starts a small supervisor, which starts the other ranks and
+ends everything when one of them fails. They talk through files in a private folder, so nothing listens for
+them, and rank 0 needs no thread.
+"""
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from abreast.core.errors import ConfigurationError
+from abreast.launch import failures, supervisor
+from abreast.launch.command import rerun_command
+from abreast.launch.supervisor import Board, flush_output
+
+
+@dataclass
+class OwnJob:
+    board: Board
+    rank: int
+    world_size: int
+    joined: bool = False
+
+    @property
+    def store_file(self) -> str:
+        return str(self.board.folder / "store")
+
+
+_current: OwnJob | None = None
+
+
+def current() -> OwnJob | None:
+    return _current
+
+
+def is_catching_up() -> bool:
+    """Whether this process is repeating what rank 0 did before it started the others."""
+    return _current is not None and not _current.joined
+
+
+def adopt_job() -> None:
+    """Notice that a launcher started this process, so that even an early failure is reported once."""
+    global _current
+    # Removed, so that programs which the script starts do not take themselves for ranks.
+    ticket = os.environ.pop(supervisor.TICKET, None)
+    if ticket is None:
+        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "").isdigit():
+            failures.report_once(int(os.environ["RANK"]))
+        return
+    parent, folder = ticket.split(":", 1)
+    if int(parent) == os.getppid():
+        _current = OwnJob(Board(Path(folder)), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        failures.report_once(_current.rank, _current.board.claim_failure, _current.board.mark_reported)
+
+
+def ensure_started(world_size: int) -> OwnJob:
+    """Start the other ranks, unless they run already."""
+    global _current
+    if _current is None:
+        _current = _start(world_size)
+    if _current.world_size != world_size:
+        raise ConfigurationError(
+            f"devices={world_size}, but this script already runs on {_current.world_size} ranks, which last "
+            f"until it exits. Use devices={_current.world_size} or 1 here, or a script for each count."
+        )
+    _current.board.mark(f"joined-{_current.rank}")
+    _current.joined = True
+    return _current
+
+
+def threads_per_rank(ranks: int) -> int | None:
+    """Each rank's share of the cores, or `None` where the user has chosen a number."""
+    if "OMP_NUM_THREADS" in os.environ:
+        return None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // ranks)
+
+
+def allow_exit_codes() -> None:
+    """Tell the supervisor that the ranks agreed to end, so that their exit code is no failure."""
+    if _current is not None and _current.joined:
+        _current.board.mark(supervisor.AGREED_EXIT)
+
+
+def note_exit(code: object) -> None:
+    """End the job because `sys.exit` was called in the middle of a run."""
+    if _current is None or not _current.joined or _current.board.has(supervisor.AGREED_EXIT):
+        return
+    if code not in (None, 0):
+        message = f"abreast: rank {_current.rank} called sys.exit({code!r}); ending the job."
+        failures.report(lambda: print(message, file=sys.stderr))
+
+
+def _start(world_size: int) -> OwnJob:
+    command, start_folder = rerun_command()
+    board = Board(Path(tempfile.mkdtemp(prefix="abreast-")))
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(
+        RANK="0",
+        LOCAL_RANK="0",
+        WORLD_SIZE=str(world_size),
+        LOCAL_WORLD_SIZE=str(world_size),
+        # Whatever a cluster's profile sets: these ranks are all on this machine.
+        GLOO_SOCKET_IFNAME=loopback,
+        NCCL_SOCKET_IFNAME=loopback,
+    )
+    environment = dict(os.environ)
+    if (threads := threads_per_rank(world_size)) is not None:
+        environment["OMP_NUM_THREADS"] = str(threads)
+    order = json.dumps([str(board.folder), os.getpid(), world_size, command, start_folder])
+    flush_output()
+    process = subprocess.Popen(
+        [sys.executable, "-I", "-S", supervisor.__file__, order], env=environment, stdin=subprocess.DEVNULL
+    )
+    failures.report_once(0, board.claim_failure, board.mark_reported)
+    # Registered before the process group's handler, so run after it: a rank that still waits for rank 0
+    # then gets an error, and cannot hang.
+    atexit.register(_wait_for_ranks, process, board, os.getpid())
+    return OwnJob(board, 0, world_size)
+
+
+def _wait_for_ranks(process: "subprocess.Popen[bytes]", board: Board, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    board.mark(supervisor.LEAVING)
+    code = process.wait()
+    board.remove()
+    if code and not failures.failed_here():
+        flush_output()
+        # The only way to change the exit code from an exit handler.
+        os._exit(code if code > 0 else 1)

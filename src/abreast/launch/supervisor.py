@@ -1,0 +1,182 @@
+"""The process that starts ranks 1 to N-1 and ends the job when any rank fails.
+
+It is run as a script and imports the standard library alone, so it starts at once and stays small.
+"""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+TICKET = "ABREAST_JOB"
+AGREED_EXIT = "agreed-exit"
+LEAVING = "rank-0-leaving"
+
+_POLL_SECONDS = 0.03
+# After a failure the ranks get this long to notice it, then as long again to unwind from an interrupt.
+_GRACE_SECONDS = 1.25
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Board:
+    """The folder through which the job's processes tell each other things."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def mark(self, name: str) -> bool:
+        """Leave a mark, and say whether it is new."""
+        try:
+            (self.folder / name).touch(exist_ok=False)
+        except OSError:
+            return False
+        return True
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def claim_failure(self) -> bool:
+        return self.mark("failure")
+
+    def mark_reported(self) -> None:
+        self.mark("reported")
+
+    def remove(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def flush_output() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends, however that ends. Linux only."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        import ctypes
+
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _descendants(pid: int) -> list[int]:
+    found = []
+    for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            for child in map(int, listing.read_text().split()):
+                found += [child, *_descendants(child)]
+    return found
+
+
+def _send(pids: list[int], signum: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signum)
+
+
+class Supervisor:
+    def __init__(self, board: Board, rank_zero: int, world_size: int, command: list[str], folder: str) -> None:
+        self.board = board
+        self.rank_zero = rank_zero
+        ticket = f"{os.getpid()}:{board.folder}"
+        self.ranks = {
+            rank: subprocess.Popen(
+                command,
+                cwd=folder,
+                env={**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), TICKET: ticket},
+                preexec_fn=die_with_parent,
+            )
+            for rank in range(1, world_size)
+        }
+
+    def run(self) -> int:
+        while True:
+            # Read before the failures, so that a rank which fails in between is not taken for a finished one.
+            finished = not self._running()
+            if (failure := self._failure()) is not None:
+                message, code = failure
+                if self.board.claim_failure():
+                    print(f"abreast: {message}; ending the job.", file=sys.stderr, flush=True)
+                self._end_job()
+                return code
+            if finished:
+                return 0
+            time.sleep(_POLL_SECONDS)
+
+    def _failure(self) -> tuple[str, int] | None:
+        if not self._rank_zero_lives():
+            return "rank 0 was killed", 1
+        for rank, process in self.ranks.items():
+            code = process.poll()
+            if code is None or (code > 0 and self.board.has(AGREED_EXIT)):
+                continue
+            if code < 0:
+                hint = " (out of memory?)" if code == -signal.SIGKILL else ""
+                return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}", 1
+            if code > 0:
+                return f"rank {rank} exited with code {code}", code
+            if not self.board.has(f"joined-{rank}"):
+                return f"rank {rank} reached the end of the script without calling the Trainer", 1
+        return ("a rank failed", 1) if self.board.has("reported") else None
+
+    def _end_job(self) -> None:
+        if self._rank_zero_lives():
+            # An interrupt lets a rank run its `finally` blocks and flush its files.
+            if not self._wait_until(self._all_leaving):
+                _send(self._running() + ([self.rank_zero] if self._rank_zero_stays() else []), signal.SIGINT)
+            self._wait_until(self._all_leaving)
+        _send(self._running() + _descendants(os.getpid()), signal.SIGKILL)
+        for process in self.ranks.values():
+            process.wait()
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                os.wait()
+        if not self._rank_zero_lives() or self._rank_zero_stays():
+            self.board.remove()
+        if self._rank_zero_stays():
+            family = [pid for pid in _descendants(self.rank_zero) if pid != os.getpid()]
+            _send([*family, self.rank_zero], signal.SIGKILL)
+
+    def _running(self) -> list[int]:
+        return [process.pid for process in self.ranks.values() if process.poll() is None]
+
+    def _rank_zero_lives(self) -> bool:
+        return os.getppid() == self.rank_zero
+
+    def _rank_zero_stays(self) -> bool:
+        return self._rank_zero_lives() and not self.board.has(LEAVING)
+
+    def _all_leaving(self) -> bool:
+        return not self._running() and not self._rank_zero_stays()
+
+    @staticmethod
+    def _wait_until(condition: Callable[[], bool]) -> bool:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while not condition() and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return condition()
+
+
+def main() -> None:
+    folder, rank_zero, world_size, command, start_folder = json.loads(sys.argv[1])
+    # Orphans of a dead rank, such as its loader's workers, become ours to end.
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    # The ranks decide what a signal means. A handler, unlike SIG_IGN, is not inherited by them.
+    for signum in signal.SIGINT, signal.SIGTERM:
+        signal.signal(signum, lambda *_: None)
+    sys.exit(Supervisor(Board(Path(folder)), rank_zero, world_size, command, start_folder).run())
+
+
+if __name__ == "__main__":
+    main()

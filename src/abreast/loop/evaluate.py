@@ -1,0 +1,110 @@
+"""Validation, test and prediction."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any, Literal
+
+import torch
+
+from abreast.core.progress import Stage
+from abreast.data.feed import Feed
+from abreast.data.slices import join_slices
+from abreast.loop.modes import evaluating
+from abreast.loop.run import Run
+from abreast.loop.steps import EvaluationSteps, PredictionSteps
+
+# How many logged values may wait before they are added up, which keeps memory flat.
+_BUFFERED_VALUES = 4096
+
+
+def evaluate(run: Run, stage: Literal["validation", "test"], feeds: list[Feed]) -> list[dict[str, float]]:
+    """Each loader's metrics. What the hooks log is in every loader's dict."""
+    book, objects = run.book, run.book.objects
+    results = []
+    in_hooks = book.new_ledger()
+    with run.logging_to(in_hooks), _stage(run, stage):
+        counts = objects.counts()
+        for index, feed in enumerate(feeds):
+            ledger = book.new_ledger()
+            with run.logging_to(ledger):
+                _run_pass(run, stage, feed, EvaluationSteps(run, stage, feed.seeds, index))
+            results.append(book.conclude(ledger))
+            if feed is not feeds[-1]:
+                objects.reset(ledger.metric_paths().values())
+        fed = objects.updated_since(counts)
+        metrics = _under_distinct_names(results)
+        book.latest.update(metrics)
+        run.call_hooks(f"on_{stage}_epoch_end")
+        from_hooks = book.conclude(in_hooks)
+        objects.reset(fed)
+        run.report(stage, metrics | from_hooks)
+    run.call_hooks(f"on_{stage}_end")
+    return [result | from_hooks for result in results]
+
+
+def predict(run: Run, feeds: list[Feed]) -> list[list[Any]]:
+    """Each loader's outputs, in its order."""
+    results = []
+    with run.logging_to(None):
+        with _stage(run, "predict"):
+            for index, feed in enumerate(feeds):
+                steps = PredictionSteps(run, feed.seeds, index)
+                _run_pass(run, "predict", feed, steps)
+                results.append(_gather(run, steps))
+            run.call_hooks("on_predict_epoch_end")
+        run.call_hooks("on_predict_end")
+    return results
+
+
+@contextmanager
+def _stage(run: Run, stage: Stage) -> Iterator[None]:
+    with evaluating(run.module), torch.no_grad():
+        run.call_hooks(f"on_{stage}_start")
+        run.call_hooks(f"on_{stage}_epoch_start")
+        run.book.objects.find()
+        yield
+
+
+def _run_pass(run: Run, stage: Stage, feed: Feed, steps: EvaluationSteps | PredictionSteps) -> None:
+    size = run.comm.topology.data_size
+    ledger = run.book.ledger
+    # Always epoch 0: two evaluations of the same weights then give the same figures.
+    with closing(feed.updates(0, size)) as updates:
+        first = list(itertools.islice(updates, 1))
+        total = feed.count_updates(size)
+        for watcher in run.watchers:
+            watcher.pass_started(stage, total)
+        run.book.objects.in_step = True
+        for update in itertools.chain(first, updates):
+            if ledger is not None:
+                steps.weigh(update)
+                if len(ledger.entries) > _BUFFERED_VALUES:
+                    ledger.fold()
+            run.engine.evaluate(update, steps)
+            for watcher in run.watchers:
+                watcher.advanced(None)
+        run.book.objects.in_step = False
+    for watcher in run.watchers:
+        watcher.pass_ended()
+
+
+def _under_distinct_names(results: list[dict[str, float]]) -> dict[str, float]:
+    """All loaders' metrics in one dict. A name that several of them log gets the loader's index."""
+    uses = Counter(name for result in results for name in result)
+    return {
+        name if uses[name] == 1 else f"{name}/dataloader_idx_{index}": value
+        for index, result in enumerate(results)
+        for name, value in result.items()
+    }
+
+
+def _gather(run: Run, steps: PredictionSteps) -> list[Any]:
+    topology = run.comm.topology
+    shares = run.comm.all_gather_object(steps.outputs if topology.reports else [])
+    outputs = sorted(itertools.chain(*shares), key=lambda output: output[:2])
+    if topology.slice_count == 1:
+        return [output for *_, output in outputs]
+    batches = (list(slices) for _, slices in itertools.groupby(outputs, key=lambda output: output[0]))
+    return [join_slices([s[3] for s in slices], [s[2] for s in slices]) for slices in batches]

@@ -1,0 +1,157 @@
+"""One pass of a user's step over one micro-batch."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from abreast.core.errors import ConfigurationError
+from abreast.core.module import Module, overrides
+from abreast.core.nested import on_host
+from abreast.core.progress import MicroBatch, Stage, Update
+from abreast.core.randomness import Seeds, seed_torch
+from abreast.core.samples import count_samples
+from abreast.loop.run import Run
+
+STEP_NAMES: dict[Stage, str] = {
+    "train": "training_step",
+    "validation": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+
+
+def bound_step(module: Module, stage: Stage, loader_index: int = 0) -> Callable[[Any, int], Any]:
+    """The user's step as a function of `(batch, batch_idx)`, whichever of the arguments it takes."""
+    name = STEP_NAMES[stage]
+    step: Callable[..., Any] = getattr(module, name)
+    if not overrides(module, name) and (stage != "predict" or not overrides(module, "forward")):
+        raise ConfigurationError(
+            f"{type(module).__name__} has {stage} data but no {name}(self, batch, batch_idx). Define it."
+        )
+    if stage != "train" and _accepts(step, 3):
+        return lambda batch, index: step(batch, index, loader_index)
+    if _accepts(step, 2):
+        return step
+    if _accepts(step, 1):
+        return lambda batch, index: step(batch)
+    advice = " To step several optimizers in turn, set automatic_optimization = False." if stage == "train" else ""
+    raise ConfigurationError(f"{name}{inspect.signature(step)} must take (batch, batch_idx).{advice}")
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+class _Steps:
+    def __init__(self, run: Run, stage: Stage, seeds: Seeds, loader_index: int = 0) -> None:
+        self._run = run
+        self._seeds = seeds
+        self._step = bound_step(run.module, stage, loader_index)
+        self._start_hook, self._end_hook = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
+        self._hook_extras = () if stage == "train" else (loader_index,)
+        self._own_weight = overrides(run.module, "batch_weight")
+        self._unfinished: tuple[Any, Any, MicroBatch] | None = None
+        self.epoch = 0
+
+    def weigh(self, update: Update) -> None:
+        for micro in update.micro_batches:
+            if not self._own_weight:
+                micro.weight = count_samples(micro.batch, micro.samples)
+                continue
+            weight = self._run.module.batch_weight(micro.batch)
+            try:
+                micro.weight = float(weight)
+            except (TypeError, ValueError, RuntimeError):
+                micro.weight = math.nan
+            if not 0 <= micro.weight < math.inf:
+                raise ConfigurationError(
+                    f"batch_weight gave {weight!r} for batch {micro.index}. It must be one finite number, 0 or "
+                    "more: how many samples or tokens the loss is a mean over."
+                )
+
+    def finish(self) -> None:
+        """Call the end hook of the latest micro-batch, if it is still due."""
+        if self._unfinished is not None:
+            (output, batch, micro), self._unfinished = self._unfinished, None
+            self._run.book.weight = micro.weight
+            self._run.hooks(self._end_hook, output, batch, micro.index, *self._hook_extras)
+
+    def _call(self, micro: MicroBatch) -> Any:
+        run = self._run
+        if not micro.muted:
+            self.finish()
+        self._seeds.apply("step", self.epoch, micro.index, micro.lane, device=run.engine.device)
+        batch = run.engine.prepare_batch(micro.batch)
+        if micro.muted:
+            with run.book.muting(), run.engine.forward_context():
+                return self._step(batch, micro.index)
+        run.book.weight = micro.weight
+        run.hooks(self._start_hook, batch, micro.index, *self._hook_extras)
+        with run.engine.forward_context():
+            output = self._step(batch, micro.index)
+        self._unfinished = output, batch, micro
+        return output
+
+
+class TrainingSteps(_Steps):
+    def __init__(self, run: Run, seeds: Seeds) -> None:
+        super().__init__(run, "train", seeds)
+        self._automatic = run.module.automatic_optimization
+
+    def run(self, micro: MicroBatch) -> Tensor | None:
+        output = self._call(micro)
+        loss = output.get("loss", output) if isinstance(output, Mapping) else output
+        if loss is None or (isinstance(loss, Tensor) and loss.numel() == 1):
+            return loss
+        if not self._automatic:
+            return None
+        if isinstance(loss, Mapping):
+            got = f"a dict with the keys {list(loss)}"
+        else:
+            got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+        raise ConfigurationError(
+            f"training_step returned {got}. Return the mean loss as a one-element tensor, {{'loss': loss}}, "
+            "or None to skip the batch."
+        )
+
+    def votes(self) -> list[float]:
+        progress = self._run.progress
+        return [float(progress.should_stop), float(progress.terminated)]
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        run = self._run
+        if not self._automatic:
+            # In the middle of the user's step, whose random draws must go on undisturbed.
+            run.hooks("on_before_optimizer_step", optimizer)
+            return
+        run.call_hooks("on_before_optimizer_step", optimizer)
+        # An optimizer that adds noise must add the same on every rank.
+        place = run.progress.global_step, run.optimization.optimizers.index(optimizer)
+        seed_torch(self._seeds.value("optimizer", *place), run.engine.device)
+
+
+class EvaluationSteps(_Steps):
+    def run(self, micro: MicroBatch) -> None:
+        self._call(micro)
+        self.finish()
+
+
+class PredictionSteps(_Steps):
+    def __init__(self, run: Run, seeds: Seeds, loader_index: int) -> None:
+        super().__init__(run, "predict", seeds, loader_index)
+        # Each micro-batch's index, lane and size, and its output.
+        self.outputs: list[tuple[int, int, int, Any]] = []
+
+    def run(self, micro: MicroBatch) -> None:
+        output = self._call(micro)
+        self.finish()
+        if not micro.muted:
+            self.outputs.append((micro.index, micro.lane, micro.samples or 0, on_host(output)))

@@ -1,0 +1,1 @@
+"""Joining what the ranks log."""

@@ -1,0 +1,116 @@
+"""Where `self.log` goes, and the latest global value of every name."""
+
+import numbers
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import ConfigurationError, require_choice
+from abreast.metrics.ledger import Ledger, Options, Tally, require_same_options
+from abreast.metrics.objects import MetricObjects, is_metric
+
+_REDUCTIONS = ("mean", "sum", "min", "max")
+
+
+class MetricBook:
+    def __init__(self, module: nn.Module, comm: Communicator, latest: dict[str, float]) -> None:
+        self._comm = comm
+        self.objects = MetricObjects(module, comm)
+        # The same on every rank.
+        self.latest = latest
+        self.times_noted: Counter[str] = Counter()
+        self.bar_names: set[str] = set()
+        # The loop points these at the stage and the micro-batch that are running. No ledger means no logging.
+        self.ledger: Ledger | None = None
+        self.weight = 1.0
+        self._muted = False
+        self.has_steps = False
+
+    def new_ledger(self) -> Ledger:
+        return Ledger(self._comm)
+
+    def log(self, name: str, value: Any, options: tuple[Any, ...], weight: float | None) -> None:
+        ledger = self.ledger
+        if ledger is None:
+            raise ConfigurationError(
+                f"{name!r} is logged where no metrics are kept: in predict, or after the last report. "
+                "Log it in a step or an epoch hook."
+            )
+        if self._muted:
+            return
+        if isinstance(value, Tensor) and value.numel() == 1:
+            # On a device the value stays there, because reading it would make the host wait.
+            value = value.item() if value.is_cpu else value.detach().float().reshape(()).clone()
+        elif type(value) is not float:
+            if is_metric(value):
+                self._declare(ledger, name, Options(*options)._replace(metric_path=self.objects.path_of(name, value)))
+                return
+            value = _as_number(name, value)
+        if ledger.declared.get(name) != (*options, None):
+            self._declare(ledger, name, Options(*options))
+        ledger.entries.append((name, value, self.weight if weight is None else float(weight)))
+
+    @contextmanager
+    def muting(self) -> Iterator[None]:
+        """Drop what is logged, and undo updates to torchmetrics objects."""
+        saved = self.objects.save(self.objects.counts())
+        self._muted = True
+        try:
+            yield
+        finally:
+            self._muted = False
+            self.objects.restore(saved)
+
+    def settle(self, ledger: Ledger) -> dict[str, Tally]:
+        tallies = ledger.settle()
+        self.bar_names.update(name for name, options in ledger.options.items() if options.prog_bar)
+        return tallies
+
+    def conclude(self, ledger: Ledger) -> dict[str, float]:
+        """Settle a ledger at the end of a pass, and compute its torchmetrics objects too."""
+        values = {name: tally.value for name, tally in self.settle(ledger).items()}
+        for name, path in ledger.metric_paths().items():
+            values |= self.objects.compute(name, path)
+        return values
+
+    def note(self, metrics: dict[str, float]) -> None:
+        self.latest.update(metrics)
+        self.times_noted.update(metrics.keys())
+
+    def _declare(self, ledger: Ledger, name: str, options: Options) -> None:
+        if name in ledger.declared:
+            require_same_options(name, ledger.declared[name], options)
+            return
+        if not isinstance(name, str):
+            raise ConfigurationError(f"A metric's name must be a string, not {name!r}. Use log_dict for a dict.")
+        require_choice("reduce_fx", options.reduce_fx, _REDUCTIONS)
+        per_step = self.has_steps and options.metric_path is None
+        if (options.on_step and not per_step) or (
+            options.on_epoch is False and (options.on_step is False or not per_step)
+        ):
+            kind = "A torchmetrics object" if options.metric_path else "Outside training steps, a value"
+            reason = "It would never be reported" if per_step else f"{kind} is reported once, at the epoch's end"
+            raise ConfigurationError(
+                f"{name!r} is logged with on_step={options.on_step}, on_epoch={options.on_epoch}. {reason}: "
+                "leave both out."
+            )
+        if options.metric_path and options.reduce_fx != "mean":
+            raise ConfigurationError(f"{name!r} is a torchmetrics object, which reduces itself. Leave reduce_fx out.")
+        ledger.declared[name] = options
+
+
+def _as_number(name: str, value: Any) -> float:
+    if isinstance(value, numbers.Real) or (
+        isinstance(value, np.ndarray | np.generic) and value.size == 1 and value.dtype.kind in "biuf"
+    ):
+        return float(np.asarray(value).item())
+    shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
+    raise ConfigurationError(
+        f"{name!r} is logged as a {type(value).__name__}{shape}, but a metric is one number. "
+        "Reduce it first, with .mean() for example."
+    )

@@ -1,0 +1,137 @@
+"""Logged values: buffered on each rank, then reduced together by name."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import ConfigurationError
+
+
+class Options(NamedTuple):
+    reduce_fx: str
+    on_step: bool | None
+    on_epoch: bool | None
+    prog_bar: bool
+    # For a torchmetrics object, where the module holds it.
+    metric_path: str | None = None
+
+
+@dataclass
+class Tally:
+    """Values combined so far: a weighted sum for a mean, a sum, or an extreme."""
+
+    reduce_fx: str
+    total: float = 0.0
+    weight: float = 0.0
+
+    def add(self, value: float, weight: float) -> None:
+        if self.reduce_fx != "mean":
+            self.merge(value, 1.0)
+        elif weight:
+            self.merge(value * weight, weight)
+
+    def merge(self, total: float, weight: float) -> None:
+        if not weight:
+            return
+        if self.reduce_fx in ("mean", "sum"):
+            self.total += total
+        elif not self.weight or math.isnan(total):
+            self.total = total
+        else:
+            self.total = (min if self.reduce_fx == "min" else max)(self.total, total)
+        self.weight += weight
+
+    @property
+    def value(self) -> float:
+        return self.total / self.weight if self.reduce_fx == "mean" else self.total
+
+
+class Ledger:
+    """The values logged in one stage. Nothing is sent until `settle`."""
+
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self.entries: list[tuple[str, float | Tensor, float]] = []
+        # What this rank has logged with, and what all ranks have agreed on, in one order.
+        self.declared: dict[str, Options] = {}
+        self.options: dict[str, Options] = {}
+        self._tallies: dict[str, Tally] = {}
+
+    def fold(self) -> None:
+        """Add up the entries, reading each device once."""
+        pending: dict[torch.device, list[Any]] = {}
+        for entry in self.entries:
+            name, value, weight = entry
+            if isinstance(value, Tensor):
+                pending.setdefault(value.device, []).append(entry)
+            else:
+                self._tally(name).add(value, weight)
+        for entries in pending.values():
+            values = torch.stack([value for _, value, _ in entries]).tolist()
+            for (name, _, weight), value in zip(entries, values, strict=True):
+                self._tally(name).add(value, weight)
+        self.entries.clear()
+
+    def settle(self) -> dict[str, Tally]:
+        """Everything that any rank logged since the last call. A collective whose size ignores the rank count."""
+        self.fold()
+        local = self._tallies if self._comm.topology.reports else {}
+        self._tallies = {}
+        has_news = any(self.options.get(name) != options for name, options in self.declared.items())
+        news, *sums = self._comm.reduce_values([has_news, *self._summable(local)])
+        if news:
+            self._agree_on_names()
+            sums = self._comm.reduce_values(self._summable(local)) if self.options else []
+        tallies = {
+            name: Tally(options.reduce_fx, sums[2 * place], sums[2 * place + 1])
+            for place, (name, options) in enumerate(self.options.items())
+            if sums[2 * place + 1]
+        }
+        self._settle_extremes(local, tallies)
+        return tallies
+
+    def metric_paths(self) -> dict[str, str]:
+        return {name: options.metric_path for name, options in self.options.items() if options.metric_path}
+
+    def _tally(self, name: str) -> Tally:
+        if name not in self._tallies:
+            self._tallies[name] = Tally(self.declared[name].reduce_fx)
+        return self._tallies[name]
+
+    def _summable(self, local: dict[str, Tally]) -> list[float]:
+        numbers: list[float] = []
+        for name, options in self.options.items():
+            tally = local.get(name) or Tally(options.reduce_fx)
+            # Of an extreme, the sum only carries a NaN, which a back end's min and max may lose.
+            summed = options.reduce_fx in ("mean", "sum") or math.isnan(tally.total)
+            numbers += (tally.total if summed else 0.0, tally.weight)
+        return numbers
+
+    def _settle_extremes(self, local: dict[str, Tally], tallies: dict[str, Tally]) -> None:
+        signs = {
+            name: 1 if tally.reduce_fx == "max" else -1
+            for name, tally in tallies.items()
+            if tally.reduce_fx in ("min", "max") and not math.isnan(tally.total)
+        }
+        if signs:
+            own = [sign * local[name].total if name in local else -math.inf for name, sign in signs.items()]
+            for (name, sign), best in zip(signs.items(), self._comm.reduce_values(own, "max"), strict=True):
+                tallies[name].total = sign * best
+
+    def _agree_on_names(self) -> None:
+        for declared in self._comm.all_gather_object(self.declared):
+            for name, options in declared.items():
+                require_same_options(name, self.options.setdefault(name, options), options)
+
+
+def require_same_options(name: str, first: Options, second: Options) -> None:
+    for option, a, b in zip(Options._fields, first, second, strict=True):
+        if a != b:
+            what = "the metric object" if option == "metric_path" else option
+            raise ConfigurationError(
+                f"{name!r} is logged with {what} set to both {a!r} and {b!r}. Use one, or two names."
+            )

@@ -1,0 +1,143 @@
+"""torchmetrics objects: synchronised through the run's communicator, and reset between passes."""
+
+import copy
+import sys
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import ConfigurationError
+from abreast.core.nested import moved, on_host
+from abreast.core.stand_in import StandIn
+
+# Set on each metric for the length of a call. torchmetrics' own hook, `dist_sync_fn`, is called once for
+# each tensor, so ranks with different numbers of batches in a list state would hang in it.
+_PATCHED = ("_sync_dist", "distributed_available_fn", "compute_with_cache")
+_MISSING = object()
+
+
+def is_metric(value: object) -> bool:
+    # Nothing can be a metric before the user has imported the package.
+    package = sys.modules.get("torchmetrics")
+    return package is not None and isinstance(value, package.Metric)
+
+
+class MetricObjects:
+    """The torchmetrics objects that a module holds."""
+
+    def __init__(self, module: nn.Module, comm: Communicator) -> None:
+        self._module = module
+        self._comm = comm
+        self._metrics: dict[str, Any] = {}
+        self._originals: list[tuple[Any, dict[str, Any]]] = []
+        # Inside a step, other ranks may be idle, so `compute()` gives this rank's own value there.
+        self.in_step = False
+
+    def find(self) -> None:
+        """Adopt the module's metrics, those that its hooks have added since the last look included."""
+        if "torchmetrics" not in sys.modules:
+            return
+        self._metrics = {path: layer for path, layer in self._module.named_modules() if is_metric(layer)}
+        for metric in self._metrics.values():
+            if not any(metric is known for known, _ in self._originals):
+                self._adopt(metric)
+
+    def close(self) -> None:
+        for metric, originals in self._originals:
+            for name, value in originals.items():
+                if value is _MISSING:
+                    del vars(metric)[name]
+                else:
+                    vars(metric)[name] = value
+        self._originals.clear()
+
+    def path_of(self, name: str, metric: Any) -> str:
+        for path, known in self._metrics.items():
+            if known is metric:
+                return path
+        raise ConfigurationError(
+            f"The {type(metric).__name__} logged as {name!r} is not an attribute of the Module. Make it one in "
+            "__init__ (in a ModuleList or ModuleDict if there are several), so that idle ranks have it too."
+        )
+
+    def compute(self, name: str, path: str) -> dict[str, float]:
+        """The metric's value over all ranks, or nothing if none has updated it. A collective."""
+        metric = self._metrics[path]
+        if not self._comm.reduce_values([metric.update_count])[0]:
+            return {}
+        result = metric.compute()
+        values = (
+            {f"{name}/{key}": item for key, item in result.items()} if isinstance(result, Mapping) else {name: result}
+        )
+        numbers = {key: float(item) for key, item in values.items() if torch.as_tensor(item).numel() == 1}
+        if not numbers:
+            raise ConfigurationError(
+                f"The {type(metric).__name__} logged as {name!r} gives more than one number. Call its "
+                "compute() in an epoch-end hook and log the parts."
+            )
+        return numbers
+
+    def counts(self) -> dict[str, int]:
+        return {path: metric.update_count for path, metric in self._metrics.items()}
+
+    def updated_since(self, counts: dict[str, int]) -> list[str]:
+        return [path for path, count in self.counts().items() if count != counts.get(path, 0)]
+
+    def reset(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self._metrics[path].reset()
+
+    def save(self, paths: Iterable[str]) -> dict[str, dict[str, Any]]:
+        return {
+            path: {
+                name: value.clone() if isinstance(value, Tensor) else copy.copy(value)
+                for name, value in {
+                    **self._metrics[path].metric_state,
+                    "_update_count": self._metrics[path].update_count,
+                }.items()
+            }
+            for path in paths
+        }
+
+    def restore(self, saved: dict[str, dict[str, Any]]) -> None:
+        for path, state in saved.items():
+            for name, value in state.items():
+                setattr(self._metrics[path], name, value)
+
+    def _adopt(self, metric: Any) -> None:
+        attributes = vars(metric)
+        originals = {name: attributes.get(name, _MISSING) for name in _PATCHED}
+        self._originals.append((metric, originals))
+        if self._comm.topology.world_size > 1 and metric.dist_sync_on_step:
+            raise ConfigurationError(
+                f"{type(metric).__name__} has dist_sync_on_step=True, which would hang whenever a rank has no "
+                "batch. Remove it: logged metrics are joined over all ranks anyway."
+            )
+        # A rank that has a cached value would not come to the collective.
+        attributes["compute_with_cache"], attributes["_computed"] = False, None
+        attributes["distributed_available_fn"] = StandIn(
+            lambda: self._comm.topology.world_size > 1 and not self.in_step, metric.distributed_available_fn
+        )
+        # A metric made of others has no state to join, and neither has one whose user brought a sync function.
+        if metric.metric_state and metric.dist_sync_fn is None:
+            attributes["_sync_dist"] = StandIn(
+                lambda *_, **__: self._join(metric), partial(type(metric)._sync_dist, metric)
+            )
+
+    def _join(self, metric: Any) -> None:
+        own = on_host(metric.metric_state) if self._comm.topology.reports else None
+        states = [moved(state, metric.device) for state in self._comm.all_gather_object(own) if state is not None]
+        for name, reduce in metric._reductions.items():
+            values = [state[name] for state in states]
+            if isinstance(values[0], list):
+                joined: Any = [item for value in values for item in value]
+            elif all(value.shape == values[0].shape for value in values):
+                joined = torch.stack(values)
+            else:
+                # A state may take its shape from the first update, which an idle rank has not had.
+                joined = torch.stack(torch.broadcast_tensors(*values))
+            setattr(metric, name, reduce(joined) if reduce is not None and len(joined) else joined)

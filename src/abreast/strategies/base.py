@@ -1,0 +1,130 @@
+"""The base class of strategies."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from abreast.comm import groups
+from abreast.comm.distributed import DistributedCommunicator
+from abreast.comm.local import LocalCommunicator
+from abreast.core.communicator import Communicator
+from abreast.core.engine import Engine
+from abreast.core.errors import ConfigurationError
+from abreast.core.module import Module
+from abreast.core.settings import Settings
+from abreast.core.topology import Job, Topology
+from abreast.launch import failures, own
+from abreast.launch.detect import find_job
+from abreast.strategies.devices import Devices, claim_device, count_of, default_count, read_devices
+from abreast.strategies.engine import ReplicatedEngine
+from abreast.strategies.precision import Precision
+
+
+class Strategy:
+    """Reusable settings that connect the ranks and build an engine.
+
+    As it stands it replicates the model and sums gradients through its communicator. A subclass overrides
+    `connect` to bring its own collectives, or `build_engine` to run the model another way.
+    """
+
+    name = "custom"
+
+    # What is left as None here is filled in from the Trainer.
+    devices: Devices | None = None
+    num_nodes: int | None = None
+    sync_batchnorm: bool | None = None
+    find_unused_parameters: bool | None = None
+
+    # The values that a Trainer filled in, which the next Trainer may replace, and those that anyone asked for.
+    _filled: Mapping[str, Any] = MappingProxyType({})
+    _asked: Mapping[str, Any] = MappingProxyType({})
+
+    def __init__(
+        self,
+        *,
+        devices: int | Sequence[int] | None = None,
+        num_nodes: int | None = None,
+        sync_batchnorm: bool | None = None,
+        find_unused_parameters: bool | None = None,
+    ) -> None:
+        self.devices = read_devices(devices)
+        self.num_nodes = num_nodes
+        self.sync_batchnorm = sync_batchnorm
+        self.find_unused_parameters = find_unused_parameters
+
+    def locate(self, settings: Settings) -> Job:
+        """This process's place in the job. Starts nothing."""
+        devices, num_nodes = count_of(self._asked.get("devices")), self._asked.get("num_nodes")
+        return find_job(devices, num_nodes, default_count(settings.accelerator), groups.existing_job())
+
+    def topology(self, job: Job) -> Topology:
+        return Topology(job.rank, job.world_size, data_rank=job.rank, data_size=job.world_size)
+
+    def connect(self, job: Job, settings: Settings) -> Communicator:
+        """Start or join the job's ranks. Called for every Trainer call; later calls find them running."""
+        device = claim_device(settings.accelerator, self.devices, job.local_rank)
+        if job.launcher == "none":
+            return LocalCommunicator(device)
+        store_file = None
+        if job.launcher == "own":
+            store_file = own.ensure_started(job.world_size).store_file
+            if (threads := own.threads_per_rank(job.world_size)) is not None:
+                torch.set_num_threads(min(threads, torch.get_num_threads()))
+        groups.join(job, device, settings.hang_timeout, store_file)
+        if job.world_size == 1:
+            return LocalCommunicator(device)
+        failures.report_once(job.rank, lambda: groups.is_first_to("failure"))
+        return DistributedCommunicator(self.topology(job), device, settings.hang_timeout)
+
+    def construction(self, module: Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
+        """The context that `configure_model` runs in."""
+        return Precision(settings.precision, comm.device).default_dtype()
+
+    def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
+        return ReplicatedEngine(
+            module, comm, settings, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
+        )
+
+    def is_strict(self, module: Module) -> bool:
+        """Whether a parameter that a whole update left unused is an error."""
+        of_module, asked = module.find_unused_parameters, self._asked.get("find_unused_parameters")
+        if of_module is not None and asked is not None and of_module != asked:
+            by_trainer = "find_unused_parameters" in self._filled
+            other = (
+                f"Trainer(find_unused_parameters={asked})" if by_trainer else self._describe("find_unused_parameters")
+            )
+            raise ConfigurationError(
+                f"{type(module).__name__}.find_unused_parameters is {of_module} on the Module, which "
+                f"contradicts {other}. Remove one of them."
+            )
+        return False in (of_module, asked)
+
+    def own_setting(self, name: str) -> Any:
+        """The value that this object's user gave it, as against one that a Trainer filled in."""
+        value = getattr(self, name)
+        if name in self._filled and self._filled[name] == value:
+            return None
+        return read_devices(value) if name == "devices" else value
+
+    def adopt(self, from_trainer: Mapping[str, Any], settings: Settings) -> Job:
+        """Take the Trainer's settings where this object has none of its own, and find the job."""
+        owned = {name: self.own_setting(name) for name in from_trainer}
+        for name, value in from_trainer.items():
+            if owned[name] is not None and value is not None and owned[name] != value:
+                raise ConfigurationError(
+                    f"Trainer({name}={value}) contradicts {self._describe(name)}. Remove one of them."
+                )
+        self._asked = {name: value if owned[name] is None else owned[name] for name, value in from_trainer.items()}
+        job = self.locate(settings)
+        defaults = {"devices": job.devices_per_node, "num_nodes": job.num_nodes, "sync_batchnorm": False}
+        resolved = {name: defaults.get(name) if value is None else value for name, value in self._asked.items()}
+        self._filled = {name: value for name, value in resolved.items() if owned[name] is None}
+        vars(self).update(resolved)
+        return job
+
+    def _describe(self, setting: str) -> str:
+        own_words = f"{type(self).__name__}({setting}={getattr(self, setting)})"
+        return f"strategy={self.name!r}, which is {own_words}" if "name" in vars(self) else f"the strategy {own_words}"

@@ -1,0 +1,77 @@
+"""An update's gradients: how they are made, summed over the ranks, measured and scaled."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Gradients:
+    """Those of a process that runs alone. Subclasses sum them over the ranks."""
+
+    # Whether every rank must run every pass, with a muted one where it has no micro-batch.
+    needs_every_pass = False
+    # Set when a gradient arrives, by subclasses that must know of a backward pass which they did not start.
+    touched = False
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+
+    def clear(self) -> None:
+        """Begin a new sum."""
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def backward(self, loss: Tensor, *, final: bool, **options: Any) -> None:
+        """`final` says that no other pass follows, so sending may begin."""
+        if loss.requires_grad:
+            loss.backward(**options)
+
+    def finish(self, loss: Tensor | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
+        """Leave the sum over all ranks in `.grad`, and give that of `loss` and `numbers` too.
+
+        A parameter that no rank used ends with no gradient.
+        """
+        return 0.0 if loss is None else loss, numbers
+
+    def norm(self, parameters: Sequence[Tensor]) -> float:
+        """The whole gradient's 2-norm, the same on every rank."""
+        return squared_norm(values_of(parameters)) ** 0.5  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def values_of(parameters: Sequence[Tensor]) -> list[Tensor]:
+    """The gradients that there are, as dense tensors that can be changed in place."""
+    values = []
+    for parameter in parameters:
+        gradient = parameter.grad
+        if gradient is None:
+            continue
+        if gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad.values()
+        values.append(gradient)
+    return values
+
+
+@torch.no_grad()
+def squared_norm(tensors: list[Tensor]) -> float:
+    """Reads each device once."""
+    groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+    total = 0.0
+    for (_, dtype), group in groups.items():
+        norms = torch._foreach_norm(group, 2, dtype=torch.float32 if dtype.itemsize < 4 else None)
+        total += sum(norm * norm for norm in torch.stack(norms).tolist())
+    return total
+
+
+@torch.no_grad()
+def scale_gradients(parameters: Sequence[Tensor], factor: float) -> None:
+    if factor != 1 and (values := values_of(parameters)):
+        torch._foreach_mul_(values, factor)

@@ -1,0 +1,78 @@
+"""Collectives inside a user's step, which ranks may reach in any order or not at all.
+
+Before each one, the ranks exchange what they want to do next. The most urgent wish goes first, and the ranks
+that wanted something else, or have finished, serve it. So no rank waits for one that will never come.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import NamedTuple
+
+from abreast.core.communicator import Communicator
+
+
+class Kind(IntEnum):
+    """Most urgent first."""
+
+    NORM_FORWARD = 0
+    NORM_BACKWARD = 1
+    GRADIENTS = 2
+    CLOSURE_LOSS = 3
+    OPTIMIZER_STEP = 4
+    FINISHED = 5
+
+
+class Wish(NamedTuple):
+    """Packs into the 53 bits that a float64 holds exactly, and sorts in the order of its fields."""
+
+    kind: Kind
+    order: int = 0
+    subject: int = 0
+
+    @property
+    def code(self) -> int:
+        return self.kind << 48 | self.order << 20 | self.subject
+
+    @staticmethod
+    def of(code: float) -> "Wish":
+        bits = int(code)
+        return Wish(Kind(bits >> 48), bits >> 20 & ORDER_MAX, bits & (1 << 20) - 1)
+
+
+ORDER_MAX = (1 << 28) - 1
+
+
+class Meeting(NamedTuple):
+    wish: Wish
+    # The least urgent wish of a rank that has not finished.
+    rival: Wish
+    anyone_finished: bool
+    anyone_flagged: bool
+
+
+class Lockstep:
+    def __init__(self, comm: Communicator) -> None:
+        self._comm = comm
+        self.servers: dict[Kind, Callable[[Meeting], None]] = {}
+        # The meetings so far in this round, which all ranks count alike.
+        self.clock = 0
+        self.finishing = False
+
+    def attend(self, wish: Wish, *, flag: bool = False) -> Meeting:
+        """Serve the other ranks until it is this wish's turn."""
+        finished = wish.kind is Kind.FINISHED
+        while True:
+            own = [-wish.code, 0 if finished else wish.code, finished, flag]
+            first, rival, anyone_finished, anyone_flagged = self._comm.reduce_values(own, "max")
+            meeting = Meeting(Wish.of(-first), Wish.of(rival), bool(anyone_finished), bool(anyone_flagged))
+            self.clock += 1
+            if meeting.wish == wish:
+                return meeting
+            self.servers[meeting.wish.kind](meeting)
+
+    def finish_round(self) -> None:
+        """Serve the other ranks until all have finished their micro-batch. Free if nothing can need it."""
+        if self.servers:
+            self.finishing = True
+            self.attend(Wish(Kind.FINISHED))
+            self.finishing, self.clock = False, 0

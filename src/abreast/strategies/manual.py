@@ -1,0 +1,219 @@
+"""An update in which the user's `training_step` calls backward and steps the optimizers."""
+
+import struct
+import zlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from abreast.core.engine import TrainingSteps
+from abreast.core.errors import ConfigurationError, TrainingError
+from abreast.core.optimizers import parameters_of
+from abreast.core.progress import MicroBatch, Outcome, Status, Update
+from abreast.strategies.gradients import scale_gradients
+from abreast.strategies.lockstep import ORDER_MAX, Kind, Meeting, Wish
+from abreast.strategies.passes import filled
+from abreast.strategies.updates import Updates
+
+if TYPE_CHECKING:
+    from abreast.strategies.engine import TorchEngine
+
+_BRANCH_ADVICE = "Ranks run different batches, so branch on self.global_step, not on batch_idx or the data."
+
+
+class ManualUpdates(Updates):
+    """The ranks run one micro-batch each, side by side, and meet at every backward and every step.
+
+    An idle rank runs a muted copy of another's batch, so that it also does whatever else the step does to the
+    weights and schedulers. A rank that returns early takes the others' remaining steps with their gradients.
+    """
+
+    def __init__(self, engine: "TorchEngine", optimizers: list[Optimizer], update_size: int) -> None:
+        super().__init__(engine, optimizers)
+        data_size = engine.comm.topology.data_size
+        if update_size > data_size:
+            raise ConfigurationError(
+                f"These settings put {update_size} micro-batches in a step on {data_size} data-parallel "
+                "rank(s), but under manual optimization each training_step steps the optimizers itself, so a "
+                "rank cannot accumulate. Use a larger loader batch or more devices."
+            )
+        self._alone = engine.comm.topology.world_size == 1
+        self._steps: TrainingSteps | None = None
+        self._micro: MicroBatch | None = None
+        self._losses: list[tuple[MicroBatch, Tensor]] = []
+        self._statuses: set[Status] = set()
+        self._latest_loss: Tensor | float | None = None
+        self._unit_now = 1.0
+        # The gradients as the latest reduction left them. Any other was made by this rank alone.
+        self._shared: dict[Tensor, Tensor | None] = {}
+        self._handles = [optimizer.register_step_pre_hook(self._before_step) for optimizer in optimizers]
+        if not self._alone:
+            engine.lockstep.servers[Kind.GRADIENTS] = lambda _: self._add_gradients(None, {})
+            engine.lockstep.servers[Kind.CLOSURE_LOSS] = self._serve_closure_loss
+            engine.lockstep.servers[Kind.OPTIMIZER_STEP] = self._follow_step
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def run(self, update: Update, steps: TrainingSteps) -> Outcome:
+        engine = self.engine
+        self._unit_now = self.weight_unit(update)
+        (micro,) = filled(update, engine.comm)
+        self._steps, self._micro, self._losses, self._statuses = steps, micro, [], set()
+        self._latest_loss = None
+        with engine.training_pass(micro):
+            steps.run(micro)
+        engine.lockstep.finish_round()
+        self._steps = self._micro = None
+        worst_first = (Status.NON_FINITE, Status.OVERFLOW, Status.STEPPED)
+        status = next((status for status in worst_first if status in self._statuses), Status.EMPTY)
+        return Outcome(status, engine.comm.reduce_values(steps.votes()), self._latest_loss, self._losses)
+
+    def manual_backward(self, loss: Tensor, **options: Any) -> None:
+        if self._micro is None:
+            raise ConfigurationError("manual_backward can only be called in training_step.")
+        if self._micro.weight > 0:
+            self._losses.append((self._micro, loss.detach().float().mean()))
+        self._add_gradients(loss, options)
+
+    @property
+    def _share(self) -> float:
+        """This rank's weight. One that has returned early counts as having skipped its batch."""
+        if self._micro is None or self.engine.lockstep.finishing:
+            return 0.0
+        return self._micro.weight / self._unit_now
+
+    def _add_gradients(self, loss: Tensor | None, options: dict[str, Any]) -> None:
+        """Add the gradient of all ranks' weighted mean loss to `.grad`. With no `loss`, serve the others."""
+        engine, gradients = self.engine, self.engine.gradients
+        share, loss_scale = self._share, engine.precision.loss_scale.value
+        meet_first = loss is not None and engine.may_overlap
+        if meet_first:
+            engine.lockstep.attend(Wish(Kind.GRADIENTS))
+        # The reduction reuses the memory of the gradients that there are.
+        earlier = {p: p.grad if self._alone else p.grad.clone() for p in gradients.parameters if p.grad is not None}
+        gradients.clear()
+        own_loss = None
+        if loss is not None:
+            with engine.precision.backward_context():
+                gradients.backward(loss * (share * loss_scale), final=meet_first and share > 0, **options)
+            if share:
+                own_loss = loss.detach().float().mean() * share
+            else:
+                # Zero times a NaN would still reach the other ranks.
+                gradients.clear()
+            if not meet_first:
+                engine.lockstep.attend(Wish(Kind.GRADIENTS))
+        total_loss, total = self._reduce(own_loss, share, loss_scale)
+        if total:
+            self._latest_loss = total_loss / total
+        for parameter, gradient in earlier.items():
+            parameter.grad = gradient if parameter.grad is None else _sum(parameter.grad, gradient)
+        self._note_shared()
+
+    def _reduce(self, loss: Tensor | None, share: float, loss_scale: float) -> tuple[Tensor | float, float]:
+        gradients = self.engine.gradients
+        total_loss, (total,) = gradients.finish(loss, [share * self.engine.comm.topology.reports])
+        if total:
+            self.note_total(total * self._unit_now)
+            scale_gradients(gradients.parameters, 1 / (total * loss_scale))
+        return total_loss, total
+
+    def _note_shared(self) -> None:
+        if not self._alone:
+            self.engine.gradients.touched = False
+            self._shared = {parameter: parameter.grad for parameter in self.engine.gradients.parameters}
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._steps is None or self.engine.lockstep.finishing:
+            return None
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if closure is None:
+            self._meet_for_step(optimizer)
+            return None
+        return args[:1], {**kwargs, "closure": self._global_closure(optimizer, closure)}
+
+    def _global_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def run_closure() -> Any:
+            loss = closure()
+            if loss is not None and not self._alone:
+                # A line search must see the same loss on every rank.
+                self.engine.lockstep.attend(Wish(Kind.CLOSURE_LOSS))
+                value = float(loss.detach() if isinstance(loss, Tensor) else loss)
+                total, share = self.engine.comm.reduce_values([value * self._share if self._share else 0, self._share])
+                loss = torch.tensor(total / (share or 1), dtype=torch.float64)
+            self._meet_for_step(optimizer)
+            return loss
+
+        return run_closure
+
+    def _serve_closure_loss(self, _: Meeting) -> None:
+        self.engine.comm.reduce_values([0, 0])
+
+    def _meet_for_step(self, optimizer: Optimizer) -> None:
+        meeting = None
+        if not self._alone:
+            gradients = self.engine.gradients
+            own_work = gradients.touched or any(
+                p.grad is not None and p.grad is not self._shared.get(p) for p in parameters_of(optimizer)
+            )
+            meeting = self.engine.lockstep.attend(self._wish_to_step(optimizer), flag=own_work)
+        self._prepare_step(optimizer, meeting)
+
+    def _follow_step(self, meeting: Meeting) -> None:
+        optimizer = self.optimizers[meeting.wish.subject]
+        _require_same_step(meeting.wish, meeting.rival)
+        _require_same_step(meeting.wish, self._wish_to_step(optimizer))
+        self._prepare_step(optimizer, meeting)
+        optimizer.step()
+
+    def _prepare_step(self, optimizer: Optimizer, meeting: Meeting | None) -> None:
+        assert self._steps is not None
+        if meeting is not None:
+            _require_same_step(meeting.wish, meeting.rival)
+            # After a plain `loss.backward()`, or for a rank that has missed the others' `zero_grad` and clipping.
+            if meeting.anyone_flagged or meeting.anyone_finished:
+                self._average_gradients()
+        self._steps.before_optimizer_step(optimizer)
+        parameters = parameters_of(optimizer)
+        status = self.check_and_clip(parameters, self._latest_loss)
+        self._statuses.add(status)
+        if status is not Status.STEPPED:
+            # The step itself cannot be called off, but it leaves a parameter with no gradient alone.
+            for parameter in parameters:
+                parameter.grad = None
+
+    def _average_gradients(self) -> None:
+        if self._share:
+            scale_gradients(self.engine.gradients.parameters, self._share)
+        else:
+            self.engine.gradients.clear()
+        self._reduce(None, self._share, loss_scale=1.0)
+        self._note_shared()
+
+    def _wish_to_step(self, optimizer: Optimizer) -> Wish:
+        rates = [rate for group in optimizer.param_groups if isinstance(rate := group.get("lr"), float)]
+        summary = zlib.crc32(struct.pack(f"{len(rates)}d", *rates)) & ORDER_MAX
+        return Wish(Kind.OPTIMIZER_STEP, summary, self.optimizers.index(optimizer))
+
+
+def _require_same_step(one: Wish, other: Wish) -> None:
+    if one.subject != other.subject:
+        first, second = sorted((one.subject, other.subject))
+        raise TrainingError(
+            f"One rank steps optimizer {first} while another steps optimizer {second}. {_BRANCH_ADVICE}"
+        )
+    if one != other:
+        raise TrainingError(
+            f"The ranks have different learning rates for optimizer {one.subject}: some have stepped a "
+            f"scheduler more often. {_BRANCH_ADVICE}"
+        )
+
+
+@torch.no_grad()
+def _sum(new: Tensor, earlier: Tensor) -> Tensor:
+    return earlier + new if new.is_sparse else new.add_(earlier)

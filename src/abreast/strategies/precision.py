@@ -1,0 +1,75 @@
+"""Number formats, and loss scaling for float16."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from abreast.core.errors import ConfigurationError
+
+_STORED = {"64-true": torch.float64, "bf16-true": torch.bfloat16}
+_AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
+_NOTHING = nullcontext()
+
+
+class LossScale:
+    """torch's `GradScaler` policy. Its own class cannot be told that another rank overflowed."""
+
+    _GROWTH_INTERVAL = 2000
+
+    def __init__(self, *, enabled: bool) -> None:
+        self._enabled = enabled
+        self.value = 2.0**16 if enabled else 1.0
+        self._good_steps = 0
+
+    def back_off(self) -> bool:
+        """Halve the scale. False if it is too small to be the cause of an overflow."""
+        self._good_steps = 0
+        if self.value <= 1:
+            return False
+        self.value /= 2
+        return True
+
+    def note_good_step(self) -> None:
+        if self._enabled:
+            self._good_steps += 1
+            if self._good_steps == self._GROWTH_INTERVAL:
+                self.value, self._good_steps = self.value * 2, 0
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        # What weights and floating-point inputs are cast to. Under "32-true" they stay as the user made them.
+        self.dtype = _STORED.get(name)
+        self.loss_scale = LossScale(enabled=name == "16-mixed")
+        self._autocast = _AUTOCAST.get(name)
+        self._device_type = device.type
+        if device.type == "mps" and self.dtype == torch.float64:
+            raise ConfigurationError("Apple GPUs have no float64. Use precision='32-true', or accelerator='cpu'.")
+        if device.type == "cuda" and name.startswith("bf16") and not torch.cuda.is_bf16_supported():
+            raise ConfigurationError(f"This GPU cannot do precision={name!r}. Use '16-mixed'.")
+
+    def default_dtype(self) -> AbstractContextManager[Any]:
+        """Makes the tensors that user code creates match the weights."""
+        return _NOTHING if self.dtype is None else _default_dtype(self.dtype)
+
+    def forward_context(self) -> AbstractContextManager[Any]:
+        if self._autocast is None:
+            return self.default_dtype()
+        # A cached cast of a weight would outlive an optimizer step that is taken inside the user's step.
+        return torch.autocast(self._device_type, self._autocast, cache_enabled=False)
+
+    def backward_context(self) -> AbstractContextManager[Any]:
+        """Leaves autocast, for a backward pass that starts inside the user's step."""
+        return _NOTHING if self._autocast is None else torch.autocast(self._device_type, enabled=False)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

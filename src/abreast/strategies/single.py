@@ -1,0 +1,34 @@
+"""One process on one device."""
+
+from abreast.comm import groups
+from abreast.core.communicator import Communicator
+from abreast.core.errors import ConfigurationError, warn
+from abreast.core.settings import Settings
+from abreast.core.topology import Job
+from abreast.launch import own
+from abreast.launch.detect import outside_job
+from abreast.strategies.base import Strategy
+from abreast.strategies.devices import count_of
+
+
+class SingleDeviceStrategy(Strategy):
+    """Runs alone, even inside a larger job."""
+
+    name = "single"
+
+    def locate(self, settings: Settings) -> Job:
+        for name in "devices", "num_nodes":
+            if count_of(self._asked.get(name)) not in (None, 1):
+                raise ConfigurationError(
+                    f"strategy='single' uses one device, but {name}={self._asked[name]}. "
+                    f"Use strategy='ddp', or leave {name} out."
+                )
+        around = outside_job(None, groups.existing_job())
+        # Each process of a larger job keeps to its own GPU.
+        return Job(local_rank=around.local_rank if around and not isinstance(self._asked.get("devices"), tuple) else 0)
+
+    def connect(self, job: Job, settings: Settings) -> Communicator:
+        around = outside_job(None, groups.existing_job())
+        if around is not None and around.world_size > 1 and around.rank == 0 and own.current() is None:
+            warn(f"strategy='single' inside a job of {around.world_size} ranks: each of them runs by itself.")
+        return super().connect(job, settings)

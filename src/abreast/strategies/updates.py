@@ -1,0 +1,156 @@
+"""An update whose backward passes and optimizer step the engine takes itself."""
+
+import inspect
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from abreast.core.engine import TrainingSteps
+from abreast.core.errors import ConfigurationError, TrainingError, listed, warn
+from abreast.core.progress import MicroBatch, Outcome, Status, Update
+from abreast.strategies.gradients import scale_gradients
+from abreast.strategies.passes import filled
+
+if TYPE_CHECKING:
+    from abreast.strategies.engine import TorchEngine
+
+
+class Updates:
+    """What automatic and manual optimization share: weighting, and the checks before an optimizer step."""
+
+    def __init__(self, engine: "TorchEngine", optimizers: list[Optimizer]) -> None:
+        self.engine = engine
+        self.optimizers = optimizers
+        self._unit: float | None = None
+
+    def run(self, update: Update, steps: TrainingSteps) -> Outcome:
+        raise NotImplementedError
+
+    def manual_backward(self, loss: Tensor, **options: Any) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+    def weight_unit(self, update: Update) -> float:
+        """What weights are divided by before backward, so that gradients keep their usual size.
+
+        The true total is known only after the reduction, and is corrected for then. Until then the ranks use
+        a power of two near the previous total: it needs no message, and being exact it leaves no trace.
+        """
+        own = sum(micro.weight for micro in update.micro_batches)
+        if self.engine.comm.topology.world_size == 1:
+            return own or 1.0
+        if self._unit is None:
+            self._unit = 1.0
+            self.note_total(self.engine.comm.reduce_values([own * self.engine.comm.topology.reports])[0])
+        return self._unit
+
+    def note_total(self, weight: float) -> None:
+        if weight > 0:
+            self._unit = 2.0 ** round(math.log2(weight))
+
+    def check_and_clip(self, parameters: Sequence[Tensor], loss: Tensor | float | None) -> Status:
+        engine = self.engine
+        if engine.strict:
+            self._require_used(parameters)
+        norm = engine.gradients.norm(parameters)
+        if not math.isfinite(norm):
+            # No scale is small enough for a loss that is itself NaN.
+            loss_is_finite = loss is None or math.isfinite(loss)
+            return Status.OVERFLOW if loss_is_finite and engine.precision.loss_scale.back_off() else Status.NON_FINITE
+        engine.precision.loss_scale.note_good_step()
+        limit = engine.settings.gradient_clip_val
+        if limit is not None:
+            scale_gradients(parameters, min(1.0, limit / (norm + 1e-6)))
+        return Status.STEPPED
+
+    def _require_used(self, parameters: Sequence[Tensor]) -> None:
+        unused = [parameter for parameter in parameters if parameter.requires_grad and parameter.grad is None]
+        if unused:
+            names = {id(parameter): name for name, parameter in self.engine.module.named_parameters()}
+            named = (names.get(id(p), f"a parameter of shape {tuple(p.shape)} outside the Module") for p in unused)
+            raise TrainingError(
+                f"find_unused_parameters is False, but no rank used these parameters at step "
+                f"{self.engine.module.global_step}: {listed(named, 20)}. Freeze or remove them, or leave "
+                "find_unused_parameters unset, which allows unused parameters at no cost."
+            )
+
+
+class AutomaticUpdates(Updates):
+    """Steps every optimizer on the gradient of the update's weighted mean loss."""
+
+    def __init__(self, engine: "TorchEngine", optimizers: list[Optimizer]) -> None:
+        super().__init__(engine, optimizers)
+        self._checked_for_gradients = False
+        for optimizer in optimizers:
+            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+            if closure is not None and closure.default is closure.empty:
+                raise ConfigurationError(
+                    f"{type(optimizer).__name__} runs the model itself, through a closure. Set "
+                    "automatic_optimization = False and call optimizer.step(closure) in training_step."
+                )
+
+    def manual_backward(self, loss: Tensor, **options: Any) -> None:
+        raise ConfigurationError(
+            "manual_backward is for manual optimization. Set automatic_optimization = False on the Module, "
+            "or return the loss from training_step."
+        )
+
+    def run(self, update: Update, steps: TrainingSteps) -> Outcome:
+        engine, gradients = self.engine, self.engine.gradients
+        unit, loss_scale = self.weight_unit(update), engine.precision.loss_scale.value
+        gradients.clear()
+        losses = self._run_passes(update, steps, loss_scale / unit)
+        own_share, own_loss = 0.0, None
+        for micro, loss in losses if engine.comm.topology.reports else ():
+            share = micro.weight / unit
+            weighted = loss if share == 1 else loss.float() * share
+            own_share, own_loss = own_share + share, weighted if own_loss is None else own_loss + weighted
+        total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
+        if share == 0:
+            return Outcome(Status.EMPTY, votes)
+        self.note_total(share * unit)
+        mean_loss = total_loss if share == 1 else total_loss / share
+        scale_gradients(gradients.parameters, 1 / (share * loss_scale))
+        return Outcome(self._step(steps, mean_loss), votes, mean_loss, losses)
+
+    def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
+        engine = self.engine
+        slots: Sequence[MicroBatch | None] = update.slots
+        if engine.gradients.needs_every_pass:
+            slots = filled(update, engine.comm)
+        last = next((micro for micro in reversed(slots) if micro is not None), None)
+        losses = []
+        for micro in slots:
+            if micro is not None:
+                with engine.training_pass(micro):
+                    loss = steps.run(micro)
+                    # A batch of no weight, such as one with no tokens to predict, has a loss of 0/0.
+                    if loss is not None and micro.weight > 0:
+                        losses.append((micro, loss.detach().reshape(())))
+                        scale = micro.weight * factor
+                        scaled = loss if math.isclose(scale, 1, rel_tol=1e-15) else loss * scale
+                        engine.gradients.backward(scaled, final=micro is last and engine.may_overlap)
+            engine.lockstep.finish_round()
+        return losses
+
+    def _step(self, steps: TrainingSteps, loss: Tensor | float) -> Status:
+        parameters = self.engine.gradients.parameters
+        if not self._checked_for_gradients:
+            self._checked_for_gradients = True
+            if all(parameter.grad is None for parameter in parameters) and not self.engine.strict:
+                warn(
+                    "The first loss gave no parameter of the optimizer a gradient. Check that it is not "
+                    "detached, and that configure_optimizers is given the parameters that training_step uses."
+                )
+        for optimizer in self.optimizers:
+            steps.before_optimizer_step(optimizer)
+        status = self.check_and_clip(parameters, loss)
+        if status is Status.STEPPED:
+            for optimizer in self.optimizers:
+                optimizer.step()
+        return status

@@ -1,0 +1,74 @@
+"""Putting a strategy through one case."""
+
+import copy
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from abreast.core.errors import AbreastWarning
+from abreast.strategies import Strategy
+from abreast.testing.cases import BATCH_SIZE, CASES, Case
+from abreast.testing.ranks import run_ranks
+from abreast.testing.reference import Result, plain_run
+from abreast.testing.tasks import Regression
+from abreast.trainer import Trainer
+
+_EPOCHS = 2
+
+
+def check_conformance(
+    strategy: str | Strategy, case: str, ranks: int, *, tolerance: float = 1e-5, **trainer_options: Any
+) -> None:
+    """Assert that weights, metrics and predictions on `ranks` fresh processes are those of a plain loop."""
+    results = run_ranks(_run_case, ranks, strategy, case, {"accelerator": "cpu", **trainer_options})
+    found, expected = results[0]
+    assert expected is not None
+
+    def require_close(what: str, actual: Any, wanted: Any, limit: float) -> None:
+        torch.testing.assert_close(
+            actual, wanted, rtol=0, atol=limit, check_dtype=False, msg=lambda text: f"{case}: {what}: {text}"
+        )
+
+    require_close("global_step", found.steps, expected.steps, 0)
+    require_close("weights", dict(found.weights), dict(expected.weights), tolerance)
+    require_close("metrics", found.metrics, expected.metrics, tolerance)
+    require_close("predictions", found.predictions, expected.predictions, tolerance)
+    for rank, (other, _) in enumerate(results[1:], start=1):
+        require_close(f"what rank {rank} sees", vars(other), {**vars(found), "weights": {}}, 0)
+
+
+def _run_case(strategy: str | Strategy, name: str, options: dict[str, Any]) -> tuple[Result, Result | None]:
+    case = CASES[name]
+    warnings.simplefilter("ignore", AbreastWarning)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
+    if case.seeded:
+        torch.manual_seed(0)
+    task = case.task()
+    twin = copy.deepcopy(task)
+    trainer = _trainer(case, strategy=strategy, **options)
+    place = trainer.data_rank, trainer.data_world_size
+    found = _run_trainer(trainer, task, case.train(*place), case.validation(*place))
+    if not trainer.is_global_zero:
+        return found, None
+    if case.alone is not None:
+        alone = _trainer(case, strategy="single", accelerator=options["accelerator"])
+        return found, _run_trainer(alone, twin, case.alone(), case.validation(0, 1))
+    places = [(rank, trainer.data_world_size) for rank in range(trainer.data_world_size)] if case.split else [(0, 1)]
+    train, validation = [case.train(*p) for p in places], [case.validation(*p) for p in places]
+    update_size = case.options.get("micro_batches_per_step") or case.options["global_batch_size"] // BATCH_SIZE
+    return found, plain_run(twin, train, validation, _EPOCHS, update_size, case.options.get("gradient_clip_val"))
+
+
+def _trainer(case: Case, **options: Any) -> Trainer:
+    return Trainer(max_epochs=_EPOCHS, seed=0, logger=False, enable_progress_bar=False, **case.options, **options)
+
+
+def _run_trainer(trainer: Trainer, task: Regression, train: Iterable[Any], validation: Iterable[Any]) -> Result:
+    trainer.fit(task, train, validation)
+    metrics = dict(trainer.callback_metrics)
+    weights = trainer.full_state_dict()
+    (again,) = trainer.validate(task, validation)
+    assert again == {name: metrics[name] for name in again}, f"validate gives {again}, but fit gave {metrics}"
+    return Result(dict(weights), trainer.global_step, metrics, trainer.predict(task, validation))

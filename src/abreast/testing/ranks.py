@@ -1,0 +1,94 @@
+"""Running a function on fresh, connected processes."""
+
+import multiprocessing
+import os
+import pickle
+import random
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from abreast.launch.supervisor import die_with_parent, flush_output
+
+T = TypeVar("T")
+
+# Importing these takes seconds, so each rank is forked from a server that has done so, and nothing else.
+_PRELOADED = ["abreast.testing", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+
+
+def run_ranks(function: Callable[..., T], world_size: int, *args: Any, timeout: float = 120) -> list[T]:
+    """Call `function(*args)` on each of `world_size` ranks, in an empty folder, and return what each returned.
+
+    `function` must be importable. The ranks share a gloo process group, which a Trainer joins. If one raises, or
+    they are not done within `timeout` seconds, all are ended and this raises an `AssertionError`.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with tempfile.TemporaryDirectory(prefix="abreast-ranks-") as name:
+        folder = Path(name)
+        (folder / "work").mkdir()
+        ranks = [
+            context.Process(target=_run_rank, args=(function, args, rank, world_size, folder, timeout))
+            for rank in range(world_size)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            _await(ranks, time.monotonic() + timeout)
+            codes = [process.exitcode for process in ranks]
+        finally:
+            for process in ranks:
+                if process.pid is not None:
+                    process.kill()
+                    process.join()
+        if errors := sorted(folder.glob("error-*"), key=lambda path: path.stat().st_mtime_ns):
+            raise AssertionError(errors[0].read_text())
+        if any(code != 0 for code in codes):
+            raise AssertionError(f"The ranks' exit codes are {codes}; None is a rank that did not end in {timeout} s.")
+        return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(world_size)]
+
+
+def _await(ranks: list[Any], deadline: float) -> None:
+    while running := [process.sentinel for process in ranks if process.exitcode is None]:
+        if any(process.exitcode for process in ranks) or not wait(running, max(0, deadline - time.monotonic())):
+            return
+
+
+def _run_rank(
+    function: Callable[..., Any], args: tuple[Any, ...], rank: int, world_size: int, folder: Path, timeout: float
+) -> None:
+    try:
+        die_with_parent()
+        os.chdir(folder / "work")
+        os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", LOCAL_RANK=str(rank))
+        # As in a real job: loader workers start the platform's way, and no two ranks share a random state.
+        multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
+        torch.seed()
+        np.random.seed()
+        random.seed()
+        torch.set_num_threads(1)
+        if world_size > 1:
+            store = dist.FileStore(str(folder / "store"), -1)
+            dist.init_process_group(
+                "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout)
+            )
+        (folder / f"result-{rank}").write_bytes(pickle.dumps(function(*args)))
+        if world_size > 1:
+            dist.barrier()
+    except BaseException:
+        (folder / f"error-{rank}").write_text(f"Rank {rank} of {world_size} failed:\n{traceback.format_exc()}")
+        flush_output()
+        os._exit(1)
+    flush_output()
+    # Tearing the interpreter down would only cost time.
+    os._exit(0)

@@ -1,0 +1,81 @@
+"""Checking the Trainer's arguments that are objects, and those of its calls."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from abreast.core.communicator import Communicator
+from abreast.core.datamodule import DataModule
+from abreast.core.errors import ConfigurationError
+from abreast.core.module import Module
+from abreast.data.loaders import list_loaders
+
+T = TypeVar("T")
+
+
+def instances(name: str, given: Any, kind: type[T]) -> list[T]:
+    """`None`, one object or several, as a list."""
+    items: list[Any] = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    for item in items:
+        if not isinstance(item, kind):
+            is_class = isinstance(item, type) and issubclass(item, kind)
+            advice = f"Call it: {item.__name__}(...)." if is_class else f"Subclass abreast's {kind.__name__}."
+            raise ConfigurationError(f"{name} holds {item!r}, which is not a {kind.__name__} object. {advice}")
+    return items
+
+
+def require_flags(**flags: object) -> None:
+    for name, value in flags.items():
+        if value is not None and not isinstance(value, bool):
+            raise ConfigurationError(f"{name} must be True or False, not {value!r}.")
+
+
+def require_module(module: object) -> None:
+    if not isinstance(module, Module):
+        raise ConfigurationError(
+            f"The Trainer needs an abreast.Module, not a {type(module).__name__}. Subclass abreast.Module, "
+            "hold your network in it, and define training_step and configure_optimizers."
+        )
+    require_flags(find_unused_parameters=module.find_unused_parameters)
+
+
+def local_folder(given: str | os.PathLike[str] | None) -> Path:
+    if "://" in str(given):
+        raise ConfigurationError(f"default_root_dir={given!r} is a URL, but this version writes to local folders only.")
+    return Path(given or ".").expanduser().absolute()
+
+
+def refuse_checkpoints(option: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"This version has no checkpoints, so it cannot honour {option}. Leave it out, and keep weights with "
+        "trainer.full_state_dict()."
+    )
+
+
+def makes_loaders(given: object) -> bool:
+    return given is None or isinstance(given, DataModule)
+
+
+def loaders_from(given: Any, module: Module, method: str, name: str, *, required: bool) -> list[Iterable[Any]]:
+    """The loaders that were passed, or those that a `DataModule` or else the module makes."""
+    if makes_loaders(given):
+        make = getattr(module if given is None else given, method, None)
+        given = make() if make else None
+    loaders = list_loaders(given, name)
+    if required and not loaders:
+        raise ConfigurationError(f"There is no {name} data. Pass a DataLoader, or a DataModule that defines {method}.")
+    return loaders
+
+
+def require_agreement(own: dict[str, Any], comm: Communicator) -> None:
+    first = comm.broadcast_object(own)
+    if not comm.reduce_values([own != first])[0]:
+        return
+    for rank, other in enumerate(comm.all_gather_object(own)):
+        for name, value in other.items():
+            if value != first[name]:
+                raise ConfigurationError(
+                    f"The ranks disagree on {name}: rank 0 has {first[name]!r} and rank {rank} has {value!r}. "
+                    "Every rank must make the same Trainer calls with the same settings."
+                )
