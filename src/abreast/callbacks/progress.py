@@ -75,7 +75,7 @@ class ProgressDisplay(Watcher):
         current.done += 1
         if loss is not None:
             self._loss = loss
-        if time.monotonic() >= self._next_showing:
+        if time.monotonic() >= self._next_showing or (current.done == 1 and current is self._training):
             self._show()
 
     def pass_ended(self) -> None:

@@ -41,9 +41,9 @@ def inform(message: str) -> None:
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The sentence to follow "unknown name": the nearest choice, or all of them."""
-    names = sorted(choices)
-    nearest = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.6)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+    names = {name.lower(): name for name in sorted(choices)}
+    nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean {names[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(names.values())}."
 
 
 def listed(items: Iterable[object], limit: int = 8) -> str:

@@ -18,7 +18,7 @@ def count_samples(batch: Any, collated: int | None = None) -> int:
     another one, which is what a `collate_fn` that drops or multiplies samples leaves.
     """
     shapes = []
-    for shape in _shapes(batch):
+    for shape in _shapes(batch, collated):
         if shape[0] == collated:
             return shape[0]
         shapes.append(shape)
@@ -38,7 +38,7 @@ def count_samples(batch: Any, collated: int | None = None) -> int:
     )
 
 
-def _shapes(node: Any) -> Iterator[tuple[int, ...]]:
+def _shapes(node: Any, collated: int | None) -> Iterator[tuple[int, ...]]:
     """The shape of everything in the batch that may run over its samples."""
     if isinstance(node, Tensor) and node.is_nested:
         yield (node.size(0),)
@@ -47,22 +47,25 @@ def _shapes(node: Any) -> Iterator[tuple[int, ...]]:
             yield tuple(node.shape)
     elif isinstance(node, PackedSequence):
         yield (int(node.batch_sizes[0]),)
-    elif isinstance(node, list | tuple) and _is_column(node):
+    elif isinstance(node, list | tuple) and _is_column(node, collated):
         yield (len(node),)
     elif isinstance(getattr(node, "num_graphs", None), int):
         yield (node.num_graphs,)
     else:
         for item in children(node) or ():
-            yield from _shapes(item)
+            yield from _shapes(item, collated)
 
 
-def _is_column(items: list[Any] | tuple[Any, ...]) -> bool:
+def _is_column(items: list[Any] | tuple[Any, ...], collated: int | None) -> bool:
     """Whether a list holds one item for each sample, and not one for each field."""
     if not items or hasattr(items, "_fields"):
         return False
     if all(isinstance(item, str | bytes | int | float) for item in items):
         return True
-    if isinstance(items, list) and all(isinstance(item, Tensor | np.ndarray) for item in items):
-        # Fields such as [inputs, labels] share their first dimension; ragged samples do not.
-        return len({item.shape[:1] for item in items}) > 1 and len({item.ndim for item in items}) == 1
-    return False
+    if len({(type(item), getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in items}) > 1:
+        return False
+    if len(items) == collated != 1:
+        return True
+    # Fields such as [inputs, labels] share their first dimension; ragged samples do not.
+    arrays = isinstance(items, list) and isinstance(items[0], Tensor | np.ndarray)
+    return arrays and len({item.shape[:1] for item in items}) > 1

@@ -105,30 +105,29 @@ class Supervisor:
             # Read before the failures, so that a rank which fails in between is not taken for a finished one.
             finished = not self._running()
             if (failure := self._failure()) is not None:
-                message, code = failure
                 if self.board.claim_failure():
-                    print(f"abreast: {message}; ending the job.", file=sys.stderr, flush=True)
+                    print(f"abreast: {failure}; ending the job.", file=sys.stderr, flush=True)
                 self._end_job()
-                return code
+                return max(1, *(process.returncode for process in self.ranks.values()))
             if finished:
                 return 0
             time.sleep(_POLL_SECONDS)
 
-    def _failure(self) -> tuple[str, int] | None:
+    def _failure(self) -> str | None:
         if not self._rank_zero_lives():
-            return "rank 0 was killed", 1
+            return "rank 0 was killed"
         for rank, process in self.ranks.items():
             code = process.poll()
             if code is None or (code > 0 and self.board.has(AGREED_EXIT)):
                 continue
             if code < 0:
                 hint = " (out of memory?)" if code == -signal.SIGKILL else ""
-                return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}", 1
+                return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}"
             if code > 0:
-                return f"rank {rank} exited with code {code}", code
+                return f"rank {rank} exited with code {code}"
             if not self.board.has(f"joined-{rank}"):
-                return f"rank {rank} reached the end of the script without calling the Trainer", 1
-        return ("a rank failed", 1) if self.board.has("reported") else None
+                return f"rank {rank} reached the end of the script without calling the Trainer"
+        return "a rank failed" if self.board.has("reported") else None
 
     def _end_job(self) -> None:
         if self._rank_zero_lives():

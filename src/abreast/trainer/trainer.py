@@ -299,7 +299,7 @@ class Trainer:
     def _connect(self) -> Communicator:
         self._locate()
         comm = self.strategy.connect(self._job, self._settings)
-        if self._settings.seed is None:
+        if self.seed is None:
             self.seed = comm.broadcast_object(torch.initial_seed())
         return comm
 

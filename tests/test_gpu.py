@@ -1,0 +1,42 @@
+"""The CUDA path. Tests that need two GPUs skip where there is one."""
+
+import pytest
+import torch
+from support import Linear, assert_close, plain_fit, rows, run, trainer, write
+
+from abreast.testing import CASES, check_conformance
+
+pytestmark = pytest.mark.gpu
+
+
+def needs_gpus(count):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} CUDA devices")
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("ddp", 2)])
+def test_matches_a_plain_loop_on_the_cpu(strategy, ranks, case):
+    needs_gpus(ranks)
+    check_conformance(strategy, case, ranks, accelerator="cuda", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_mixed_precision_and_the_devices_random_state(precision):
+    model, before = Linear(), torch.cuda.get_rng_state()
+    trainer(accelerator="cuda", devices=1, precision=precision).fit(model, rows(40, pin_memory=True))
+    assert torch.equal(torch.cuda.get_rng_state(), before)
+    assert_close(model.cpu().state_dict(), plain_fit(Linear(), rows(40)), 0.2)
+
+
+@pytest.mark.parametrize(("accelerator", "backend"), [("cuda", "nccl"), ("cpu", "gloo")])
+def test_the_back_end_follows_the_device(tmp_path, accelerator, backend):
+    needs_gpus(2 if accelerator == "cuda" else 1)
+    script = f"""
+        import torch.distributed as dist
+        from support import Linear, rows, trainer
+        trainer(accelerator="{accelerator}", devices=2).fit(Linear(), rows(16))
+        assert dist.get_backend() == "{backend}"
+    """
+    code, output = run(write(tmp_path / "train.py", script), cwd=tmp_path, gpus=True)
+    assert code == 0, output
