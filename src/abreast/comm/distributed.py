@@ -22,12 +22,15 @@ _calls = itertools.count()
 class DistributedCommunicator(Communicator):
     """Device tensors go over the device's back end, and host tensors over gloo beside it."""
 
-    def __init__(self, topology: Topology, device: torch.device, timeout: float) -> None:
+    def __init__(
+        self, topology: Topology, device: torch.device, timeout: float, partition: groups.Partition | None = None
+    ) -> None:
+        """With a `partition`, it joins only this rank's part, and `topology` counts ranks within that."""
         super().__init__(topology, device)
         self._timeout = timeout
         self._call = next(_calls)
-        self._host = weakref.ref(groups.own_group("cpu", timeout))
-        self._device = weakref.ref(groups.own_group(device.type, timeout))
+        self._host = weakref.ref(groups.own_group("cpu", timeout, partition))
+        self._device = weakref.ref(groups.own_group(device.type, timeout, partition))
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
         self._checked(dist.all_reduce, tensor, _OPS[op], self._group(tensor))
@@ -37,7 +40,7 @@ class DistributedCommunicator(Communicator):
         return lambda: self._checked(work.wait)
 
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        self._checked(dist.broadcast, tensor, source, self._group(tensor))
+        self._checked(dist.broadcast, tensor, group=self._group(tensor), group_src=source)
 
     def all_gather_object(self, value: T) -> list[T]:
         payloads: list[Any] = [None] * self.topology.world_size
@@ -47,7 +50,7 @@ class DistributedCommunicator(Communicator):
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         payloads = [pickle.dumps(value if self.topology.rank == source else None)]
-        self._checked(dist.broadcast_object_list, payloads, source, self._host())
+        self._checked(dist.broadcast_object_list, payloads, group=self._host(), group_src=source)
         return value if self.topology.rank == source else cast(T, pickle.loads(payloads[0]))
 
     def is_first_to(self, key: str) -> bool:
@@ -68,6 +71,6 @@ class DistributedCommunicator(Communicator):
             else:
                 raise
             raise RankLostError(
-                f"Rank {self.topology.rank} {problem}. Every rank must make the same Trainer calls: "
+                f"Rank {dist.get_rank()} {problem}. Every rank must make the same Trainer calls: "
                 "look for one under `if trainer.is_global_zero`, or for a rank that is stuck or has exited."
             ) from error

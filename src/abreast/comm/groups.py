@@ -4,16 +4,22 @@ import atexit
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from datetime import timedelta
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from abreast.core.topology import Job
 
+T = TypeVar("T")
+# All ranks, divided into groups.
+Partition = tuple[tuple[int, ...], ...]
+
 # Only this table holds our groups, because a group's sockets stay open for as long as anything refers to it.
 # It is keyed by the default group, which a user may destroy and make again.
-_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[str, float], dist.ProcessGroup]]
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Any]]
 _groups = weakref.WeakKeyDictionary()
 
 
@@ -46,14 +52,25 @@ def join(job: Job, device: torch.device, timeout: float, store_file: str | None)
     atexit.register(_leave, os.getpid())
 
 
-def own_group(device_type: str, timeout: float) -> dist.ProcessGroup:
-    """A group of all ranks, apart from the default one so that users' collectives never mix with ours."""
+def own_group(device_type: str, timeout: float, partition: Partition | None = None) -> dist.ProcessGroup:
+    """This rank's group, apart from the default one so that users' collectives never mix with ours."""
+    backend = backend_for(device_type)
+    parts = partition or (tuple(range(dist.get_world_size())),)
+
+    def make() -> dist.ProcessGroup:
+        ranks = [list(part) for part in parts]
+        return cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(ranks, timedelta(seconds=timeout), backend)[0])
+
+    return lasting((backend, timeout, parts), make)
+
+
+def lasting(key: object, make: Callable[[], T]) -> T:
+    """What `make` gave for this key, kept for as long as the process group."""
     assert dist.group.WORLD is not None
-    groups = _groups.setdefault(dist.group.WORLD, {})
-    key = backend_for(device_type), timeout
-    if key not in groups:
-        groups[key] = dist.new_group(backend=key[0], timeout=timedelta(seconds=timeout))
-    return groups[key]
+    table = _groups.setdefault(dist.group.WORLD, {})
+    if key not in table:
+        table[key] = make()
+    return cast(T, table[key])
 
 
 def is_first_to(key: str) -> bool:

@@ -1,7 +1,7 @@
 """The seam between the loop, which says what happens, and a strategy's engine, which says how."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -38,14 +38,16 @@ class Engine(ABC):
     wrapped: nn.Module
     # Where batches go.
     device: torch.device
+    # Whether the user has spread the model over devices.
+    is_model_parallel = False
 
     @abstractmethod
     def prepare_batch(self, batch: Any) -> Any:
         """The batch on the engine's device and in its precision."""
 
     @abstractmethod
-    def forward_context(self) -> AbstractContextManager[Any]:
-        """The context that a user's step runs in."""
+    def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        """Call a user's step, with the weights at hand and in the engine's precision."""
 
     @abstractmethod
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
@@ -62,6 +64,10 @@ class Engine(ABC):
     @abstractmethod
     def evaluate(self, update: Update, steps: Steps) -> None:
         """Run one round of validation, test or prediction."""
+
+    @abstractmethod
+    def rejoin(self) -> None:
+        """Called on every rank after hooks, in which some of them may have run the model."""
 
     @abstractmethod
     def settle(self) -> None:

@@ -13,6 +13,8 @@ from abreast.core.hooks import ModuleHooks
 from abreast.core.samples import count_samples
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
     from abreast.core.engine import Engine
     from abreast.core.optimizers import Optimization
     from abreast.trainer import Trainer
@@ -40,6 +42,7 @@ class Module(ModuleHooks, nn.Module):
 
     _trainer: "Trainer | None" = None
     _services: Services | None = None
+    _trained = False
 
     def configure_model(self) -> None:
         """Build large layers here. Called at the start of every Trainer call, so build them only once."""
@@ -143,6 +146,11 @@ class Module(ModuleHooks, nn.Module):
         first = next(itertools.chain(self.parameters(), self.buffers()), None)
         return torch.device("cpu") if first is None else first.device
 
+    @property
+    def device_mesh(self) -> "DeviceMesh | None":
+        """The axes "pipeline", "replicate", "shard" and "tensor", under a strategy that divides the model."""
+        return None if self._trainer is None else self._trainer.strategy.device_mesh
+
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a callback's average of the weights, is not part of the run.
         state = nn.Module.__getstate__(self)
@@ -158,3 +166,9 @@ class Module(ModuleHooks, nn.Module):
 
 def overrides(module: Module, name: str) -> bool:
     return name in vars(module) or getattr(type(module), name) is not getattr(Module, name)
+
+
+def builds_layers(module: Module) -> bool:
+    """Whether weights may come into being when a Trainer call starts."""
+    hooks = "configure_model", "configure_sharded_model"
+    return any(overrides(module, name) for name in hooks) or any(p.is_meta for p in module.parameters())

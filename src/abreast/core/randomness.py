@@ -36,10 +36,15 @@ class Seeds:
 def seed_torch(value: int, device: torch.device) -> None:
     # `torch.manual_seed` visits every back end and costs a hundred times as much.
     torch.default_generator.manual_seed(value)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(value)
-    elif device.type != "cpu":
+    for generator in _cuda_generators():
+        generator.manual_seed(value)
+    if device.type not in ("cpu", "cuda"):
         torch.get_device_module(device).manual_seed(value)
+
+
+def _cuda_generators() -> tuple[torch.Generator, ...]:
+    # All of them, since a model may be spread over several. Touching one does not wake its GPU.
+    return torch.cuda.default_generators if torch.cuda.is_initialized() else ()
 
 
 def random_state() -> tuple[bytes, bytes, int, object]:
@@ -53,16 +58,33 @@ def random_state() -> tuple[bytes, bytes, int, object]:
     )
 
 
+class RandomState:
+    """The state of every global generator that a step on `device` may draw from."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._host = torch.get_rng_state(), np.random.get_state(), random.getstate()
+        self._cuda = [generator.get_state() for generator in _cuda_generators()]
+        self._index = device.index
+        other = device.type not in ("cpu", "cuda")
+        self._other = torch.get_device_module(device).get_rng_state(device) if other else None
+
+    def restore(self, device: torch.device) -> None:
+        """On another device than it was taken on, that one goes on where the first left off."""
+        torch.set_rng_state(self._host[0])
+        np.random.set_state(self._host[1])
+        random.setstate(self._host[2])
+        for generator, state in zip(_cuda_generators(), self._cuda, strict=False):
+            generator.set_state(state)
+        if device.type == "cuda" and self._cuda:
+            torch.cuda.set_rng_state(self._cuda[self._index], device)
+        if self._other is not None:
+            torch.get_device_module(device).set_rng_state(self._other, device)
+
+
 @contextmanager
 def preserved_random_state(device: torch.device) -> Iterator[None]:
-    states = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    backend = None if device.type == "cpu" else torch.get_device_module(device)
-    on_device = backend.get_rng_state(device) if backend else None
+    state = RandomState(device)
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        np.random.set_state(states[1])
-        random.setstate(states[2])
-        if backend:
-            backend.set_rng_state(on_device, device)
+        state.restore(device)

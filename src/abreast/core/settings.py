@@ -40,6 +40,9 @@ class Settings:
     max_non_finite_steps: int = 10
     hang_timeout: float = 1800.0
     seed: int | None = None
+    activation_checkpointing: bool = False
+    # True, or the name of a back end for `torch.compile`.
+    compile: bool | str = False
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)

@@ -51,6 +51,7 @@ class FitLoop:
         run = self._run
         with run.logging_to(self._in_hooks):
             enter_training(run.module)
+            run.module._trained = True
             run.call_hooks("on_fit_start")
             run.call_hooks("on_train_start")
             self._agree()
@@ -107,7 +108,9 @@ class FitLoop:
                 del ledger.entries[logged_before:]
             run.progress.global_step += 1
             self._schedules.step("step", run.progress.global_step)
-            self._steps.finish()
+            if run.hooks.has("on_train_batch_end"):
+                self._steps.finish()
+                run.engine.rejoin()
             run.book.objects.in_step = False
             run.call_hooks("on_update_end")
         self._count(outcome.votes)

@@ -42,6 +42,7 @@ class Run:
             )
             self.book.weight = 1.0
             self.hooks(name, *args)
+            self.engine.rejoin()
 
     def report(self, span: Span, metrics: dict[str, float]) -> None:
         self.book.note(metrics)

@@ -91,12 +91,11 @@ class _Steps:
         self._seeds.apply("step", self.epoch, micro.index, micro.lane, device=run.engine.device)
         batch = run.engine.prepare_batch(micro.batch)
         if micro.muted:
-            with run.book.muting(), run.engine.forward_context():
-                return self._step(batch, micro.index)
+            with run.book.muting():
+                return run.engine.call_step(self._step, batch, micro.index)
         run.book.weight = micro.weight
         run.hooks(self._start_hook, batch, micro.index, *self._hook_extras)
-        with run.engine.forward_context():
-            output = self._step(batch, micro.index)
+        output = run.engine.call_step(self._step, batch, micro.index)
         self._unfinished = output, batch, micro
         return output
 

@@ -3,7 +3,6 @@
 import copy
 import sys
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
 import torch
@@ -12,12 +11,7 @@ from torch import Tensor, nn
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError
 from abreast.core.nested import moved, on_host
-from abreast.core.stand_in import StandIn
-
-# Set on each metric for the length of a call. torchmetrics' own hook, `dist_sync_fn`, is called once for
-# each tensor, so ranks with different numbers of batches in a list state would hang in it.
-_PATCHED = ("_sync_dist", "distributed_available_fn", "compute_with_cache")
-_MISSING = object()
+from abreast.core.stand_in import Patches, StandIn
 
 
 def is_metric(value: object) -> bool:
@@ -33,7 +27,8 @@ class MetricObjects:
         self._module = module
         self._comm = comm
         self._metrics: dict[str, Any] = {}
-        self._originals: list[tuple[Any, dict[str, Any]]] = []
+        self._adopted: list[Any] = []
+        self._patches = Patches()
         # Inside a step, other ranks may be idle, so `compute()` gives this rank's own value there.
         self.in_step = False
 
@@ -43,17 +38,11 @@ class MetricObjects:
             return
         self._metrics = {path: layer for path, layer in self._module.named_modules() if is_metric(layer)}
         for metric in self._metrics.values():
-            if not any(metric is known for known, _ in self._originals):
+            if not any(metric is known for known in self._adopted):
                 self._adopt(metric)
 
     def close(self) -> None:
-        for metric, originals in self._originals:
-            for name, value in originals.items():
-                if value is _MISSING:
-                    del vars(metric)[name]
-                else:
-                    vars(metric)[name] = value
-        self._originals.clear()
+        self._patches.close()
 
     def path_of(self, name: str, metric: Any) -> str:
         for path, known in self._metrics.items():
@@ -109,24 +98,24 @@ class MetricObjects:
                 setattr(self._metrics[path], name, value)
 
     def _adopt(self, metric: Any) -> None:
-        attributes = vars(metric)
-        originals = {name: attributes.get(name, _MISSING) for name in _PATCHED}
-        self._originals.append((metric, originals))
+        self._adopted.append(metric)
         if self._comm.topology.world_size > 1 and metric.dist_sync_on_step:
             raise ConfigurationError(
                 f"{type(metric).__name__} has dist_sync_on_step=True, which would hang whenever a rank has no "
                 "batch. Remove it: logged metrics are joined over all ranks anyway."
             )
         # A rank that has a cached value would not come to the collective.
-        attributes["compute_with_cache"], attributes["_computed"] = False, None
-        attributes["distributed_available_fn"] = StandIn(
+        self._patches.set(metric, "compute_with_cache", False)
+        metric._computed = None
+        joins = StandIn(
             lambda: self._comm.topology.world_size > 1 and not self.in_step, metric.distributed_available_fn
         )
-        # A metric made of others has no state to join, and neither has one whose user brought a sync function.
+        self._patches.set(metric, "distributed_available_fn", joins)
+        # A metric made of others has no state to join, and one whose user brought a sync function keeps it.
         if metric.metric_state and metric.dist_sync_fn is None:
-            attributes["_sync_dist"] = StandIn(
-                lambda *_, **__: self._join(metric), partial(type(metric)._sync_dist, metric)
-            )
+            # Not through `dist_sync_fn`, which is called once for each tensor: ranks with different numbers of
+            # batches in a list state would hang in it.
+            self._patches.wrap(metric, "_sync_dist", lambda *_, **__: self._join(metric))
 
     def _join(self, metric: Any) -> None:
         own = on_host(metric.metric_state) if self._comm.topology.reports else None

@@ -2,7 +2,29 @@
 
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DataParallelStrategy, DDPStrategy
+from abreast.strategies.mesh.layout import is_sharded
+from abreast.strategies.mesh.strategy import (
+    FSDPStrategy,
+    HSDPStrategy,
+    MeshStrategy,
+    PipelineStrategy,
+    TensorParallelStrategy,
+)
 from abreast.strategies.registry import register
 from abreast.strategies.single import SingleDeviceStrategy
+from abreast.strategies.zero import DDPShardedStrategy
 
-__all__ = ["DDPStrategy", "DataParallelStrategy", "SingleDeviceStrategy", "Strategy", "register"]
+__all__ = [
+    "DDPShardedStrategy",
+    "DDPStrategy",
+    "DataParallelStrategy",
+    "FSDPStrategy",
+    "HSDPStrategy",
+    "MeshStrategy",
+    "PipelineStrategy",
+    "SingleDeviceStrategy",
+    "Strategy",
+    "TensorParallelStrategy",
+    "is_sharded",
+    "register",
+]

@@ -1,9 +1,9 @@
 """The base class of strategies."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,8 +19,11 @@ from abreast.core.topology import Job, Topology
 from abreast.launch import failures, own
 from abreast.launch.detect import find_job
 from abreast.strategies.devices import Devices, claim_device, count_of, default_count, read_devices
-from abreast.strategies.engine import ReplicatedEngine
-from abreast.strategies.precision import Precision
+from abreast.strategies.placement import refuse_to_replicate
+from abreast.strategies.replicated import ReplicatedEngine
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
 
 
 class Strategy:
@@ -31,6 +34,10 @@ class Strategy:
     """
 
     name = "custom"
+    # Why this strategy was chosen, where the user did not choose it.
+    reason: str | None = None
+    # The named mesh of a strategy that has one, once it is connected.
+    device_mesh: "DeviceMesh | None" = None
 
     # What is left as None here is filled in from the Trainer.
     devices: Devices | None = None
@@ -55,8 +62,8 @@ class Strategy:
         self.sync_batchnorm = sync_batchnorm
         self.find_unused_parameters = find_unused_parameters
 
-    def locate(self, settings: Settings) -> Job:
-        """This process's place in the job. Starts nothing."""
+    def locate(self, settings: Settings, module: Module | None) -> Job:
+        """This process's place in the job. Starts nothing. `module` is None until a call brings one."""
         devices, num_nodes = count_of(self._asked.get("devices")), self._asked.get("num_nodes")
         return find_job(devices, num_nodes, default_count(settings.accelerator), groups.existing_job())
 
@@ -80,8 +87,8 @@ class Strategy:
         return DistributedCommunicator(self.topology(job), device, settings.hang_timeout)
 
     def construction(self, module: Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
-        """The context that `configure_model` runs in."""
-        return Precision(settings.precision, comm.device).default_dtype()
+        """The context of `configure_model` and `build_engine`."""
+        return nullcontext()
 
     def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
         return ReplicatedEngine(
@@ -109,7 +116,7 @@ class Strategy:
             return None
         return read_devices(value) if name == "devices" else value
 
-    def adopt(self, from_trainer: Mapping[str, Any], settings: Settings) -> Job:
+    def adopt(self, from_trainer: Mapping[str, Any], settings: Settings, module: Module | None) -> Job:
         """Take the Trainer's settings where this object has none of its own, and find the job."""
         owned = {name: self.own_setting(name) for name in from_trainer}
         for name, value in from_trainer.items():
@@ -118,7 +125,9 @@ class Strategy:
                     f"Trainer({name}={value}) contradicts {self._describe(name)}. Remove one of them."
                 )
         self._asked = {name: value if owned[name] is None else owned[name] for name, value in from_trainer.items()}
-        job = self.locate(settings)
+        job = self.locate(settings, module)
+        if module is not None:
+            refuse_to_replicate(module, job.world_size)
         defaults = {"devices": job.devices_per_node, "num_nodes": job.num_nodes, "sync_batchnorm": False}
         resolved = {name: defaults.get(name) if value is None else value for name, value in self._asked.items()}
         self._filled = {name: value for name, value in resolved.items() if owned[name] is None}

@@ -11,14 +11,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from abreast.core.communicator import Communicator
-from abreast.core.stand_in import StandIn
+from abreast.core.stand_in import Patches
 from abreast.strategies.lockstep import ORDER_MAX, Kind, Lockstep, Meeting, Wish
 
 
 class SyncedBatchNorm:
     """Layers keep their class, their state and their own `forward`; only its call of `batch_norm` changes."""
 
-    def __init__(self, module: nn.Module, comm: Communicator, lockstep: Lockstep, *, everywhere: bool) -> None:
+    def __init__(
+        self, module: nn.Module, comm: Communicator, lockstep: Lockstep, patches: Patches, *, everywhere: bool
+    ) -> None:
         """Without `everywhere`, only `nn.SyncBatchNorm` layers are synchronised."""
         self._comm = comm
         self._lockstep = lockstep
@@ -28,25 +30,18 @@ class SyncedBatchNorm:
         # Only a training pass has the other ranks at hand.
         self.active = False
         self.muted = False
-        self._replaced = [vars(layer).get("forward") for layer in self.layers]
+        # Set while activation checkpointing runs a layer again, which must not count its batch twice.
+        self.repeating = False
         for number, layer in enumerate(self.layers):
-            original = self._replaced[number] or partial(type(layer).forward, layer)
-            # torch's own SyncBatchNorm refuses the CPU, and hangs when a rank is idle.
-            local = partial(_BatchNorm.forward, layer) if type(layer) is nn.SyncBatchNorm else original
-            forward = torch.compiler.disable(partial(self._forward, number, local))
-            vars(layer)["forward"] = StandIn(forward, original)
+            patches.wrap(layer, "forward", torch.compiler.disable(partial(self._forward, number)))
         if self.layers:
             lockstep.servers[Kind.NORM_FORWARD] = self._serve_forward
             lockstep.servers[Kind.NORM_BACKWARD] = self._serve_backward
 
-    def close(self) -> None:
-        for layer, replaced in zip(self.layers, self._replaced, strict=True):
-            del vars(layer)["forward"]
-            if replaced is not None:
-                vars(layer)["forward"] = replaced
-        self.layers, self._replaced = [], []
-
     def _forward(self, number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if type(self.layers[number]) is nn.SyncBatchNorm:
+            # Its own forward refuses the CPU, and hangs when a rank is idle.
+            forward = partial(_BatchNorm.forward, self.layers[number])
         if not (self.active and self.layers[number].training):
             return forward(*args, **kwargs)
         with _InPlaceOfBatchNorm(partial(self._batch_norm, number)):
@@ -65,7 +60,7 @@ class SyncedBatchNorm:
         eps: float = 1e-5,
     ) -> Tensor:
         values = input.to(torch.promote_types(input.dtype, torch.float32))
-        self._lockstep.attend(Wish(Kind.NORM_FORWARD, subject=number))
+        self._lockstep.attend(Wish(Kind.NORM_FORWARD, self.repeating, number))
         # Backward meets the layers in the opposite order, on every rank.
         backward = Wish(Kind.NORM_BACKWARD, ORDER_MAX - self._lockstep.clock, number)
         sums = _sum_over_ranks(_moments(values, self.muted), self._comm, self._lockstep, backward)
@@ -80,7 +75,9 @@ class SyncedBatchNorm:
 
     def _serve_forward(self, meeting: Meeting) -> None:
         layer = self.layers[meeting.wish.subject]
-        self._track(layer, self._contribute_nothing(layer), counted=False)
+        sums = self._contribute_nothing(layer)
+        if not meeting.wish.order:
+            self._track(layer, sums, counted=False)
 
     def _serve_backward(self, meeting: Meeting) -> None:
         self._contribute_nothing(self.layers[meeting.wish.subject])

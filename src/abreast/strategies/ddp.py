@@ -11,7 +11,7 @@ from abreast.core.settings import Settings
 from abreast.core.topology import Job, Topology
 from abreast.strategies.base import Strategy
 from abreast.strategies.buckets import Bucketing
-from abreast.strategies.engine import ReplicatedEngine
+from abreast.strategies.replicated import ReplicatedEngine
 
 
 class DDPStrategy(Strategy):
@@ -19,6 +19,7 @@ class DDPStrategy(Strategy):
 
     name = "ddp"
     bucketing = Bucketing()
+    engine_class = ReplicatedEngine
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class DDPStrategy(Strategy):
         self.bucketing = Bucketing(bucket_cap_mb, ddp_comm_hook, ddp_comm_state)
 
     def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
-        return ReplicatedEngine(
+        return self.engine_class(
             module,
             comm,
             settings,

@@ -78,4 +78,5 @@ def claim_device(device_type: str, devices: Devices | None, local_rank: int) -> 
                 "for each GPU, or use accelerator='cpu'."
             )
         torch.cuda.set_device(index)
+        torch.cuda.init()
     return torch.device(device_type, index)

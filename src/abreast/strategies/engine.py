@@ -1,7 +1,7 @@
 """Engines that run the user's module with torch's autograd and optimizers."""
 
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -9,21 +9,20 @@ from torch import Tensor, nn
 
 from abreast.core.communicator import Communicator
 from abreast.core.engine import Engine, Steps, TrainingSteps
-from abreast.core.errors import ConfigurationError, listed
+from abreast.core.errors import ConfigurationError
 from abreast.core.module import Module
 from abreast.core.nested import moved
 from abreast.core.optimizers import Optimization, parameters_of
 from abreast.core.progress import MicroBatch, Outcome, Status, Update
 from abreast.core.settings import Settings
-from abreast.strategies import replicas
+from abreast.core.stand_in import Patches
 from abreast.strategies.batchnorm import SyncedBatchNorm
-from abreast.strategies.buckets import Bucketing
 from abreast.strategies.gradients import Gradients
 from abreast.strategies.lockstep import Lockstep
 from abreast.strategies.manual import ManualUpdates
 from abreast.strategies.passes import BufferSnapshot, buffers_kept, running_statistics
 from abreast.strategies.precision import Precision
-from abreast.strategies.reducer import BucketedGradients
+from abreast.strategies.transforms import checkpoint_blocks, compile_blocks
 from abreast.strategies.updates import AutomaticUpdates, Updates
 
 _NOTHING = nullcontext()
@@ -33,7 +32,14 @@ class TorchEngine(Engine):
     """A subclass says where the weights live and how their gradients are summed."""
 
     def __init__(
-        self, module: Module, comm: Communicator, settings: Settings, *, sync_batchnorm: bool, strict: bool
+        self,
+        module: Module,
+        comm: Communicator,
+        settings: Settings,
+        *,
+        sync_batchnorm: bool,
+        strict: bool,
+        peers: Communicator | None = None,
     ) -> None:
         self.module = self.wrapped = module
         self.comm = comm
@@ -41,7 +47,10 @@ class TorchEngine(Engine):
         self.strict = strict
         self.device = comm.device
         self.precision = Precision(settings.precision, comm.device)
-        self.lockstep = Lockstep(comm)
+        # The ranks that hold the same layers as this one, and run other micro-batches through them.
+        self.peers = peers or comm
+        self.lockstep = Lockstep(self.peers)
+        self.patches = Patches()
         self.gradients = Gradients([])
         self._sync_batchnorm = sync_batchnorm
         self._norms: SyncedBatchNorm | None = None
@@ -60,15 +69,25 @@ class TorchEngine(Engine):
     def prepare_batch(self, batch: Any) -> Any:
         return moved(batch, self.device, self.precision.dtype)
 
-    def forward_context(self) -> AbstractContextManager[Any]:
-        return self.precision.forward_context()
+    def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        with self.precision.forward_context():
+            return step(batch, index)
+
+    def transform(self) -> None:
+        """Apply activation checkpointing and compilation. A subclass calls this once the weights are in place."""
+        if self.settings.activation_checkpointing:
+            checkpoint_blocks(self.module, self.patches, self._repeated_pass)
+        if self.settings.compile:
+            compile_blocks(self.module, self.patches, self.settings.compile)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         if self.module.automatic_optimization:
             self._updates = AutomaticUpdates(self, optimization.optimizers)
         else:
             self._updates = ManualUpdates(self, optimization.optimizers, micro_batches_per_update)
-        self._norms = SyncedBatchNorm(self.module, self.comm, self.lockstep, everywhere=self._sync_batchnorm)
+        self._norms = SyncedBatchNorm(
+            self.module, self.peers, self.lockstep, self.patches, everywhere=self._sync_batchnorm
+        )
         self._statistics = BufferSnapshot(running_statistics(self.module))
 
     def train(self, update: Update, steps: TrainingSteps) -> Outcome:
@@ -98,11 +117,14 @@ class TorchEngine(Engine):
         for micro in update.micro_batches:
             steps.run(micro)
 
+    def rejoin(self) -> None:
+        pass
+
     def close(self) -> None:
         self.gradients.close()
-        for part in self._updates, self._norms:
-            if part is not None:
-                part.close()
+        if self._updates is not None:
+            self._updates.close()
+        self.patches.close()
         self._updates = self._norms = None
         self.gradients = Gradients([])
         self.lockstep.servers.clear()
@@ -118,68 +140,13 @@ class TorchEngine(Engine):
         finally:
             norms.active = False
 
-
-class ReplicatedEngine(TorchEngine):
-    """A whole copy of the model on each rank, of which there may be just one."""
-
-    def __init__(
-        self,
-        module: Module,
-        comm: Communicator,
-        settings: Settings,
-        *,
-        sync_batchnorm: bool,
-        strict: bool,
-        bucketing: Bucketing = Bucketing(),  # noqa: B008 (frozen)
-    ) -> None:
-        super().__init__(module, comm, settings, sync_batchnorm=sync_batchnorm, strict=strict)
-        self._bucketing = bucketing
-        self._alone = comm.topology.world_size == 1
-        empty = [name for name, parameter in module.named_parameters() if parameter.is_meta]
-        if empty:
-            raise ConfigurationError(
-                f"These parameters are on the meta device, so they have no values: {listed(empty)}. "
-                "Build them in configure_model, without torch.device('meta')."
-            )
-        module.to(self.device, self.precision.dtype)
-        if not self._alone:
-            self._share(dict(module.named_parameters()))
-            replicas.share_buffers(module, comm)
-
-    def track_gradients(self, parameters: list[Tensor]) -> Gradients:
-        if self._alone:
-            return Gradients(parameters)
-        known = set(self.module.parameters())
-        self._share({f"the optimizer's parameter {i}": p for i, p in enumerate(parameters) if p not in known})
-        names: dict[Tensor, str] = {parameter: name for name, parameter in self.module.named_parameters()}
-        order = {f"parameter {i} of the optimizers ({names.get(p)})": p for i, p in enumerate(parameters)}
-        replicas.require_same_layout(order, self.comm)
-        embeddings = (layer for layer in self.module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag))
-        sparse = {layer.weight for layer in embeddings if layer.sparse}
-        # In the model's order, which foretells backward's better than that of the parameter groups.
-        places = {parameter: place for place, parameter in enumerate(names)}
-        ordered = sorted(parameters, key=lambda parameter: places.get(parameter, len(places)))
-        return BucketedGradients(ordered, self.comm, self._bucketing, sparse)
-
-    def settle(self) -> None:
-        if not self._alone:
-            weights = {name: p for name, p in self.module.named_parameters() if p.is_floating_point()}
-            replicas.repair_drift(weights, self.comm)
-            replicas.share_buffers(self.module, self.comm)
-
-    def full_state_dict(self) -> dict[str, Any]:
-        if self.comm.topology.rank:
-            return {}
-        copies: dict[int, Tensor] = {}
-        state = self.module.state_dict(keep_vars=True)
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                # One copy of a tied weight, under each of its names.
-                if id(value) not in copies:
-                    copies[id(value)] = value.detach().to("cpu", copy=True)
-                state[key] = copies[id(value)]
-        return state
-
-    def _share(self, parameters: dict[str, Tensor]) -> None:
-        replicas.require_same_layout(parameters, self.comm)
-        replicas.copy_from_rank_zero(list(parameters.values()), self.comm)
+    @contextmanager
+    def _repeated_pass(self, block: nn.Module) -> Iterator[None]:
+        """The context in which activation checkpointing runs a block again."""
+        assert self._norms is not None
+        self._norms.repeating = True
+        try:
+            with buffers_kept(block, exempt=()):
+                yield
+        finally:
+            self._norms.repeating = False

@@ -10,8 +10,8 @@ from torch import Tensor
 class Gradients:
     """Those of a process that runs alone. Subclasses sum them over the ranks."""
 
-    # Whether every rank must run every pass, with a muted one where it has no micro-batch.
-    needs_every_pass = False
+    # Whether every rank ends with the same gradients, and not with its own part of them.
+    replicated = True
     # Set when a gradient arrives, by subclasses that must know of a backward pass which they did not start.
     touched = False
 
@@ -35,6 +35,13 @@ class Gradients:
         """
         return 0.0 if loss is None else loss, numbers
 
+    def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """The trainable ones among them that have no gradient on any rank."""
+        return [parameter for parameter in parameters if parameter.requires_grad and parameter.grad is None]
+
+    def prepare_step(self) -> None:
+        """The weights are about to change."""
+
     def norm(self, parameters: Sequence[Tensor]) -> float:
         """The whole gradient's 2-norm, the same on every rank."""
         return squared_norm(values_of(parameters)) ** 0.5  # type: ignore[no-any-return]
@@ -42,6 +49,16 @@ class Gradients:
     def close(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def is_distributed(tensor: Tensor) -> bool:
+    # By name, because importing DTensor takes most of a second.
+    return type(tensor).__name__ == "DTensor"
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part of a tensor that this rank holds."""
+    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def values_of(parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -54,7 +71,7 @@ def values_of(parameters: Sequence[Tensor]) -> list[Tensor]:
         if gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()
-        values.append(gradient)
+        values.append(local(gradient))
     return values
 
 

@@ -14,12 +14,15 @@ from abreast.core.communicator import Communicator
 class Kind(IntEnum):
     """Most urgent first."""
 
-    NORM_FORWARD = 0
-    NORM_BACKWARD = 1
-    GRADIENTS = 2
-    CLOSURE_LOSS = 3
-    OPTIMIZER_STEP = 4
-    FINISHED = 5
+    GATHER_WEIGHTS = 0
+    SCATTER_GRADIENTS = 1
+    NORM_FORWARD = 2
+    NORM_BACKWARD = 3
+    BACKWARD_DONE = 4
+    GRADIENTS = 5
+    CLOSURE_LOSS = 6
+    OPTIMIZER_STEP = 7
+    FINISHED = 8
 
 
 class Wish(NamedTuple):

@@ -91,23 +91,18 @@ class ManualUpdates(Updates):
         """Add the gradient of all ranks' weighted mean loss to `.grad`. With no `loss`, serve the others."""
         engine, gradients = self.engine, self.engine.gradients
         share, loss_scale = self._share, engine.precision.loss_scale.value
-        meet_first = loss is not None and engine.may_overlap
-        if meet_first:
+        if loss is not None:
             engine.lockstep.attend(Wish(Kind.GRADIENTS))
         # The reduction reuses the memory of the gradients that there are.
         earlier = {p: p.grad if self._alone else p.grad.clone() for p in gradients.parameters if p.grad is not None}
         gradients.clear()
         own_loss = None
-        if loss is not None:
+        if loss is not None and share:
             with engine.precision.backward_context():
-                gradients.backward(loss * (share * loss_scale), final=meet_first and share > 0, **options)
-            if share:
-                own_loss = loss.detach().float().mean() * share
-            else:
-                # Zero times a NaN would still reach the other ranks.
-                gradients.clear()
-            if not meet_first:
-                engine.lockstep.attend(Wish(Kind.GRADIENTS))
+                gradients.backward(loss * (share * loss_scale), final=engine.may_overlap, **options)
+            own_loss = loss.detach().float().mean() * share
+        if not engine.may_overlap:
+            engine.lockstep.attend(Wish(Kind.BACKWARD_DONE))
         total_loss, total = self._reduce(own_loss, share, loss_scale)
         if total:
             self._latest_loss = total_loss / total
@@ -178,6 +173,7 @@ class ManualUpdates(Updates):
             # After a plain `loss.backward()`, or for a rank that has missed the others' `zero_grad` and clipping.
             if meeting.anyone_flagged or meeting.anyone_finished:
                 self._average_gradients()
+        self.engine.gradients.prepare_step()
         self._steps.before_optimizer_step(optimizer)
         parameters = parameters_of(optimizer)
         status = self.check_and_clip(parameters, self._latest_loss)
@@ -188,6 +184,11 @@ class ManualUpdates(Updates):
                 parameter.grad = None
 
     def _average_gradients(self) -> None:
+        if not self.engine.gradients.replicated:
+            raise TrainingError(
+                "With sharded weights, gradients must come from self.manual_backward, and no rank may return "
+                f"from training_step before the others' optimizer steps. {_BRANCH_ADVICE}"
+            )
         if self._share:
             scale_gradients(self.engine.gradients.parameters, self._share)
         else:

@@ -1,7 +1,7 @@
 """Number formats, and loss scaling for float16."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -44,7 +44,7 @@ class Precision:
         self.dtype = _STORED.get(name)
         self.loss_scale = LossScale(enabled=name == "16-mixed")
         self._autocast = _AUTOCAST.get(name)
-        self._device_type = device.type
+        self.device_types = {device.type}
         if device.type == "mps" and self.dtype == torch.float64:
             raise ConfigurationError("Apple GPUs have no float64. Use precision='32-true', or accelerator='cpu'.")
         if device.type == "cuda" and name.startswith("bf16") and not torch.cuda.is_bf16_supported():
@@ -58,11 +58,18 @@ class Precision:
         if self._autocast is None:
             return self.default_dtype()
         # A cached cast of a weight would outlive an optimizer step that is taken inside the user's step.
-        return torch.autocast(self._device_type, self._autocast, cache_enabled=False)
+        return self._autocast_on_each(dtype=self._autocast, cache_enabled=False)
 
     def backward_context(self) -> AbstractContextManager[Any]:
         """Leaves autocast, for a backward pass that starts inside the user's step."""
-        return _NOTHING if self._autocast is None else torch.autocast(self._device_type, enabled=False)
+        return _NOTHING if self._autocast is None else self._autocast_on_each(enabled=False)
+
+    @contextmanager
+    def _autocast_on_each(self, **options: Any) -> Iterator[None]:
+        with ExitStack() as stack:
+            for device_type in self.device_types:
+                stack.enter_context(torch.autocast(device_type, **options))
+            yield
 
 
 @contextmanager

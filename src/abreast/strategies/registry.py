@@ -6,15 +6,14 @@ from typing import Any
 from abreast.core.errors import ConfigurationError, require_choice
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DataParallelStrategy, DDPStrategy
+from abreast.strategies.mesh.strategy import FSDPStrategy, HSDPStrategy, PipelineStrategy, TensorParallelStrategy
 from abreast.strategies.single import SingleDeviceStrategy
+from abreast.strategies.zero import DDPShardedStrategy
 
 _registered: dict[str, tuple[type[Strategy], dict[str, Any]]] = {}
 # Names that are kept for engines which this version does not have.
 _RESERVED = (
     "ddp_spawn",
-    "ddp_sharded",
-    "fsdp",
-    "hsdp",
     "deepspeed_stage_1",
     "deepspeed_stage_2",
     "deepspeed_stage_3",
@@ -57,3 +56,8 @@ register("ddp", DDPStrategy)
 register("ddp_find_unused_parameters_true", DDPStrategy, find_unused_parameters=True)
 register("ddp_find_unused_parameters_false", DDPStrategy, find_unused_parameters=False)
 register("dp", DataParallelStrategy)
+register("ddp_sharded", DDPShardedStrategy)
+register("fsdp", FSDPStrategy)
+register("hsdp", HSDPStrategy)
+register("tensor_parallel", TensorParallelStrategy)
+register("pipeline", PipelineStrategy)

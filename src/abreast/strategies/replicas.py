@@ -1,10 +1,10 @@
 """Keeping the ranks' copies of a model alike."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast.core.communicator import Communicator
@@ -45,12 +45,12 @@ def require_same_layout(parameters: Mapping[str, Tensor], comm: Communicator) ->
 
 
 @torch.no_grad()
-def copy_from_rank_zero(tensors: list[Tensor], comm: Communicator) -> None:
-    for chunk in _chunks(tensors):
+def copy_from_rank(tensors: list[Tensor], comm: Communicator, source: int = 0) -> None:
+    for chunk in chunks_of(tensors):
         # As bytes, which every back end can send whatever the type.
         flat = torch.cat([tensor.detach().reshape(-1) for tensor in chunk])
-        comm.broadcast(flat.view(torch.uint8))
-        if comm.topology.rank:
+        comm.broadcast(flat.view(torch.uint8), source)
+        if comm.topology.rank != source:
             for tensor, piece in zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True):
                 if 0 in tensor.stride() and tensor.numel() > 1:
                     # An expanded tensor, whose elements share memory, cannot be written to.
@@ -59,16 +59,16 @@ def copy_from_rank_zero(tensors: list[Tensor], comm: Communicator) -> None:
                     tensor.copy_(piece.view(tensor.shape))
 
 
-def share_buffers(module: nn.Module, comm: Communicator) -> None:
-    """Give all ranks rank 0's buffers, apart from caches that have grown differently."""
-    buffers = {name: buffer for name, buffer in module.named_buffers() if buffer.layout == torch.strided}
-    layout = comm.broadcast_object({name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()})
+def share_buffers(named: Iterable[tuple[str, Tensor]], comm: Communicator, source: int = 0) -> None:
+    """Give all ranks those of `source`, apart from caches that have grown differently."""
+    buffers = {name: buffer for name, buffer in named if buffer.layout == torch.strided}
+    layout = comm.broadcast_object({name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}, source)
     if layout:
         differs = [
             name not in buffers or (buffers[name].dtype, buffers[name].shape) != kind for name, kind in layout.items()
         ]
         anywhere = comm.reduce_values(differs)
-        copy_from_rank_zero([buffers[name] for name, skip in zip(layout, anywhere, strict=True) if not skip], comm)
+        copy_from_rank([buffers[name] for name, skip in zip(layout, anywhere, strict=True) if not skip], comm, source)
 
 
 @torch.no_grad()
@@ -92,10 +92,10 @@ def repair_drift(parameters: Mapping[str, Tensor], comm: Communicator) -> None:
             "changes them in a step or a batch hook, which each rank runs on other batches (an Embedding's "
             "max_norm does). Move that to on_update_end, which all ranks run."
         )
-        copy_from_rank_zero([parameters[name] for name in drifted], comm)
+        copy_from_rank([parameters[name] for name in drifted], comm)
 
 
-def _chunks(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+def chunks_of(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
     kinds: dict[tuple[str, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel():

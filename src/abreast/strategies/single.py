@@ -3,6 +3,7 @@
 from abreast.comm import groups
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError, warn
+from abreast.core.module import Module
 from abreast.core.settings import Settings
 from abreast.core.topology import Job
 from abreast.launch import own
@@ -16,7 +17,7 @@ class SingleDeviceStrategy(Strategy):
 
     name = "single"
 
-    def locate(self, settings: Settings) -> Job:
+    def locate(self, settings: Settings, module: Module | None) -> Job:
         for name in "devices", "num_nodes":
             if count_of(self._asked.get(name)) not in (None, 1):
                 raise ConfigurationError(

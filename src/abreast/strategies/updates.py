@@ -12,7 +12,6 @@ from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError, TrainingError, listed, warn
 from abreast.core.progress import MicroBatch, Outcome, Status, Update
 from abreast.strategies.gradients import scale_gradients
-from abreast.strategies.passes import filled
 
 if TYPE_CHECKING:
     from abreast.strategies.engine import TorchEngine
@@ -55,6 +54,7 @@ class Updates:
 
     def check_and_clip(self, parameters: Sequence[Tensor], loss: Tensor | float | None) -> Status:
         engine = self.engine
+        engine.gradients.prepare_step()
         if engine.strict:
             self._require_used(parameters)
         norm = engine.gradients.norm(parameters)
@@ -69,7 +69,7 @@ class Updates:
         return Status.STEPPED
 
     def _require_used(self, parameters: Sequence[Tensor]) -> None:
-        unused = [parameter for parameter in parameters if parameter.requires_grad and parameter.grad is None]
+        unused = self.engine.gradients.unused(parameters)
         if unused:
             names = {id(parameter): name for name, parameter in self.engine.module.named_parameters()}
             named = (names.get(id(p), f"a parameter of shape {tuple(p.shape)} outside the Module") for p in unused)
@@ -120,12 +120,9 @@ class AutomaticUpdates(Updates):
 
     def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
         engine = self.engine
-        slots: Sequence[MicroBatch | None] = update.slots
-        if engine.gradients.needs_every_pass:
-            slots = filled(update, engine.comm)
-        last = next((micro for micro in reversed(slots) if micro is not None), None)
+        last = next(reversed(update.micro_batches), None)
         losses = []
-        for micro in slots:
+        for micro in update.slots:
             if micro is not None:
                 with engine.training_pass(micro):
                     loss = steps.run(micro)
@@ -134,7 +131,8 @@ class AutomaticUpdates(Updates):
                         losses.append((micro, loss.detach().reshape(())))
                         scale = micro.weight * factor
                         scaled = loss if math.isclose(scale, 1, rel_tol=1e-15) else loss * scale
-                        engine.gradients.backward(scaled, final=micro is last and engine.may_overlap)
+                        with engine.precision.default_dtype():
+                            engine.gradients.backward(scaled, final=micro is last and engine.may_overlap)
             engine.lockstep.finish_round()
         return losses
 
@@ -142,7 +140,10 @@ class AutomaticUpdates(Updates):
         parameters = self.engine.gradients.parameters
         if not self._checked_for_gradients:
             self._checked_for_gradients = True
-            if all(parameter.grad is None for parameter in parameters) and not self.engine.strict:
+            if (
+                len(self.engine.gradients.unused(parameters)) == sum(p.requires_grad for p in parameters)
+                and not self.engine.strict
+            ):
                 warn(
                     "The first loss gave no parameter of the optimizer a gradient. Check that it is not "
                     "detached, and that configure_optimizers is given the parameters that training_step uses."

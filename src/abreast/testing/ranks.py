@@ -23,7 +23,13 @@ from abreast.launch.supervisor import die_with_parent, flush_output
 T = TypeVar("T")
 
 # Importing these takes seconds, so each rank is forked from a server that has done so, and nothing else.
-_PRELOADED = ["abreast.testing", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor"]
+_PRELOADED = [
+    "abreast.testing",
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.tensor.parallel",
+    "torch.distributed.pipelining",
+]
 
 
 def run_ranks(function: Callable[..., T], world_size: int, *args: Any, timeout: float = 120) -> list[T]:

@@ -12,6 +12,7 @@ FEATURES = 6
 WIDTH = 8
 VOCABULARY = 12
 PADDING = -100
+TENSOR_PLAN = {"net.blocks.*.up": "colwise", "net.blocks.*.down": "rowwise"}
 
 
 class Block(nn.Module):

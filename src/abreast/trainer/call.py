@@ -22,6 +22,8 @@ from abreast.loggers.folder import new_run_folder
 from abreast.loggers.watcher import LoggerWatcher
 from abreast.loop.run import Run
 from abreast.metrics.book import MetricBook
+from abreast.strategies.construction import configure
+from abreast.strategies.precision import Precision
 from abreast.trainer.arguments import require_agreement
 from abreast.trainer.terminal import notices_shown, warnings_shown_once
 
@@ -90,8 +92,9 @@ class Call:
         module, strategy = self._module, self._trainer.strategy
         self.reseed("configure_model")
         with strategy.construction(module, self._comm, self._settings):
-            module.configure_model()
-        engine = self.stack.enter_context(closing(strategy.build_engine(module, self._comm, self._settings)))
+            with Precision(self._settings.precision, self._comm.device).default_dtype():
+                configure(module, self._comm)
+            engine = self.stack.enter_context(closing(strategy.build_engine(module, self._comm, self._settings)))
         book = MetricBook(module, self._comm, self._trainer.callback_metrics)
         self.stack.enter_context(closing(book.objects)).find()
         run = Run(module, engine, self._comm, self._settings, self._seed, self._progress, self._hooks, book)

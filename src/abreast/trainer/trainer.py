@@ -59,6 +59,8 @@ class Trainer:
         seed: int | None = None,
         sync_batchnorm: bool | None = None,
         find_unused_parameters: bool | None = None,
+        activation_checkpointing: bool = False,
+        compile: bool | str = False,
         val_check_interval: int | None = None,
         check_val_every_n_epoch: int | None = None,
         log_every_n_steps: int = Settings.log_every_n_steps,
@@ -86,6 +88,8 @@ class Trainer:
             seed: Decides shuffling and all noise. By default, rank 0's torch.initial_seed().
             sync_batchnorm: Compute BatchNorm's statistics over all ranks' micro-batches.
             find_unused_parameters: False makes a parameter that a whole update left unused an error.
+            activation_checkpointing: Recompute each repeated block in backward, to save memory.
+            compile: Compile each repeated block with torch.compile. A string names its back end.
             val_check_interval: Validate every this many updates, and not after each epoch.
             check_val_every_n_epoch: Validate after every this many epochs.
             log_every_n_steps: How many updates each report of training metrics covers.
@@ -99,6 +103,7 @@ class Trainer:
         """
         arguments.require_flags(
             sync_batchnorm=sync_batchnorm,
+            activation_checkpointing=activation_checkpointing,
             find_unused_parameters=find_unused_parameters,
             enable_progress_bar=enable_progress_bar,
             enable_checkpointing=enable_checkpointing,
@@ -129,6 +134,8 @@ class Trainer:
             max_non_finite_steps=max_non_finite_steps,
             hang_timeout=hang_timeout,
             seed=seed,
+            activation_checkpointing=activation_checkpointing,
+            compile=compile,
         )
         self.callbacks = arguments.instances("callbacks", callbacks, Callback)
         self.loggers = arguments.instances("logger", JSONLinesLogger() if logger is True else logger or None, Logger)
@@ -147,7 +154,7 @@ class Trainer:
         self._progress = Progress()
         self._engine: Engine | None = None
         self._busy = False
-        self._locate()
+        self._locate(None)
 
     def fit(
         self,
@@ -232,6 +239,7 @@ class Trainer:
 
     def connect(self) -> None:
         """Start or join the ranks now, for code that needs `torch.distributed` or `seed` before the first call."""
+        self._locate(None)
         self._connect()
 
     @property
@@ -288,16 +296,16 @@ class Trainer:
 
     @property
     def is_model_parallel(self) -> bool:
-        return False
+        """Whether the model came already spread over devices, and so is left where it is."""
+        return self._engine is not None and self._engine.is_model_parallel
 
-    def _locate(self) -> None:
+    def _locate(self, model: Module | None) -> None:
         # Again for each call: a process group may have appeared, or another Trainer may share the strategy.
-        self._job = self.strategy.adopt(self._for_strategy, self._settings)
+        self._job = self.strategy.adopt(self._for_strategy, self._settings, model)
         if self._automatic:
             self.strategy.name = "ddp" if self._job.world_size > 1 else "single"
 
     def _connect(self) -> Communicator:
-        self._locate()
         comm = self.strategy.connect(self._job, self._settings)
         if self.seed is None:
             self.seed = comm.broadcast_object(torch.initial_seed())
@@ -311,7 +319,7 @@ class Trainer:
         arguments.require_module(model)
         if ckpt_path is not None:
             raise arguments.refuse_checkpoints(f"ckpt_path={ckpt_path!r}")
-        self._locate()
+        self._locate(model)
         self.strategy.is_strict(model)
 
     @contextmanager

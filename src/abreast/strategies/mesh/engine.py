@@ -1,0 +1,102 @@
+"""The engine for a model that is laid out on a mesh."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor.experimental import implicit_replication
+
+from abreast.core.engine import Steps, TrainingSteps
+from abreast.core.errors import ConfigurationError
+from abreast.core.module import Module
+from abreast.core.optimizers import Optimization
+from abreast.core.progress import Outcome, Update
+from abreast.core.settings import Settings
+from abreast.strategies import replicas
+from abreast.strategies.engine import TorchEngine
+from abreast.strategies.gradients import Gradients, is_distributed
+from abreast.strategies.mesh.gradients import MeshGradients
+from abreast.strategies.mesh.grid import Grid
+from abreast.strategies.mesh.lay_out import Recipe, lay_out
+from abreast.strategies.mesh.whole import whole_state_dict
+
+
+class MeshEngine(TorchEngine):
+    def __init__(
+        self, module: Module, grid: Grid, settings: Settings, recipe: Recipe, *, sync_batchnorm: bool, strict: bool
+    ) -> None:
+        super().__init__(module, grid.world, settings, sync_batchnorm=sync_batchnorm, strict=strict, peers=grid.data)
+        self.grid = grid
+        self.layout = lay_out(module, grid, recipe, self.precision.dtype)
+        self.units = self.layout.units
+        self.transform()
+        if self.units is not None:
+            self.wrapped = self.units.root
+            self.units.start(self.lockstep if grid.shape.pipeline == 1 else None, self.patches)
+
+    @property
+    def may_overlap(self) -> bool:
+        return self.units is None and super().may_overlap
+
+    def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        call = partial(super().call_step, step, batch, index)
+        return call() if self.units is None else self.units.call(call)
+
+    def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        for optimizer in optimization.optimizers:
+            if isinstance(optimizer, torch.optim.LBFGS):
+                raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
+        super().start_training(optimization, micro_batches_per_update)
+        for optimizer in optimization.optimizers:
+            self.patches.wrap(optimizer, "step", _step_mixed)
+            # torch's schedulers warn if they do not find their own wrapper there.
+            vars(optimizer.step)["_wrapped_by_lr_sched"] = True
+
+    def track_gradients(self, parameters: list[Tensor]) -> Gradients:
+        known = set(self.module.parameters())
+        if any(parameter not in known and parameter.ndim for parameter in parameters):
+            raise ConfigurationError(
+                "An optimizer holds a parameter that is not the Module's, or that was taken from it before it was "
+                "sharded. Build optimizers in configure_optimizers, from self.parameters()."
+            )
+        return MeshGradients(parameters, self.layout)
+
+    def train(self, update: Update, steps: TrainingSteps) -> Outcome:
+        outcome = super().train(update, steps)
+        self.layout.rest()
+        return outcome
+
+    def evaluate(self, update: Update, steps: Steps) -> None:
+        super().evaluate(update, steps)
+        self.rejoin()
+
+    def rejoin(self) -> None:
+        if self.units is not None:
+            self.lockstep.finish_round()
+            self.units.rest()
+
+    def settle(self) -> None:
+        whole = {
+            n: p
+            for n, p in self.module.named_parameters()
+            if p.is_floating_point() and not (p.is_meta or is_distributed(p))
+        }
+        if self.grid.shape.pipeline == 1:
+            replicas.repair_drift(whole, self.comm)
+        replicas.share_buffers(self.module.named_buffers(), self.grid.data)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        return whole_state_dict(self.module, self.comm)
+
+    def close(self) -> None:
+        self.lockstep.servers.clear()
+        self.layout.rest()
+        super().close()
+
+
+def _step_mixed(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Fused and foreach optimizers put sharded and whole parameters in one call.
+    with implicit_replication():
+        return step(*args, **kwargs)

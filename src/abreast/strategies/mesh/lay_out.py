@@ -1,0 +1,149 @@
+"""Laying a whole model out on the mesh: pipeline stages first, then tensor cuts, then FSDP's shards."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast.core.errors import ConfigurationError, TrainingError, listed
+from abreast.strategies import replicas
+from abreast.strategies.blocks import holders_of
+from abreast.strategies.gradients import is_distributed
+from abreast.strategies.heap import return_freed_memory
+from abreast.strategies.mesh.chain import divide
+from abreast.strategies.mesh.grid import Grid
+from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, layout_of
+from abreast.strategies.mesh.paging import RESIDENT_BYTES
+from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan, torch_style
+from abreast.strategies.mesh.whole import make_whole
+from abreast.strategies.mesh.wrapping import WrapPolicy, choose_units
+from abreast.strategies.placement import refuse_to_replicate
+from abreast.strategies.replicated import sparse_weights
+
+
+@dataclass(frozen=True)
+class Recipe:
+    wrap_policy: WrapPolicy | None = None
+    cpu_offload: bool = False
+    reshard_after_forward: bool = True
+    tensor_plan: Mapping[str, Any] | None = None
+    split_points: Sequence[str] | None = None
+
+
+def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | None) -> Layout:
+    """Does nothing to a model that already lies this way."""
+    world = grid.world
+    key = grid.shape, world.device, recipe, dtype
+    layout = layout_of(module)
+    if layout is not None and layout.recipe == key and layout.holds(module):
+        layout.grid = grid
+        return layout
+    users_shards = layout is None and grid.shape.shard > 1 and grid.shape.pipeline == 1
+    if not users_shards and (layout is not None or grid.shape.tensor == 1):
+        make_whole(module, world)
+    refuse_to_replicate(module, world.topology.world_size)
+    if sparse := sparse_weights(module):
+        raise ConfigurationError(
+            f"Sparse gradients cannot be sharded, and these layers have them: {listed(sparse)}. "
+            "Set sparse=False, or use strategy='ddp_sharded'."
+        )
+    replicas.require_same_layout(dict(module.named_parameters()), world)
+    # Everything that can be refused is worked out before the model is changed.
+    chain = divide(module, grid.shape.pipeline, recipe.split_points) if grid.shape.pipeline > 1 else {}
+    cut_by_user = recipe.tensor_plan is None and any(_is_cut(p) for p in module.parameters())
+    styles = (
+        resolve_plan(module, recipe.tensor_plan, grid.shape.tensor) if grid.shape.tensor > 1 and not cut_by_user else {}
+    )
+    sharding = grid.shape.shard > 1
+    units = choose_units(module, recipe.wrap_policy) if sharding else {}
+    layout = Layout(grid, key, chain=chain)
+    if sum(parameter.nbytes for parameter in module.parameters()) > RESIDENT_BYTES:
+        return_freed_memory()
+    _start_from_rank_zero(module, grid)
+    stages = _drop_other_stages(module, layout)
+    if dtype is not None:
+        module.to(dtype)
+    _cut(module, layout, styles)
+    if sharding:
+        from abreast.strategies.mesh.units import Units
+
+        layout.units = Units(
+            module,
+            list(units.values()),
+            grid,
+            cpu_offload=recipe.cpu_offload,
+            reshard_after_forward=recipe.reshard_after_forward,
+        )
+        layout.hooks += layout.units.add_lasting_hooks()
+    _move_the_rest(module, world.device)
+    for name, stage in stages.items():
+        parameter = module.get_parameter(name)
+        layout.stage_of[parameter] = vars(parameter)["_abreast_stage"] = stage
+    layout.parameters = set(module.parameters())
+    vars(module)[ATTRIBUTE] = layout
+    return layout
+
+
+def _is_cut(parameter: Any) -> bool:
+    return is_distributed(parameter) and "tensor" in (parameter.device_mesh.mesh_dim_names or ())
+
+
+def _start_from_rank_zero(module: nn.Module, grid: Grid) -> None:
+    whole: list[torch.Tensor] = [parameter for parameter in module.parameters() if not is_distributed(parameter)]
+    replicas.copy_from_rank(whole, grid.world)
+    replicas.share_buffers(module.named_buffers(), grid.world)
+    for parameter in whole:
+        if not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
+
+
+def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
+    """Returns the stage of each parameter that only one has. Those outside the chain stay on all."""
+    stage_of_layer = {
+        inner: stage for name, stage in layout.chain.items() for inner in module.get_submodule(name).modules()
+    }
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    stages = {}
+    for parameter, holders in holders_of(module).items():
+        stage, *others = {stage_of_layer.get(layer) for layer, _ in holders}
+        if stage is None or others:
+            continue
+        stages[names[parameter]] = stage
+        if stage != layout.grid.stage:
+            empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            stand_in = nn.Parameter(empty, parameter.requires_grad)
+            for layer, name in holders:
+                layer._parameters[name] = stand_in
+    for name, stage in layout.chain.items():
+        if stage != layout.grid.stage:
+            layout.patches.wrap(module.get_submodule(name), "forward", partial(_refuse_call, name, stage))
+    return stages
+
+
+def _refuse_call(name: str, stage: int, /, *_: Any, **__: Any) -> None:
+    raise TrainingError(
+        f"{name} is on pipeline stage {stage}, so the model runs only in a step. To use it elsewhere, load "
+        "trainer.full_state_dict() into a new model."
+    )
+
+
+def _cut(module: nn.Module, layout: Layout, styles: dict[str, Any]) -> None:
+    for name, style in styles.items():
+        layer = module.get_submodule(name)
+        if style == PARTIAL:
+            layout.partial_layers.append(layer)
+        elif not any(parameter.is_meta or is_distributed(parameter) for parameter in layer.parameters()):
+            from torch.distributed.tensor.parallel import parallelize_module
+
+            trainable = [parameter.requires_grad for parameter in layer.parameters()]
+            parallelize_module(layer, layout.grid.mesh["tensor"], torch_style(style, layer), src_data_rank=None)
+            for parameter, requires_grad in zip(layer.parameters(), trainable, strict=True):
+                parameter.requires_grad_(requires_grad)
+
+
+def _move_the_rest(module: nn.Module, device: torch.device) -> None:
+    # As `module.to` does, which also moves the states of torchmetrics objects.
+    module._apply(lambda tensor: tensor if tensor.is_meta or is_distributed(tensor) else tensor.to(device))

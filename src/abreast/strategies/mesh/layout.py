@@ -1,0 +1,55 @@
+"""The record of how a module's weights lie on the ranks. It stays with the module from call to call."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from abreast.core.stand_in import Patches
+from abreast.strategies.gradients import is_distributed
+from abreast.strategies.mesh.grid import Grid
+
+if TYPE_CHECKING:
+    from abreast.strategies.mesh.units import Units
+
+ATTRIBUTE = "_abreast_layout"
+
+
+@dataclass
+class Layout:
+    grid: Grid
+    # All that decided it. A call whose strategy would decide otherwise lays the model out anew.
+    recipe: tuple[Any, ...]
+    units: "Units | None" = None
+    # The layers that are divided among the pipeline's stages, in order, and the stage of each.
+    chain: dict[str, int] = field(default_factory=dict)
+    # The parameters that only one stage holds. On the others they are empty stand-ins on the meta device.
+    stage_of: dict[Tensor, int] = field(default_factory=dict)
+    # Replicated layers between a column-wise and a row-wise one, where each rank sees only its columns.
+    partial_layers: list[nn.Module] = field(default_factory=list)
+    parameters: set[Tensor] = field(default_factory=set)
+    # What to take back when the model is made whole again.
+    hooks: list[Any] = field(default_factory=list)
+    patches: Patches = field(default_factory=Patches)
+
+    def holds(self, module: nn.Module) -> bool:
+        """False once layers have been added, removed or replaced."""
+        self.rest()
+        return self.parameters == set(module.parameters())
+
+    def rest(self) -> None:
+        if self.units is not None:
+            self.units.rest()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A sharded model cannot be copied or pickled. Use trainer.full_state_dict() for its weights.")
+
+
+def layout_of(module: nn.Module) -> Layout | None:
+    layout: Layout | None = vars(module).get(ATTRIBUTE)
+    return layout
+
+
+def is_sharded(layer: nn.Module) -> bool:
+    """Whether any of the layer's weights are already divided among ranks. For use in `configure_model`."""
+    return any(is_distributed(parameter) or hasattr(parameter, "_abreast_stage") for parameter in layer.parameters())

@@ -1,0 +1,196 @@
+"""One stage's part of a user's step.
+
+Every stage calls the step from its start. The layers of earlier stages answer with placeholders, the stage's
+first layer is given the activations that it was sent, and the step is cut short where the next stage's first
+layer is called. So a pipeline needs no trace of the model and no hooks from its user, and takes any shapes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from abreast.core.errors import TrainingError
+from abreast.core.nested import leaves, map_leaves
+from abreast.core.randomness import RandomState
+from abreast.core.stand_in import Patches
+
+_ADVICE = "Choose split_points where everything passes through the split layer's arguments, or use 'fsdp'."
+
+
+class Spec(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class _Tensor:
+    """A leaf that stands for a tensor in a description of a layer's output."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.spec = spec_of(tensor)
+
+
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
+
+
+@dataclass
+class Handover:
+    """What goes with the activations to the next stage."""
+
+    specs: list[Spec]
+    # The name and the shape of the output of each layer that the stages so far have run.
+    trail: list[tuple[str, Any]]
+    # So that the next stage draws the dropout masks which one process would.
+    random_state: RandomState
+
+
+@dataclass
+class Pass:
+    received: Handover | None = None
+    inputs: list[Tensor] = field(default_factory=list)
+    trail: list[tuple[str, Any]] = field(default_factory=list)
+    entered: bool = False
+    # The places among the inputs of those that had to be passed in place of the step's own tensors.
+    substituted: set[int] = field(default_factory=set)
+    outputs: list[Tensor] = field(default_factory=list)
+    to_send: Handover | None = None
+
+
+class _HandedOver(BaseException):
+    """Not an `Exception`, so that the user's own `except` lets it through."""
+
+
+class StageRunner:
+    def __init__(
+        self, module: nn.Module, chain: dict[str, int], stage: int, device: torch.device, patches: Patches
+    ) -> None:
+        self._device = device
+        self._stage = stage
+        self._pass: Pass | None = None
+        self._in_backward = False
+        firsts = {number: name for name, number in reversed(chain.items())}
+        self._entry, self._exit = firsts[stage], firsts.get(stage + 1)
+        for name, number in chain.items():
+            layer = module.get_submodule(name)
+            run = self._run_earlier if number < stage else self._run_own if number == stage else self._run_later
+            patches.wrap(layer, "forward", torch.compiler.disable(partial(run, name), recursive=False))
+        self._hook = module.get_submodule(self._entry).register_forward_pre_hook(
+            torch.compiler.disable(self._enter), prepend=True, with_kwargs=True
+        )
+
+    def close(self) -> None:
+        self._hook.remove()
+
+    def forward(self, this: Pass, step: Callable[[], Tensor | None]) -> Tensor | None:
+        """The step's loss if it ran to its end. Otherwise `this` holds what to send."""
+        self._pass = this
+        try:
+            loss = step()
+        except _HandedOver:
+            return None
+        finally:
+            self._pass = None
+        if this.entered and self._exit is not None and loss is not None:
+            raise TrainingError(f"The step ended without calling {self._exit}, where the next stage begins. {_ADVICE}")
+        return loss
+
+    def backward(self, this: Pass, run: Callable[[], None]) -> None:
+        # Activation checkpointing calls this stage's layers again.
+        self._pass, self._in_backward = this, True
+        try:
+            run()
+        finally:
+            self._pass, self._in_backward = None, False
+
+    def _run_earlier(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        this = self._pass
+        if this is None:
+            return forward(*args, **kwargs)
+        if this.entered:
+            raise TrainingError(
+                f"{name} is called after a later pipeline stage's layers. A step can run a pipelined model once, "
+                "in order, so generate() and losses with two forward passes need another strategy, such as 'fsdp'."
+            )
+        trail = this.received.trail if this.received else []
+        if len(this.trail) == len(trail) or trail[len(this.trail)][0] != name:
+            raise TrainingError(f"The pipeline's stages disagree on whether the step calls {name}. {_ADVICE}")
+        this.trail.append(trail[len(this.trail)])
+        return map_leaves(partial(self._placeholder, name), this.trail[-1][1])
+
+    def _run_own(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        this = self._pass
+        if this is not None and self._stage and not this.entered:
+            raise TrainingError(f"The step calls {name} before {self._entry}, where its stage begins. {_ADVICE}")
+        output = forward(*args, **kwargs)
+        if this is not None and not self._in_backward:
+            this.entered = True
+            this.trail.append((name, map_leaves(_described, output)))
+        return output
+
+    def _run_later(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        this = self._pass
+        if this is None:
+            return forward(*args, **kwargs)
+        if name != self._exit:
+            raise TrainingError(f"The step calls {name} before {self._exit}, where the next stage begins. {_ADVICE}")
+        this.outputs = _tensors_in(args, kwargs)
+        this.to_send = Handover([*map(spec_of, this.outputs)], this.trail, RandomState(self._device))
+        raise _HandedOver
+
+    def _enter(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+        this = self._pass
+        if this is None or not self._stage:
+            return None
+        own = _tensors_in(args, kwargs)
+        if not self._in_backward:
+            if this.entered:
+                return None
+            if this.received is None or [t.shape for t in own] != [t.shape for t in this.inputs]:
+                raise TrainingError(f"The pipeline's stages disagree on how the step calls {self._entry}. {_ADVICE}")
+            this.entered = True
+            this.received.random_state.restore(self._device)
+            this.substituted = {i for i, pair in enumerate(zip(own, this.inputs, strict=True)) if not _fill(*pair)}
+        replacements = {id(own[place]): this.inputs[place].clone() for place in this.substituted}
+        return map_leaves(lambda leaf: replacements.get(id(leaf), leaf), (args, kwargs))
+
+    def _placeholder(self, name: str, leaf: Any) -> Any:
+        if not isinstance(leaf, _Tensor):
+            return leaf
+        shape, dtype, requires_grad = leaf.spec
+        # NaN, so that a use of it other than through the split layer can never pass for a result.
+        values = torch.full(shape, torch.nan if dtype.is_floating_point else 0, dtype=dtype, device=self._device)
+        if not (requires_grad and torch.is_grad_enabled()):
+            return values
+        values.requires_grad_().register_hook(partial(self._refuse_bypass, name))
+        return values.clone()
+
+    def _refuse_bypass(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            raise TrainingError(
+                f"The output of {name} is used on a later pipeline stage, bypassing {self._entry}. {_ADVICE}"
+            )
+
+
+def _fill(own: Tensor, received: Tensor) -> bool:
+    """Give the step's own tensor the received values and history, since it may be used again: `x + layer(x)`."""
+    if own._is_view() or (own.is_leaf and own.requires_grad) or own.dtype != received.dtype:
+        return False
+    # An enclosing activation checkpoint has saved the tensor, and must see it as it is now.
+    with torch.autograd._unsafe_preserve_version_counter(own):
+        own.detach_().copy_(received)
+    return True
+
+
+def _tensors_in(args: Any, kwargs: Any) -> list[Tensor]:
+    return list({id(leaf): leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor)}.values())
+
+
+def _described(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return _Tensor(leaf)
+    return leaf if isinstance(leaf, int | float | str) else None

@@ -1,0 +1,95 @@
+"""Which layers tensor parallelism cuts, and how."""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from abreast.core.errors import ConfigurationError, inform, listed, require_choice, suggestion
+from abreast.strategies.blocks import holders_of
+
+# The names are those of transformers' plans.
+STYLES = (
+    "colwise",
+    "rowwise",
+    "colwise_gather_output",
+    "rowwise_split_input",
+    "embedding_rowwise",
+    "replicated_with_grad_allreduce",
+)
+PARTIAL = "replicated_with_grad_allreduce"
+_OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+# These take and give whole activations, so leaving one uncut changes nothing around it.
+_SELF_CONTAINED = ("colwise_gather_output", "rowwise_split_input", "embedding_rowwise")
+
+
+def resolve_plan(module: nn.Module, plan: Mapping[str, Any] | None, size: int) -> dict[str, Any]:
+    """Each layer's style, by its full name, checked against the model."""
+    layers = dict(module.named_modules())
+    patterns = plan or _transformers_plan(module, size)
+    if not patterns:
+        raise ConfigurationError(
+            f"Tensor parallelism needs a plan, and {type(module).__name__} holds no transformers model that has "
+            "one. Pass plan={'net.blocks.*.up': 'colwise', 'net.blocks.*.down': 'rowwise'} to the strategy."
+        )
+    styles = {}
+    for pattern, style in patterns.items():
+        names = [name for name in layers if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)]
+        if plan and not names:
+            raise ConfigurationError(f"The tensor plan's {pattern!r} matches no layer. {suggestion(pattern, layers)}")
+        styles |= dict.fromkeys(names, _OLDER_NAMES.get(style, style) if isinstance(style, str) else style)
+    holders = holders_of(module)
+    tied = [name for name in styles if any(len(holders[p]) > 1 for p in layers[name].parameters())]
+    for name, style in styles.items():
+        if name in tied and style not in _SELF_CONTAINED:
+            raise ConfigurationError(f"{name} has a tied weight, which cannot be cut {style}. Take it out of the plan.")
+        if isinstance(style, str):
+            _check_layer(name, layers[name], style, size)
+    if tied:
+        inform(f"Left whole by tensor parallelism, because their weights are tied: {listed(tied)}.")
+    return {name: style for name, style in styles.items() if name not in tied}
+
+
+def torch_style(style: Any, layer: nn.Module) -> Any:
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
+
+    if not isinstance(style, str):
+        return style
+    if style.startswith("colwise"):
+        return ColwiseParallel() if style == "colwise" else ColwiseParallel(output_layouts=Replicate())
+    # An embedding's input is the whole batch of indices.
+    whole_input = style != "rowwise" or isinstance(layer, nn.Embedding)
+    return RowwiseParallel(input_layouts=Replicate()) if whole_input else RowwiseParallel()
+
+
+def _transformers_plan(module: nn.Module, size: int, prefix: str = "") -> dict[str, str]:
+    own = getattr(module, "_tp_plan", None)
+    if not isinstance(own, dict) or not own:
+        plans = (_transformers_plan(child, size, f"{prefix}{name}.") for name, child in module.named_children())
+        return {pattern: style for plan in plans for pattern, style in plan.items()}
+    for setting in "num_attention_heads", "num_key_value_heads":
+        heads = getattr(getattr(module, "config", None), setting, None)
+        if isinstance(heads, int) and heads % size:
+            raise ConfigurationError(
+                f"{type(module).__name__} has {setting}={heads}, which {size} tensor-parallel ranks cannot "
+                "share. Use a size that divides it."
+            )
+    return {f"{prefix}{pattern}": style for pattern, style in own.items()}
+
+
+def _check_layer(name: str, layer: nn.Module, style: str, size: int) -> None:
+    require_choice(f"tensor-parallel style for {name}", style, STYLES)
+    if style == PARTIAL:
+        return
+    if not isinstance(layer, nn.Linear | nn.Embedding):
+        raise ConfigurationError(
+            f"The tensor plan cuts {name}, a {type(layer).__name__}, but only Linear and Embedding layers can be "
+            "cut. Name the layers inside it, or give a torch ParallelStyle object."
+        )
+    width = layer.weight.shape[int(style.startswith("colwise") != isinstance(layer, nn.Linear))]
+    if width % size and style not in _SELF_CONTAINED:
+        raise ConfigurationError(
+            f"{name} cannot be cut {style} over {size} ranks: it is {width} wide there. Use a size that divides it."
+        )

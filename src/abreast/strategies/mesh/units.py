@@ -1,0 +1,227 @@
+"""FSDP's units, driven so that ranks need not run the same ones.
+
+FSDP assumes that all ranks gather and reduce the same units in the same order. Here each of those collectives
+is announced first, and a rank that has no use for it serves it: with its shard of the weights, or with zeros for
+the gradients. Idle ranks, skipped batches, branches and `generate` then need no filler passes.
+
+torch has no public hook at those points. All use of FSDP's private state is in this file.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+
+from abreast.core.errors import ConfigurationError
+from abreast.core.nested import map_leaves
+from abreast.core.stand_in import Patches
+from abreast.strategies.blocks import class_of
+from abreast.strategies.lockstep import Kind, Lockstep, Meeting, Wish
+from abreast.strategies.mesh.grid import Grid
+
+
+class Root(nn.Module):
+    """The unit of all weights that are in no other. A step runs as its forward, so they are whole throughout."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, step: Callable[[], Any]) -> Any:
+        return step()
+
+
+class Units:
+    def __init__(
+        self, module: nn.Module, chosen: list[nn.Module], grid: Grid, *, cpu_offload: bool, reshard_after_forward: bool
+    ) -> None:
+        """Shard `chosen`, and then the rest. Layers that the user has sharded stay as they are."""
+        if isinstance(module, FSDPModule):
+            raise ConfigurationError(
+                "configure_model calls fully_shard on the Module itself, whose steps do not go through its "
+                "forward. Shard only the layers in it; Abreast shards the rest."
+            )
+        # FSDP cannot shard a scalar, and another pipeline stage's weights are not here.
+        ignored = {p for p in module.parameters() if p.is_meta or not p.ndim}
+        offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
+        shard = partial(fully_shard, mesh=grid.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
+        for layer in chosen:
+            if not isinstance(layer, FSDPModule) and not any(p.is_meta for p in layer.parameters()):
+                shard(layer, reshard_after_forward=reshard_after_forward)
+        self.root: Any = Root(module)
+        shard(self.root, reshard_after_forward=False)
+        self._layers: list[Any] = [layer for layer in self.root.modules() if isinstance(layer, FSDPModule)]
+        self._groups = list(dict.fromkeys(group for layer in self._layers for group in _groups_of(layer)))
+        for group in self._groups:
+            if group.mesh_info.mesh.size() != grid.shape.data:
+                raise ConfigurationError(
+                    f"A {class_of(group.modules[0]).__name__} is sharded over {group.mesh_info.mesh.size()} ranks, "
+                    f"but {grid.shape.data} run different batches. Pass mesh=self.device_mesh['replicate', 'shard']."
+                )
+            # Micro-batches are already weighted, so their gradients are summed and not averaged.
+            group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
+        self._started = False
+        self._lockstep: Lockstep | None = None
+        self._in_step = False
+        # The sharded parameters that this rank has had a gradient for.
+        self.used: set[Tensor] = set()
+
+    def parameters(self) -> set[Tensor]:
+        return {member.sharded_param for group in self._groups for member in group.fsdp_params}
+
+    def add_lasting_hooks(self) -> list[Any]:
+        """Let the model be called outside a step too, and let the output of a unit be changed in place."""
+        managed = {member.sharded_param for group in _groups_of(self.root) for member in group.fsdp_params}
+        gather = torch.compiler.disable(lambda *_: self.gather_root())
+        users = [layer for layer in self.root.module.modules() if not managed.isdisjoint(layer.parameters())]
+        return [layer.register_forward_pre_hook(gather, prepend=True) for layer in users] + [
+            layer.register_forward_hook(_copy_views, prepend=True) for layer in self._layers[1:]
+        ]
+
+    def start(self, lockstep: Lockstep | None, patches: Patches) -> None:
+        """Prepare for a Trainer call. With no `lockstep`, the caller uses `gather_all` and `scatter_all`."""
+        if not self._started:
+            self._started = True
+            with torch.no_grad():
+                self.root(lambda: None)
+            # FSDP makes a unit's whole parameters when it first gathers them, and a serving rank needs them.
+            for layer in self._layers:
+                layer.unshard()
+                layer.reshard()
+            self.rest()
+        patches.set(self, "_lockstep", lockstep)
+        for number, group in enumerate(self._groups):
+            if lockstep is None:
+                patches.set(group, "post_forward_mesh_info", None)
+                patches.set(group, "reshard_after_backward", False)
+                patches.set(group, "reduce_grads", False)
+            else:
+                patches.wrap(group, "unshard", partial(self._gather, number))
+                patches.wrap(group, "post_backward", partial(self._scatter, number))
+        if lockstep is not None:
+            lockstep.servers[Kind.GATHER_WEIGHTS] = self._serve_weights
+            lockstep.servers[Kind.SCATTER_GRADIENTS] = self._serve_gradients
+            for layer in self._layers[1:]:
+                for name in _own_methods(layer):
+                    patches.wrap(layer, name, partial(self._call_whole, layer))
+
+    def call(self, step: Callable[[], Any]) -> Any:
+        self._in_step = True
+        try:
+            return self.root(step)
+        finally:
+            self._in_step = False
+
+    def gather_root(self) -> None:
+        if not all(group.is_unsharded for group in _groups_of(self.root)):
+            self.root.unshard()
+
+    def gather_all(self) -> None:
+        for layer in self._layers:
+            layer.unshard()
+
+    def scatter_all(self) -> None:
+        for group in self._groups:
+            self._reduce(group)
+
+    def end_backward(self) -> None:
+        """Reduce what is left. FSDP does so by itself only if the backward pass ran through a unit's output."""
+        state = self.root._get_fsdp_state()
+        state._root_post_backward_final_callback()
+        state._state_ctx.iter_forward_root = None
+
+    def has_unsent_gradients(self) -> bool:
+        return any(_gradient_of(member) is not None for group in self._groups for member in group.fsdp_params)
+
+    def rest(self) -> None:
+        """Back to shards alone, whatever a pass has left behind. Sends nothing."""
+        if not self._started:
+            return
+        for group in self._groups:
+            for member in group.fsdp_params:
+                member.unsharded_accumulated_grad = member.unsharded_param.grad = None
+        self.end_backward()
+        for group in self._groups:
+            group.reshard()
+
+    def _gather(self, number: int, unshard: Callable[..., None], *args: Any) -> None:
+        group = self._groups[number]
+        if self._lockstep is not None and not group.is_unsharded and group._all_gather_result is None:
+            self._lockstep.attend(Wish(Kind.GATHER_WEIGHTS, subject=number))
+        unshard(*args)
+
+    def _scatter(self, number: int, post_backward: Callable[..., None], *args: Any) -> None:
+        group = self._groups[number]
+        if self._lockstep is not None and any(_gradient_of(member) is not None for member in group.fsdp_params):
+            # Later units first, which is backward's order.
+            self._lockstep.attend(Wish(Kind.SCATTER_GRADIENTS, len(self._groups) - number, number))
+            self._fill_gradients(group)
+        post_backward(*args)
+
+    def _serve_weights(self, meeting: Meeting) -> None:
+        """Send what FSDP would, without changing a unit that this rank may be in the middle of."""
+        group = self._groups[meeting.wish.subject]
+        ranks = group.mesh_info.shard_process_group
+        shards = [member._sharded_param_data.to(group.device, member.param_dtype) for member in group.fsdp_params]
+        mixed = len({shard.dtype for shard in shards}) > 1
+        own = torch.cat([shard.detach().view(torch.uint8) if mixed else shard.detach() for shard in shards])
+        if ranks.size() > 1:
+            group._all_gather_comm(own.new_empty(len(own) * ranks.size()), own, ranks, False)
+
+    def _serve_gradients(self, meeting: Meeting) -> None:
+        self._reduce(self._groups[meeting.wish.subject])
+
+    def _reduce(self, group: Any) -> None:
+        self._fill_gradients(group)
+        before = group._training_state, group.reshard_after_backward, group.reduce_grads
+        group.reshard_after_backward, group.reduce_grads = False, True
+        type(group).post_backward(group)
+        group._training_state, group.reshard_after_backward, group.reduce_grads = before
+
+    def _fill_gradients(self, group: Any) -> None:
+        """All ranks must send the same parameters, so unused ones go as zeros."""
+        for member in group.fsdp_params:
+            if _gradient_of(member) is not None:
+                self.used.add(member.sharded_param)
+            if not member.sharded_param.requires_grad:
+                member.unsharded_accumulated_grad = member.unsharded_param.grad = None
+            elif _gradient_of(member) is None:
+                member.unsharded_param.grad = torch.zeros_like(member.unsharded_param)
+
+    def _call_whole(self, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run one of a unit's methods that was not called through the unit, and so not through FSDP's hooks."""
+        if not self._in_step or all(group.is_unsharded for group in _groups_of(layer)):
+            return method(*args, **kwargs)
+        layer.unshard()
+        try:
+            return method(*args, **kwargs)
+        finally:
+            # A backward pass would need the weights again, with no hook to gather them.
+            if not torch.is_grad_enabled():
+                layer.reshard()
+
+
+def _groups_of(layer: Any) -> list[Any]:
+    state = layer._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _gradient_of(member: Any) -> Tensor | None:
+    accumulated: Tensor | None = member.unsharded_accumulated_grad
+    return member.unsharded_param.grad if accumulated is None else accumulated
+
+
+def _own_methods(layer: nn.Module) -> list[str]:
+    kind = class_of(layer)
+    names = (name for name in dir(kind) if name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name)))
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name))]
+
+
+def _copy_views(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    # Changing a view in place would drop the hook that gathers the weights for backward.
+    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) and x.requires_grad and x._is_view() else x, output)

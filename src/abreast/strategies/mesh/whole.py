@@ -1,0 +1,103 @@
+"""Putting a sharded model's weights together again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import ConfigurationError
+from abreast.strategies.blocks import class_of, holders_of
+from abreast.strategies.gradients import is_distributed
+from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, is_sharded, layout_of
+
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_TORCHS_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied")
+
+
+def whole_state_dict(module: nn.Module, comm: Communicator) -> dict[str, Any]:
+    """On rank 0, a copy on the CPU. Other ranks hold one whole tensor at a time."""
+    layout = layout_of(module)
+    if layout is not None:
+        layout.rest()
+    elif comm.topology.rank:
+        return {}
+    copies: dict[int, Tensor | None] = {}
+    state = module.state_dict(keep_vars=True)
+    # Held, so that no id is used again while they are being replaced.
+    for key, value in list(state.items()):
+        if isinstance(value, Tensor):
+            # One copy of a tied weight, under each of its names.
+            if id(value) not in copies:
+                whole = _whole(value, layout, comm)
+                copies[id(value)] = None if comm.topology.rank else _on_host(whole, module, key)
+            state[key] = copies[id(value)]
+    return {} if comm.topology.rank else state
+
+
+def make_whole(module: nn.Module, comm: Communicator) -> None:
+    """Undo any sharding, so that another strategy can take the model. Does nothing to a whole one."""
+    layout = layout_of(module)
+    if layout is None and not is_sharded(module):
+        return
+    if comm.topology.world_size == 1:
+        raise ConfigurationError(
+            "This model is sharded over several ranks, so one of them cannot run it alone. Use a Trainer on "
+            "all of them, or load trainer.full_state_dict() into a new model."
+        )
+    if layout is not None:
+        layout.rest()
+        layout.patches.close()
+        for handle in layout.hooks:
+            handle.remove()
+    for parameter, holders in holders_of(module).items():
+        if is_distributed(parameter) or (layout is not None and parameter in layout.stage_of):
+            whole = nn.Parameter(_whole(parameter, layout, comm), parameter.requires_grad)
+            for layer, name in holders:
+                layer._parameters[name] = whole
+        vars(parameter).pop("_abreast_stage", None)
+    vars(module).pop(ATTRIBUTE, None)
+    for layer in module.modules():
+        _remove_torchs_traces(layer)
+
+
+def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
+    value: Any = tensor.detach()
+    if is_distributed(value):
+        # An offloaded shard must be on the mesh's device to travel.
+        value = value.to(comm.device).full_tensor()
+    if layout is not None and tensor in layout.stage_of:
+        value = (
+            torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device) if value.is_meta else value.contiguous()
+        )
+        layout.grid.stages.broadcast(value, layout.stage_of[tensor])
+    whole: Tensor = value
+    return whole
+
+
+def _on_host(tensor: Tensor, module: nn.Module, key: str) -> Tensor:
+    if tensor.is_meta:
+        # A weight that a device_map offloaded lives in its layer's hook.
+        path, _, name = key.rpartition(".")
+        tensor = module.get_submodule(path)._hf_hook.weights_map[name]  # type: ignore[union-attr, index]
+    return tensor.to("cpu", copy=True)
+
+
+def _remove_torchs_traces(layer: nn.Module) -> None:
+    """torch has no call that undoes `fully_shard` or `parallelize_module`."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    layer.__class__ = class_of(layer)
+    _module_state_mapping.pop(layer, None)
+    for name in [name for name in vars(layer) if name.startswith(_TORCHS_MARKS)]:
+        del vars(layer)[name]
+    for table in (getattr(layer, name) for name in _HOOK_TABLES):
+        for key, hook in list(table.items()):
+            if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed."):
+                del table[key]

@@ -1,0 +1,36 @@
+"""Models that their user has already spread over devices."""
+
+import torch
+from torch import nn
+
+from abreast.core.errors import ConfigurationError, listed
+from abreast.strategies.gradients import is_distributed
+
+
+def how_spread(module: nn.Module) -> str | None:
+    """The evidence that the model is spread over devices, if it is."""
+    for layer in module.modules():
+        device_map = getattr(layer, "hf_device_map", None)
+        if isinstance(device_map, dict):
+            places = sorted({str(place).removeprefix("cuda:") for place in device_map.values()})
+            if len(places) > 1 or places == ["disk"]:
+                return f"its device_map uses {listed(places)}"
+        if getattr(layer, "model_parallel", None) is True:
+            return "its parallelize() method was called"
+    if any(map(is_distributed, module.parameters())):
+        return None
+    devices = sorted({str(parameter.device) for parameter in module.parameters() if not parameter.is_meta})
+    return f"its parameters are on {listed(devices)}" if len(devices) > 1 else None
+
+
+def first_device(module: nn.Module, fallback: torch.device) -> torch.device:
+    return next((parameter.device for parameter in module.parameters() if not parameter.is_meta), fallback)
+
+
+def refuse_to_replicate(module: nn.Module, world_size: int) -> None:
+    if world_size > 1 and (evidence := how_spread(module)):
+        raise ConfigurationError(
+            f"This model is already spread over devices ({evidence}), so it cannot also be replicated or "
+            f"sharded over {world_size} ranks. Use devices=1, which leaves it where it is, or load it in one "
+            "piece and use strategy='fsdp'."
+        )

@@ -1,0 +1,60 @@
+"""Activation checkpointing and compilation, block by block. Parameters keep their names."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from abreast.core.errors import ConfigurationError, require_choice
+from abreast.core.stand_in import Patches, StandIn, method_of
+from abreast.strategies.blocks import repeated_blocks, size_of
+
+
+def checkpoint_blocks(
+    module: nn.Module, patches: Patches, repeating: Callable[[nn.Module], AbstractContextManager[Any]]
+) -> None:
+    blocks = repeated_blocks(module)
+    if not blocks:
+        raise ConfigurationError(
+            f"activation_checkpointing found no repeated blocks in {type(module).__name__}. Keep them in an "
+            "nn.ModuleList or nn.Sequential, or call torch.utils.checkpoint.checkpoint yourself."
+        )
+    for block in blocks.values():
+        patches.wrap(block, "forward", partial(_checkpointed, partial(repeating, block)))
+
+
+def _checkpointed(
+    repeating: Callable[[], AbstractContextManager[Any]], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # A transformers block would add its keys and values to the cache a second time.
+    args = tuple(None if _is_empty_cache(value) else value for value in args)
+    kwargs = {name: None if _is_empty_cache(value) else value for name, value in kwargs.items()}
+    return checkpoint(
+        partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: (nullcontext(), repeating())
+    )
+
+
+def _is_empty_cache(value: object) -> bool:
+    return type(value).__module__ == "transformers.cache_utils" and not value.get_seq_length()  # type: ignore[attr-defined]
+
+
+def compile_blocks(module: nn.Module, patches: Patches, backend: bool | str) -> None:
+    """Blocks of one class share their compiled code, and a strategy's hooks stay outside it."""
+    name = backend if isinstance(backend, str) else "inductor"
+    require_choice("compile back end", name, torch.compiler.list_backends(exclude_tags=()))
+    blocks = [block for block in repeated_blocks(module).values() if any(map(size_of, block.children()))]
+    for layer in blocks or _outermost_callables(module):
+        forward = method_of(layer, "forward")
+        patches.set(layer, "forward", StandIn(torch.compile(forward, backend=name), forward))
+
+
+def _outermost_callables(module: nn.Module) -> list[nn.Module]:
+    if type(module).forward is not nn.Module.forward:
+        return [module]
+    return [layer for child in module.children() if size_of(child) for layer in _outermost_callables(child)]
