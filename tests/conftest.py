@@ -1,7 +1,10 @@
 import pytest
 import torch
 
+from abreast.testing import preload
+
 torch.set_num_threads(1)
+preload("pytest", "hypothesis.strategies", "torchmetrics", "accelerate", "transformers.models.llama.modeling_llama")
 
 
 @pytest.fixture(autouse=True)

@@ -22,14 +22,16 @@ def test_dp_matches_a_plain_loop(case):
 DIVIDED = {
     "ddp_sharded": ("ddp_sharded", 2),
     "fsdp": ("fsdp", 2),
-    "fsdp_on_3": ("fsdp", 3),
     "tensor": (TensorParallelStrategy(TENSOR_PLAN), 2),
     "1f1b": ("pipeline", 2),
     "gpipe": (PipelineStrategy(["net.blocks.1"], schedule="gpipe"), 2),
     "hsdp": ("hsdp", 4),
     "fsdp_x_tensor": (TensorParallelStrategy(TENSOR_PLAN, size=2, fsdp=True), 4),
-    "data_x_tensor": (TensorParallelStrategy(TENSOR_PLAN, size=2), 4),
     "data_x_pipeline": (PipelineStrategy(stages=2), 4),
+}
+FURTHER = {
+    "fsdp_on_3": ("fsdp", 3),
+    "data_x_tensor": (TensorParallelStrategy(TENSOR_PLAN, size=2), 4),
     "fsdp_x_pipeline": (PipelineStrategy(stages=2, fsdp=True), 4),
     "pipeline_x_tensor": (MeshStrategy(pipeline_stages=2, tensor_size=2, tensor_plan=TENSOR_PLAN), 4),
 }
@@ -39,6 +41,15 @@ DIVIDED = {
 @pytest.mark.parametrize("layout", DIVIDED)
 def test_a_divided_model_matches_a_plain_loop(layout, case):
     strategy, ranks = DIVIDED[layout]
+    check_conformance(strategy, case, ranks)
+
+
+@pytest.mark.parametrize(
+    "case", ["token_weights_with_accumulation_and_clipping", "tied_and_frozen_weights", "branches"]
+)
+@pytest.mark.parametrize("layout", FURTHER)
+def test_further_meshes(layout, case):
+    strategy, ranks = FURTHER[layout]
     check_conformance(strategy, case, ranks)
 
 

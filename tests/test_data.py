@@ -409,6 +409,8 @@ class Record:
         ((torch.zeros(31), torch.zeros(5), torch.zeros(4, 2)), 4, 4),
         ([torch.zeros(3, 6), torch.zeros(3)], 4, 3),
         ([(torch.zeros(6), 1)] * 4, 4, 4),
+        ((torch.zeros(9, 1), torch.zeros(9, 1)), 1, 1),
+        ([torch.zeros(3, 4), torch.zeros(3)], 4, 3),
         (object(), 4, 4),
     ],
 )
@@ -476,3 +478,66 @@ def test_dp_cuts_each_batch_and_runs_a_small_one_whole():
 
 def test_dp_refuses_data_that_is_already_split():
     assert "strategy='ddp'" in run_ranks(refusal, 2, own_stream, {"strategy": "dp"})[0]
+
+
+class WithCursor(IterableDataset):
+    """Can be read once, keeps its place out of sight, and draws noise."""
+
+    def __init__(self, numbers):
+        self.left = list(numbers)
+
+    def __iter__(self):
+        while self.left:
+            yield torch.randn(6), torch.zeros(2), self.left.pop(0)
+
+
+def read_once(rank, ranks):
+    return DataLoader(WithCursor(range(rank, 24, ranks)), batch_size=2)
+
+
+def test_detection_loses_nothing_of_a_stream_that_cannot_start_again():
+    assert numbers(run_ranks(train_on, 3, read_once)) == list(range(24))
+
+
+class OwnIteration(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+def unseeded_split_in_a_subclass(*_):
+    return OwnIteration(random_split(Rows(40), [30, 10])[0], batch_size=2)
+
+
+def held_out_by_an_unseeded_sampler(rank, ranks):
+    return DataLoader(Rows(100), sampler=range(10 * rank, 10 * rank + 10))
+
+
+@pytest.mark.parametrize("make", [unseeded_split_in_a_subclass, held_out_by_an_unseeded_sampler])
+def test_an_unseeded_split_is_not_taken_for_a_split_by_rank(make):
+    assert all("differs between ranks" in message for message in run_ranks(refusal, 2, make))
+
+
+def test_validation_data_that_has_run_dry_is_pointed_out():
+    with pytest.warns(abreast.AbreastWarning, match="validation loader gave no batches"):
+        trainer(max_epochs=2).fit(Linear(), rows(8), iter(rows(8)))
+
+
+class Downloading(abreast.DataModule):
+    def prepare_data(self):
+        with open("downloaded", "x") as file:
+            file.write("8")
+
+    def setup(self, stage):
+        with open("downloaded") as file:
+            self.loader = DataLoader(random_split(Rows(20), [int(file.read()), 12])[0])
+
+    def train_dataloader(self):
+        return self.loader
+
+
+def from_a_data_module(*_):
+    return Downloading()
+
+
+def test_a_data_module_is_prepared_once_and_set_up_under_the_seed():
+    assert len(set(numbers(run_ranks(train_on, 2, from_a_data_module)))) == 8

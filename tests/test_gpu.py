@@ -4,9 +4,19 @@ import pytest
 import torch
 from support import Linear, assert_close, plain_fit, rows, run, trainer, write
 
+from abreast.strategies import FSDPStrategy, TensorParallelStrategy
 from abreast.testing import CASES, check_conformance
+from abreast.testing.tasks import TENSOR_PLAN
 
 pytestmark = pytest.mark.gpu
+
+DIVIDED = [
+    ("fsdp", 2),
+    (FSDPStrategy(cpu_offload=True), 2),
+    (TensorParallelStrategy(TENSOR_PLAN), 2),
+    ("pipeline", 2),
+    ("hsdp", 4),
+]
 
 
 def needs_gpus(count):
@@ -15,7 +25,7 @@ def needs_gpus(count):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("ddp", 2)])
+@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("ddp", 2), ("ddp_sharded", 2), *DIVIDED])
 def test_matches_a_plain_loop_on_the_cpu(strategy, ranks, case):
     needs_gpus(ranks)
     check_conformance(strategy, case, ranks, accelerator="cuda", tolerance=1e-4)
@@ -40,3 +50,22 @@ def test_the_back_end_follows_the_device(tmp_path, accelerator, backend):
     """
     code, output = run(write(tmp_path / "train.py", script), cwd=tmp_path, gpus=True)
     assert code == 0, output
+
+
+def test_a_model_split_between_the_gpu_and_the_cpu_trains_where_it_is():
+    class Split(Linear):
+        def build(self):
+            return torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.Linear(8, 2))
+
+        def loss(self, batch):
+            first, second = self.net
+            assert batch[0].device == first.weight.device
+            return torch.nn.functional.mse_loss(second(first(batch[0]).cpu()), batch[1].cpu())
+
+    model = Split()
+    model.net[0].cuda()
+    job = trainer(accelerator="cuda")
+    job.fit(model, rows(40))
+    assert job.is_model_parallel
+    assert [layer.weight.device.type for layer in model.net] == ["cuda", "cpu"]
+    assert_close(job.full_state_dict(), plain_fit(Split(), rows(40)), 1e-4)

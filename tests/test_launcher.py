@@ -65,7 +65,7 @@ def test_a_script_starts_its_ranks_shares_the_cores_and_waits_for_them(job, tmp_
     share = max(1, len(os.sched_getaffinity(0)) // 2)
     assert wait_for(tmp_path / "done-0", tmp_path / "done-1") == [str([2, True, share, ["--flag", "a b"]])] * 2
     assert (tmp_path / "last").read_text() == "1"
-    assert [line.split(" |")[0] for line in output.splitlines()] == [
+    assert [re.split(r" [|(]", line)[0] for line in output.splitlines()] == [
         "abreast: single on 1 CPU process",
         "abreast: ddp on 2 CPU processes",
     ]

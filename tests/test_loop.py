@@ -362,3 +362,52 @@ def test_a_failing_logger_warns_once_and_the_run_goes_on():
     assert len(messages) == 1
     assert "disk full" in messages[0]
     assert run.global_step == 3
+
+
+def test_a_lightning_hook_that_is_never_called_is_pointed_out():
+    class Clipping(Linear):
+        def configure_gradient_clipping(self, optimizer): ...
+
+    with pytest.warns(abreast.AbreastWarning, match="Use gradient_clip_val"):
+        trainer().fit(Clipping(), rows(4))
+
+
+def test_a_frozen_teacher_stays_in_eval_mode():
+    model = Modes()
+    model.teacher = model.build().eval().requires_grad_(False)
+    model.net.eval()
+    trainer().fit(model, rows(4))
+    assert (model.net[1].training, model.teacher[1].training) == (True, False)
+
+
+def test_the_nan_that_a_batch_is_skipped_for_is_not_averaged_in():
+    class Careful(Linear):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return loss if loss.isfinite() else None
+
+    run = trainer()
+    run.fit(Careful(), DataLoader(Rows(12, poisoned=5), batch_size=4))
+    assert np.isfinite(run.callback_metrics["loss"])
+
+
+def sweep(strategy):
+    class Failing(Modes):
+        def training_step(self, batch, batch_idx):
+            if self.global_rank == 1 and self.global_step == 1:
+                raise KeyError("the cause")
+            return self.loss(batch)
+
+    with pytest.raises((KeyError, abreast.TrainingError)) as caught:
+        trainer(strategy=strategy, hang_timeout=600).fit(Failing(), rows(40))
+    model, run = Linear(), trainer(strategy=strategy, hang_timeout=600, global_batch_size=12)
+    run.fit(model, rows(24))
+    return str(caught.value), run.full_state_dict()
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_an_error_that_one_rank_catches_releases_the_others_and_the_script_goes_on(strategy):
+    (first, weights), _, (third, _) = run_ranks(sweep, 3, strategy)
+    assert "rank 1 left the call with KeyError: 'the cause'" in first
+    assert "rank 1 left the call with KeyError: 'the cause'" in third
+    assert_close(weights, plain_fit(Linear(), rows(24, batch_size=12)))

@@ -261,3 +261,31 @@ def test_a_monitor_that_was_never_logged_lists_those_that_were(options):
     run = trainer(callbacks=[EarlyStopping("val_los")], **options)
     assert "Logged so far: loss, val_loss." in error_of(run.fit, Linear(), rows(12), rows(4))
     assert run.global_step <= 3
+
+
+def test_a_monitor_that_has_no_value_before_the_epoch_ends_is_waited_for():
+    class ByEpoch(Linear):
+        def training_step(self, batch, batch_idx):
+            self.log("late", 1.0, on_step=False, on_epoch=True, sync_dist=True)
+
+    run = trainer(max_epochs=9, val_check_interval=1, callbacks=[EarlyStopping("late", patience=1)])
+    run.fit(ByEpoch(), rows(12), rows(4))
+    assert run.global_step == 6
+
+
+def composed():
+    class Percent(Linear):
+        def __init__(self):
+            super().__init__()
+            self.mean = tm.MeanMetric()
+            self.percent = self.mean * 100
+
+        def test_step(self, batch, batch_idx):
+            self.percent.update(batch[2])
+            self.log("percent", self.percent)
+
+    return trainer().test(Percent(), rows(5))
+
+
+def test_a_metric_made_by_arithmetic():
+    assert run_ranks(composed, 3) == [[{"percent": 200}]] * 3

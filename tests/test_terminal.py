@@ -38,7 +38,7 @@ def piped(options=None):
 def test_piped_output_is_plain_lines_and_says_each_thing_once():
     first, second = run_ranks(piped, 2)
     lines = first.splitlines()
-    assert lines[0] == (
+    assert re.sub(r" \(auto: needs 1 kB of [\d.]+ GB\)", "", lines[0], count=1) == (
         "abreast: ddp on 2 CPU processes | 32-true | global batch 64 = 16 × 2 ranks × 2 | 8 steps (4 an epoch) | seed 0"
     )
     assert re.fullmatch(r"epoch 0: 1/8  [\d.]+ steps/s  \d:\d\d:\d\d left  loss [\d.]+", lines[1])

@@ -10,13 +10,28 @@ from abreast.core.errors import suggestion, warn
 from abreast.core.hooks import Hooks, ModuleHooks
 from abreast.core.module import Module
 
+# Those whose names do not give them away, and what to do instead.
+_LIGHTNINGS_HOOKS = {
+    **dict.fromkeys(
+        ("backward", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"), "Use manual optimization."
+    ),
+    **{f"{stage}_epoch_end": f"Use on_{stage}_epoch_end." for stage in ("validation", "test")},
+    "training_epoch_end": "Use on_train_epoch_end.",
+    "configure_gradient_clipping": "Use gradient_clip_val, or on_before_optimizer_step.",
+    "on_after_backward": "Use on_before_optimizer_step.",
+    "configure_callbacks": "Pass them to Trainer(callbacks=...).",
+    "transfer_batch_to_device": "Give the batch a .to method.",
+    "prepare_data": "Move it to a DataModule.",
+    "teardown": "Define it on the Module.",
+}
+
 
 def collect_hooks(trainer: object, module: Module, callbacks: Sequence[Callback]) -> Hooks:
     listeners: dict[str, list[Callable[..., Any]]] = {}
     owners: list[tuple[object, type, tuple[object, ...]]] = [(c, Callback, (trainer, module)) for c in callbacks]
     for owner, base, leading in [*owners, (module, ModuleHooks, ())]:
         known = [name for name in vars(base) if not name.startswith("_")]
-        _warn_of_unknown(owner, known)
+        warn_of_unknown_hooks(owner, known)
         for name in known:
             method = getattr(owner, name)
             if getattr(method, "__func__", None) is not getattr(base, name):
@@ -35,9 +50,9 @@ def _with_optional_last(listener: Any, count: int) -> Any:
     return listener
 
 
-def _warn_of_unknown(owner: object, known: list[str]) -> None:
+def warn_of_unknown_hooks(owner: object, known: list[str]) -> None:
     for name in dir(type(owner)):
-        if name.startswith("on_") and name not in known and inspect.isfunction(getattr(type(owner), name)):
-            warn(
-                f"{type(owner).__name__}.{name} is not a hook, so the Trainer never calls it. {suggestion(name, known)}"
-            )
+        looks_like_one = name.startswith("on_") or name in _LIGHTNINGS_HOOKS
+        if looks_like_one and name not in known and inspect.isfunction(getattr(type(owner), name)):
+            advice = _LIGHTNINGS_HOOKS.get(name) or suggestion(name, known)
+            warn(f"{type(owner).__name__}.{name} is not a hook here, so the Trainer never calls it. {advice}")

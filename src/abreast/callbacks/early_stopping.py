@@ -56,7 +56,9 @@ class EarlyStopping(Callback):
             self._span = span
             self._check(trainer, metrics[self.monitor])
         validations, epochs = self._reports["validation"], self._reports["epoch"]
-        if validations > 1 or (epochs and (validations or not trainer.val_dataloaders)):
+        if (validations > 1 and self.monitor not in trainer.metric_names) or (
+            epochs and (validations or not trainer.val_dataloaders)
+        ):
             self._require_logged(trainer)
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:

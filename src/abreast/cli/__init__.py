@@ -12,6 +12,7 @@ _COMMANDS = {
     "validate": "Run validation_step over the validation data",
     "test": "Run test_step over the test data",
     "predict": "Run predict_step over the prediction data, and save the outputs",
+    "plan": "Estimate each strategy's memory on a device, without making the model",
 }
 _USAGE_ERROR = 2
 

@@ -1,9 +1,10 @@
-"""`abreast fit`, `validate`, `test` and `predict`."""
+"""`abreast fit`, `validate`, `test`, `predict` and `plan`: from settings to objects."""
 
 import argparse
 import os
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from jsonargparse import ArgumentParser, Namespace
 
 from abreast.cli.config import with_files_read
 from abreast.cli.mistakes import explain
+from abreast.cli.plan import add_plan_arguments, print_plan
 from abreast.cli.weights import load_weights, require_readable, save_weights
 from abreast.core.datamodule import DataModule
 from abreast.core.errors import ConfigurationError
@@ -42,6 +44,9 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
         sys.path.insert(0, os.getcwd())
     parser = _parser(command, summary)
     config = _parse(parser, arguments)
+    if command == "plan":
+        print_plan(config, partial(_build, parser, config, "model"), partial(_build, parser, config, "data"))
+        return
     if config.weights is not None:
         config.weights = str(Path(config.weights).expanduser().absolute())
         require_readable(Path(config.weights))
@@ -56,6 +61,8 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
     data: DataModule | None = _build(parser, config, "data")
     if config.weights is not None:
         load_weights(model, Path(config.weights))
+    elif command != "fit" and trainer.is_global_zero:
+        print("abreast: no --weights are given, so the model runs as its class builds it.", file=sys.stderr)
     writer = _ConfigWriter(parser.dump(config))
     if command == "predict":
         _predict(trainer, model, data, writer)
@@ -83,6 +90,8 @@ def _parser(command: str, summary: str) -> ArgumentParser:
         prog=f"abreast {command}", description=f"{summary}.", exit_on_error=False, allow_abbrev=False
     )
     parser.add_argument("-c", "--config", action="config", help="A YAML file. Later files and flags override it.")
+    if command == "plan":
+        add_plan_arguments(parser)
     parser.add_argument("--weights", type=str | None, help="A safetensors file to load into the model first.")
     parser.add_subclass_arguments(Module, "model", required=True)
     parser.add_subclass_arguments(DataModule, "data")

@@ -1,7 +1,8 @@
 """The communicator on `torch.distributed`."""
 
-import itertools
+import contextlib
 import pickle
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, cast
@@ -16,7 +17,10 @@ from abreast.core.errors import RankLostError
 from abreast.core.topology import Topology
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
-_calls = itertools.count()
+# How long a failing rank gives the others to fail in the same way, before it cuts them off.
+_GRACE_SECONDS = 0.5
+# Counts Trainer calls, as every rank does alike.
+_call = 0
 
 
 class DistributedCommunicator(Communicator):
@@ -28,9 +32,11 @@ class DistributedCommunicator(Communicator):
         """With a `partition`, it joins only this rank's part, and `topology` counts ranks within that."""
         super().__init__(topology, device)
         self._timeout = timeout
-        self._call = next(_calls)
-        self._host = weakref.ref(groups.own_group("cpu", timeout, partition))
-        self._device = weakref.ref(groups.own_group(device.type, timeout, partition))
+        self._partition = partition
+        if partition is None:
+            global _call
+            _call += 1
+        self._open()
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
         self._checked(dist.all_reduce, tensor, _OPS[op], self._group(tensor))
@@ -45,7 +51,7 @@ class DistributedCommunicator(Communicator):
     def all_gather_object(self, value: T) -> list[T]:
         payloads: list[Any] = [None] * self.topology.world_size
         # Pickled out here, so that a value that cannot be is not mistaken for a lost rank.
-        self._checked(dist.all_gather_object, payloads, pickle.dumps(value), self._host())
+        self._checked(dist.all_gather_object, payloads, pickle.dumps(value), self._group(None))
         return [pickle.loads(payload) for payload in payloads]
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
@@ -54,23 +60,58 @@ class DistributedCommunicator(Communicator):
         return value if self.topology.rank == source else cast(T, pickle.loads(payloads[0]))
 
     def is_first_to(self, key: str) -> bool:
-        return groups.is_first_to(f"{self._call}/{key}")
+        return groups.is_first_to(f"{_call}/{key}")
 
-    def _group(self, tensor: Tensor) -> dist.ProcessGroup | None:
-        return self._host() if tensor.is_cpu else self._device()
+    def abandon(self, cause: str) -> None:
+        with contextlib.suppress(RuntimeError, ValueError):
+            board = groups.noticeboard()
+            if board.add(f"{_call}/left", 1) == 1:
+                board.set(f"{_call}/cause", f"rank {dist.get_rank()} left the call with {cause}")
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while board.add(f"{_call}/left", 0) < self.topology.world_size and time.monotonic() < deadline:
+                time.sleep(0.01)
+        # Even if all have failed: they may have stopped at different collectives.
+        groups.hang_up()
+
+    def _open(self) -> None:
+        # Weak, since a group's sockets stay open for as long as anything refers to it.
+        self._host = weakref.ref(groups.own_group("cpu", self._timeout, self._partition))
+        self._device = weakref.ref(groups.own_group(self.device.type, self._timeout, self._partition))
+
+    def _group(self, tensor: Tensor | None) -> dist.ProcessGroup | None:
+        if self._host() is None:
+            self._open()
+        return self._host() if tensor is None or tensor.is_cpu else self._device()
 
     def _checked(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
             return collective(*args, **kwargs)
         except RuntimeError as error:
-            cause = str(error).lower()
-            if "timed out" in cause or "timeout" in cause:
+            text = str(error).lower()
+            if "timed out" in text or "timeout" in text:
                 problem = f"waited {self._timeout:g} s (hang_timeout) for the other ranks"
-            elif "connection" in cause or "broken pipe" in cause:
+            elif "connection" in text or "broken pipe" in text:
                 problem = "lost its connection to another rank"
             else:
                 raise
-            raise RankLostError(
-                f"Rank {dist.get_rank()} {problem}. Every rank must make the same Trainer calls: "
-                "look for one under `if trainer.is_global_zero`, or for a rank that is stuck or has exited."
-            ) from error
+        # Raised out here and with no arguments left, so that no traceback keeps the group open.
+        del collective, args, kwargs
+        raise RankLostError(f"Rank {dist.get_rank()} {problem}{_explanation()}")
+
+
+def as_lost_rank(error: BaseException) -> RankLostError | None:
+    """What gloo's own error means, if it came from a collective of torch's or of the user's."""
+    if type(error) is RuntimeError and "gloo/transport" in str(error) and "Timed out" not in str(error):
+        return RankLostError(f"Rank {dist.get_rank()} lost its connection to another rank{_explanation()}")
+    return None
+
+
+def _explanation() -> str:
+    with contextlib.suppress(RuntimeError, ValueError):
+        board = groups.noticeboard()
+        if board.check([f"{_call}/cause"]):
+            return f": {board.get(f'{_call}/cause').decode()}"
+    return (
+        ". Every rank must make the same Trainer calls: look for one under `if trainer.is_global_zero`, or for a "
+        "rank that is stuck or has exited."
+    )

@@ -19,7 +19,7 @@ Partition = tuple[tuple[int, ...], ...]
 
 # Only this table holds our groups, because a group's sockets stay open for as long as anything refers to it.
 # It is keyed by the default group, which a user may destroy and make again.
-_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[object, Any]]
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[tuple[Any, ...], Any]]
 _groups = weakref.WeakKeyDictionary()
 
 
@@ -52,7 +52,9 @@ def join(job: Job, device: torch.device, timeout: float, store_file: str | None)
     atexit.register(_leave, os.getpid())
 
 
-def own_group(device_type: str, timeout: float, partition: Partition | None = None) -> dist.ProcessGroup:
+def own_group(
+    device_type: str, timeout: float, partition: Partition | None = None, *, for_mesh: bool = False
+) -> dist.ProcessGroup:
     """This rank's group, apart from the default one so that users' collectives never mix with ours."""
     backend = backend_for(device_type)
     parts = partition or (tuple(range(dist.get_world_size())),)
@@ -61,10 +63,19 @@ def own_group(device_type: str, timeout: float, partition: Partition | None = No
         ranks = [list(part) for part in parts]
         return cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(ranks, timedelta(seconds=timeout), backend)[0])
 
-    return lasting((backend, timeout, parts), make)
+    return lasting(("mesh" if for_mesh else "messages", backend, timeout, parts), make)
 
 
-def lasting(key: object, make: Callable[[], T]) -> T:
+def hang_up() -> None:
+    """Close our groups, which wakes the ranks that wait in them. A mesh's stay: sharded weights depend on them."""
+    table = _groups.get(dist.group.WORLD, {}) if dist.group.WORLD is not None else {}
+    for key in [key for key in table if key[0] == "messages"]:
+        if key[1] != "gloo":
+            table[key].abort()
+        dist.destroy_process_group(table.pop(key))
+
+
+def lasting(key: tuple[Any, ...], make: Callable[[], T]) -> T:
     """What `make` gave for this key, kept for as long as the process group."""
     assert dist.group.WORLD is not None
     table = _groups.setdefault(dist.group.WORLD, {})
@@ -73,12 +84,17 @@ def lasting(key: object, make: Callable[[], T]) -> T:
     return cast(T, table[key])
 
 
-def is_first_to(key: str) -> bool:
-    """Whether no rank asked with this key before. True where the others cannot be reached."""
+def noticeboard() -> dist.Store:
+    """Where ranks leave word for each other without a collective."""
     # torchrun keeps its store when it restarts the ranks.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"abreast/{attempt}", dist.distributed_c10d._get_default_store())
+
+
+def is_first_to(key: str) -> bool:
+    """Whether no rank asked with this key before. True where the others cannot be reached."""
     try:
-        return dist.distributed_c10d._get_default_store().add(f"abreast/{attempt}/{key}", 1) == 1
+        return noticeboard().add(key, 1) == 1
     except (RuntimeError, ValueError):
         return True
 

@@ -44,6 +44,9 @@ class Communicator(ABC):
         """True on one rank only among those that ask with this key. Not a collective."""
         return self.topology.rank == 0
 
+    def abandon(self, cause: str) -> None:  # noqa: B027 (optional)
+        """This rank leaves the call because of an error. Release the ranks that wait for it."""
+
     def reduce_values(self, values: Sequence[float], op: Reduction = "sum") -> list[float]:
         """Reduce numbers on the host, so that no rank waits for its device."""
         if self.topology.world_size == 1:

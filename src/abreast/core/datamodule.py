@@ -7,6 +7,12 @@ from typing import Any
 class DataModule:
     """Define the loaders that you have. The Trainer asks for them once its ranks are connected and seeded."""
 
+    def prepare_data(self) -> None:
+        """Download or convert files. Runs on one rank of each machine while the others wait, so keep no state."""
+
+    def setup(self, stage: str) -> None:
+        """Runs on every rank before the loaders are asked for. `stage` is the name of the Trainer's call."""
+
     def train_dataloader(self) -> Iterable[Any] | None:
         return None
 

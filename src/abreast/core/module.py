@@ -43,6 +43,8 @@ class Module(ModuleHooks, nn.Module):
     _trainer: "Trainer | None" = None
     _services: Services | None = None
     _trained = False
+    # What `torch.compile(module)` applies to a function, if the Trainer was given its result.
+    _compiler: Any = None
 
     def configure_model(self) -> None:
         """Build large layers here. Called at the start of every Trainer call, so build them only once."""
@@ -85,6 +87,7 @@ class Module(ModuleHooks, nn.Module):
         on_epoch: bool | None = None,
         prog_bar: bool = False,
         batch_size: float | None = None,
+        sync_dist: Literal[True] = True,
     ) -> None:
         """Record a number or a torchmetrics object. The result is always that of all ranks.
 
@@ -96,7 +99,12 @@ class Module(ModuleHooks, nn.Module):
             on_epoch: In training, False leaves it out of the epoch's report.
             prog_bar: Show it beside the progress bar.
             batch_size: This value's weight, in place of `batch_weight`.
+            sync_dist: Always so.
         """
+        if not sync_dist:
+            raise ConfigurationError(
+                f"{name!r} is logged with sync_dist=False, but metrics are always global. Leave it out."
+            )
         self._running("log").log(name, value, (reduce_fx, on_step, on_epoch, prog_bar), batch_size)
 
     def log_dict(self, values: Mapping[str, Any], **options: Any) -> None:
@@ -154,7 +162,7 @@ class Module(ModuleHooks, nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a callback's average of the weights, is not part of the run.
         state = nn.Module.__getstate__(self)
-        return {key: value for key, value in state.items() if key not in ("_trainer", "_services")}
+        return {key: value for key, value in state.items() if key not in ("_trainer", "_services", "_compiler")}
 
     def _running(self, method: str) -> Services:
         if self._services is None:

@@ -24,7 +24,7 @@ def count_samples(batch: Any, collated: int | None = None) -> int:
         shapes.append(shape)
     sizes = {shape[0] for shape in shapes}
     if collated is not None:
-        time_first = collated > 1 and any(shape[1:2] == (collated,) for shape in shapes)
+        time_first = all(shape[1:2] == (collated,) for shape in shapes)
         return sizes.pop() if len(sizes) == 1 and not time_first else collated
     if shapes:
         return shapes[0][0]
@@ -36,6 +36,11 @@ def count_samples(batch: Any, collated: int | None = None) -> int:
         f"Cannot tell how many samples a batch of type {type(batch).__name__} holds. "
         "Define batch_weight(self, batch) on the Module."
     )
+
+
+def count_present(samples: list[Any]) -> int:
+    """A dataset gives `None` for a sample that it cannot read, and the `collate_fn` drops it."""
+    return len([sample for sample in samples if sample is not None])
 
 
 def _shapes(node: Any, collated: int | None) -> Iterator[tuple[int, ...]]:

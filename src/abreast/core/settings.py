@@ -51,6 +51,8 @@ class Settings:
         if self.gradient_clip_val is not None:
             _require_positive("gradient_clip_val", self.gradient_clip_val, " Use None for no clipping.")
         _require_positive("hang_timeout", self.hang_timeout)
+        if not isinstance(self.compile, bool | str):
+            raise ConfigurationError(f"compile must be True, False or a back end's name, not {self.compile!r}.")
         if self.val_check_interval is not None and self.check_val_every_n_epoch is not None:
             raise ConfigurationError(
                 "val_check_interval (steps) and check_val_every_n_epoch both say when to validate. Keep one."

@@ -4,7 +4,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import DataLoader, DistributedSampler, IterDataPipe
 
@@ -13,6 +13,7 @@ from abreast.core.errors import ConfigurationError, inform, warn
 from abreast.core.progress import MicroBatch, Update
 from abreast.core.randomness import Seeds
 from abreast.core.topology import Topology
+from abreast.data.fingerprint import chosen_rows
 from abreast.data.slices import slice_update
 
 T = TypeVar("T")
@@ -82,6 +83,21 @@ class Feed(ABC):
         other = "same_on_all_ranks" if split else "split_by_user"
         override = "" if self.declared else f" To override: abreast.data.{other}(loader)."
         inform(f"The {self.name} data is {verdict} ({reason}).{override}")
+
+    def _require_same_rows(self, dataset: Any) -> None:
+        (length, rows), *others = self.comm.all_gather_object((length_of(dataset), chosen_rows(dataset)))
+        for rank, (other_length, other_rows) in enumerate(others, start=1):
+            if other_length != length:
+                self._refuse(f"rank 0 has {length} items and rank {rank} has {other_length}")
+            if other_rows != rows:
+                self._refuse(f"ranks 0 and {rank} hold different rows of it, as an unseeded random_split leaves them")
+
+    def _refuse(self, evidence: str) -> NoReturn:
+        raise ConfigurationError(
+            f"The {self.name} dataset differs between ranks: {evidence}. Each rank runs the whole script, so "
+            "seed whatever makes, shuffles or splits the data (torch.manual_seed(0) at its top, or a seeded "
+            "generator). If each rank is meant to have its own data, pass abreast.data.split_by_user(loader)."
+        )
 
     def _split_updates(self, own: Iterator[MicroBatch], size: int) -> Iterator[Update]:
         """Updates over the ranks' sequences, interleaved. A rank that has run out leaves its places empty."""

@@ -13,8 +13,9 @@ from abreast.core.errors import ConfigurationError, inform
 from abreast.core.nested import leaves
 from abreast.core.progress import MicroBatch, Update
 from abreast.core.randomness import Seeds
+from abreast.core.samples import count_present
 from abreast.data.feed import Feed, dealt, groups_of, length_of
-from abreast.data.fingerprint import Fingerprint, chosen_rows, differences, digest, fingerprint
+from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
 from abreast.data.workers import Workers, needs_workers
 
 # The sampler is drawn from in runs of this many batches, each under a seed of its own. Changing the number
@@ -43,7 +44,7 @@ class _Reader:
             return self.collate(self.dataset[keys]), None
         read_many = getattr(self.dataset, "__getitems__", None)
         samples = read_many(keys) if read_many else [self.dataset[key] for key in keys]
-        return self.collate(samples), len(keys)
+        return self.collate(samples), count_present(samples) if isinstance(samples, list) else len(keys)
 
 
 class _Requests:
@@ -152,19 +153,20 @@ class IndexedFeed(Feed):
     def _is_partition(self, keys: list[Any]) -> bool:
         own = {str(key) for item in leaves(keys) for key in _as_list(item)}
         shares = dict(self.comm.all_gather_object((self.comm.topology.data_rank, own))).values()
-        repeats = sum(map(len, shares)) - len(set().union(*shares))
+        covered = len(set().union(*shares))
+        repeats = sum(map(len, shares)) - covered
         # A sampler that splits may pad the ranks to one length, which repeats fewer samples than there are ranks.
-        return len(shares) > 1 and repeats < min(len(shares), max(map(len, shares)) / 2)
+        if len(shares) == 1 or repeats >= min(len(shares), max(map(len, shares)) / 2):
+            return False
+        if covered < 0.9 * (length_of(self._reader.dataset) or 0) and not any(
+            hasattr(part, "rank") for part in self._parts()
+        ):
+            self._refuse("its sampler picks other rows on each, which together are only a part of it")
+        return True
 
     def _compare_datasets(self, head: list[Any]) -> None:
-        dataset = self._reader.dataset
-        reports = self.comm.all_gather_object((length_of(dataset), chosen_rows(dataset), head[:1]))
-        length, rows, probe = reports[0]
-        for rank, (other_length, other_rows, _) in enumerate(reports):
-            if other_length != length:
-                self._refuse(f"rank 0 has {length} items and rank {rank} has {other_length}")
-            if other_rows != rows:
-                self._refuse(f"ranks 0 and {rank} hold different rows of it, as an unseeded random_split leaves them")
+        self._require_same_rows(self._reader.dataset)
+        probe = self.comm.broadcast_object(head[:1])
         if not probe:
             return
         first = self._probe(probe[0])
@@ -187,13 +189,6 @@ class IndexedFeed(Feed):
             return fingerprint(next(workers.start(self.seeds.value("workers", 0, 0)))[0])
         finally:
             workers.close()
-
-    def _refuse(self, evidence: str) -> None:
-        raise ConfigurationError(
-            f"The {self.name} dataset differs between ranks: {evidence}. Each rank runs the whole script, so "
-            "seed whatever makes, shuffles or splits the data (torch.manual_seed(0) at its top, or a seeded "
-            "generator). If each rank is meant to have its own data, pass abreast.data.split_by_user(loader)."
-        )
 
 
 def _as_list(item: Any) -> list[Any]:

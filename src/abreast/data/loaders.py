@@ -1,6 +1,6 @@
 """Telling what kind of loaders a user handed over."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -53,4 +53,5 @@ def batch_size_of(loader: Iterable[Any]) -> int | None:
 
 
 def _is_loader(item: Any) -> bool:
-    return isinstance(item, DataLoader | Declared | IterableDataset)
+    known = isinstance(item, DataLoader | Declared | IterableDataset | Iterator)
+    return known or (isinstance(item, Iterable) and not hasattr(item, "__getitem__"))

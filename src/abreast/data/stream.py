@@ -1,17 +1,17 @@
 """Data that can only be read from its start: an `IterableDataset`, or any other iterable."""
 
-import io
 import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from abreast.core.communicator import Communicator
 from abreast.core.errors import TrainingError
 from abreast.core.progress import MicroBatch, Update
 from abreast.core.randomness import Seeds, random_state
+from abreast.core.samples import count_present
 from abreast.data.feed import Feed, dealt, groups_of, is_plain_loader, length_of
 from abreast.data.fingerprint import differences, fingerprint
 from abreast.data.workers import Workers, needs_workers
@@ -49,7 +49,7 @@ class _Reader(IterableDataset[tuple[Any, int | None]]):
             if not taken or (last and self.drop_last):
                 return
             if self.batch_size is not None:
-                yield self.collate(taken), len(taken)  # type: ignore[misc]
+                yield self.collate(taken), count_present(taken)  # type: ignore[misc]
             else:
                 yield taken[0] if self.collate is None else self.collate(taken[0]), None
             if last:
@@ -67,22 +67,26 @@ class StreamFeed(Feed):
             self._workers.close()
 
     def _updates(self, epoch: int, size: int) -> Iterator[Update]:
-        loaded = self._detect(epoch) if self.split is None else self._read(epoch)
+        loaded = self._detect(epoch) if self.split is None else self._read(epoch, self._lane)
         micro_batches = (MicroBatch(index, batch, samples, self._lane) for index, (batch, samples) in enumerate(loaded))
         if self.split:
             return self._split_updates(micro_batches, size)
         return self._dealt_updates(micro_batches, size)
 
-    def _read(self, epoch: int) -> Iterator[Any]:
-        self._reader.place[0], self._reader.place[1] = epoch, self._lane
+    def _read(self, epoch: int, lane: int) -> Iterator[Any]:
+        self._reader.place[0], self._reader.place[1] = epoch, lane
         if self._workers is None:
             return iter(self._reader)
-        return self._workers.start(self.seeds.value("workers", epoch, self._lane))
+        return self._workers.start(self.seeds.value("workers", epoch, lane))
 
     def _detect(self, epoch: int) -> Iterator[Any]:
         """Compare the first batches, read under seeds that all ranks share, and give the whole stream back."""
+        dataset = getattr(self.loader, "dataset", None)
+        if isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset):
+            # A loader with an `__iter__` of its own: other rows here are a mistake, not a split.
+            self._require_same_rows(dataset)
         attributes = dict(getattr(self._reader.dataset, "__dict__", {}))
-        loaded = self._read(epoch)
+        loaded = self._read(epoch, lane=0)
         seen: list[Any] = []
         alike, drew = True, False
         while alike and len(seen) < _BATCHES_COMPARED:
@@ -95,23 +99,25 @@ class StreamFeed(Feed):
             if not newest:
                 break
         self._decide(not alike, f"the ranks' first batches {'match' if alike else 'differ'}")
-        if self._lane:
-            # Noise that was drawn for those batches lacks the rank in its seed. Draw it again if that loses nothing.
-            in_workers = self._workers is not None and self.loader.num_workers > 0
-            if in_workers or (drew and self._can_restart(attributes)):
-                self.close()
-                return self._read(epoch)
-            self._reader.place[1] = self._lane
+        if not self._lane:
+            return itertools.chain(seen, loaded)
+        # Noise that was drawn for those batches lacks the rank in its seed. Draw it again, if that loses nothing.
+        restarts = self._workers is not None and self.loader.num_workers > 0
+        if not restarts and drew and self._seems_restartable(attributes):
+            again = list(itertools.islice(self._read(epoch, lane=0), 1))
+            restarts = not differences(fingerprint(seen[:1]), fingerprint(again))
+            seen += [] if restarts else again
+        if restarts:
+            self.close()
+            return self._read(epoch, self._lane)
+        self._reader.place[1] = self._lane
         return itertools.chain(seen, loaded)
 
-    def _can_restart(self, attributes_before: dict[str, Any]) -> bool:
+    def _seems_restartable(self, attributes_before: dict[str, Any]) -> bool:
         source = self._reader.dataset
         attributes = getattr(source, "__dict__", {})
         moved_on = any(value is not attributes_before.get(name) for name, value in attributes.items())
-        parts = [source, *attributes.values()]
-        return not moved_on and not any(
-            isinstance(part, Iterator | io.IOBase) or hasattr(part, "get_nowait") for part in parts
-        )
+        return not moved_on and not any(isinstance(part, Iterator) for part in [source, *attributes.values()])
 
     def _all_read(self, batches: Any) -> bool:
         prints = self.comm.all_gather_object(fingerprint(batches))

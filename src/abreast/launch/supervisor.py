@@ -121,7 +121,7 @@ class Supervisor:
             if code is None or (code > 0 and self.board.has(AGREED_EXIT)):
                 continue
             if code < 0:
-                hint = " (out of memory?)" if code == -signal.SIGKILL else ""
+                hint = " (out of memory? `abreast plan` shows what fits)" if code == -signal.SIGKILL else ""
                 return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}"
             if code > 0:
                 return f"rank {rank} exited with code {code}"

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from abreast.core.errors import warn
 from abreast.core.progress import Stage
 from abreast.data.feed import Feed
 from abreast.data.slices import join_slices
@@ -73,6 +74,11 @@ def _run_pass(run: Run, stage: Stage, feed: Feed, steps: EvaluationSteps | Predi
     # Always epoch 0: two evaluations of the same weights then give the same figures.
     with closing(feed.updates(0, size)) as updates:
         first = list(itertools.islice(updates, 1))
+        if not first:
+            warn(
+                f"The {feed.name} loader gave no batches, so it has no results. A generator can be read only once: "
+                "use a DataLoader, or another object that starts again in __iter__."
+            )
         total = feed.count_updates(size)
         for watcher in run.watchers:
             watcher.pass_started(stage, total)

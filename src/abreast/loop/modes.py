@@ -14,7 +14,13 @@ def enter_training(module: nn.Module) -> None:
     """Put a model that is wholly in eval mode, as `from_pretrained` leaves it, in train mode."""
     layers = {name: layer for name, layer in module.named_modules() if _shows_intent(layer, module)}
     if not any(layer.training for layer in layers.values()):
+        # A part that is frozen as a whole, such as a teacher, is there to be evaluated.
+        frozen = [name for name, part in module.named_children() if module.training and _is_frozen(part)]
         module.train()
+        for name in frozen:
+            module.get_submodule(name).eval()
+        if frozen:
+            inform(f"Kept in eval mode, because they are frozen: {listed(frozen, 3)}.")
         return
     asleep = [name for name, layer in layers.items() if not layer.training and _is_trainable(layer)]
     if asleep:
@@ -27,6 +33,10 @@ def _shows_intent(layer: nn.Module, root: nn.Module) -> bool:
         return False
     has_buffers = layer is not root and any(True for _ in layer.buffers(recurse=False))
     return has_buffers or isinstance(layer, _DropoutNd) or any(True for _ in layer.parameters(recurse=False))
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in part.parameters()} == {False}
 
 
 def _is_trainable(layer: nn.Module) -> bool:

@@ -29,7 +29,7 @@ class Schedules:
             if not schedule.on_plateau or schedule.monitor is None:
                 continue
             times = self._book.times_noted[schedule.monitor]
-            if not times and not validation_pending:
+            if not times and not validation_pending and schedule.monitor not in self._book.names:
                 raise never_logged(type(schedule.scheduler).__name__, schedule.monitor, self._book.latest)
             if times > self._times_seen.get(id(schedule), 0):
                 self._times_seen[id(schedule)] = times

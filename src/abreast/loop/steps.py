@@ -86,8 +86,6 @@ class _Steps:
 
     def _call(self, micro: MicroBatch) -> Any:
         run = self._run
-        if not micro.muted:
-            self.finish()
         self._seeds.apply("step", self.epoch, micro.index, micro.lane, device=run.engine.device)
         batch = run.engine.prepare_batch(micro.batch)
         if micro.muted:
@@ -106,7 +104,14 @@ class TrainingSteps(_Steps):
         self._automatic = run.module.automatic_optimization
 
     def run(self, micro: MicroBatch) -> Tensor | None:
+        # Before the count, so that what the previous micro-batch's hook logs is not taken for this one's.
+        self.finish()
+        entries = self._run.book.ledger.entries if self._run.book.ledger else []
+        logged_before = len(entries)
         output = self._call(micro)
+        if output is None and self._automatic:
+            # A batch is often skipped because of the NaN that it has just logged.
+            entries[logged_before:] = [entry for entry in entries[logged_before:] if math.isfinite(entry[1])]
         loss = output.get("loss", output) if isinstance(output, Mapping) else output
         if loss is None or (isinstance(loss, Tensor) and loss.numel() == 1):
             return loss

@@ -18,11 +18,13 @@ _REDUCTIONS = ("mean", "sum", "min", "max")
 
 
 class MetricBook:
-    def __init__(self, module: nn.Module, comm: Communicator, latest: dict[str, float]) -> None:
+    def __init__(self, module: nn.Module, comm: Communicator, latest: dict[str, float], names: set[str]) -> None:
         self._comm = comm
         self.objects = MetricObjects(module, comm)
         # The same on every rank.
         self.latest = latest
+        # Those too that have no value before the epoch ends.
+        self.names = names
         self.times_noted: Counter[str] = Counter()
         self.bar_names: set[str] = set()
         # The loop points these at the stage and the micro-batch that are running. No ledger means no logging.
@@ -68,6 +70,7 @@ class MetricBook:
 
     def settle(self, ledger: Ledger) -> dict[str, Tally]:
         tallies = ledger.settle()
+        self.names.update(ledger.options)
         self.bar_names.update(name for name, options in ledger.options.items() if options.prog_bar)
         return tallies
 

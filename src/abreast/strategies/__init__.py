@@ -1,5 +1,6 @@
 """How a run is laid out on devices."""
 
+from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DataParallelStrategy, DDPStrategy
 from abreast.strategies.mesh.layout import is_sharded
@@ -15,6 +16,7 @@ from abreast.strategies.single import SingleDeviceStrategy
 from abreast.strategies.zero import DDPShardedStrategy
 
 __all__ = [
+    "AutoStrategy",
     "DDPShardedStrategy",
     "DDPStrategy",
     "DataParallelStrategy",

@@ -34,7 +34,7 @@ class Strategy:
     """
 
     name = "custom"
-    # Why this strategy was chosen, where the user did not choose it.
+    # What the plan line adds to the name: why it was chosen, or its mesh.
     reason: str | None = None
     # The named mesh of a strategy that has one, once it is connected.
     device_mesh: "DeviceMesh | None" = None

@@ -10,6 +10,7 @@ from abreast.core.module import Module
 from abreast.strategies.blocks import holders_of
 from abreast.strategies.gradients import is_distributed, local
 from abreast.strategies.mesh.layout import layout_of
+from abreast.strategies.mesh.paging import require_same_touches
 from abreast.strategies.placement import how_spread
 
 _VALUES_WATCHED = 16
@@ -21,6 +22,7 @@ def configure(module: Module, comm: Communicator) -> None:
         layout.rest()
     guard = _Guard(module) if module._trained or layout is not None else None
     module.configure_model()
+    require_same_touches()
     if guard is not None:
         guard.check(comm)
     if how_spread(module) is None:

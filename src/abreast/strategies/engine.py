@@ -22,7 +22,7 @@ from abreast.strategies.lockstep import Lockstep
 from abreast.strategies.manual import ManualUpdates
 from abreast.strategies.passes import BufferSnapshot, buffers_kept, running_statistics
 from abreast.strategies.precision import Precision
-from abreast.strategies.transforms import checkpoint_blocks, compile_blocks
+from abreast.strategies.transforms import checkpoint_blocks, compile_blocks, compiler_for
 from abreast.strategies.updates import AutomaticUpdates, Updates
 
 _NOTHING = nullcontext()
@@ -75,10 +75,11 @@ class TorchEngine(Engine):
 
     def transform(self) -> None:
         """Apply activation checkpointing and compilation. A subclass calls this once the weights are in place."""
+        if self.settings.compile or self.module._compiler:
+            compile_blocks(self.module, self.patches, self.module._compiler or compiler_for(self.settings.compile))
+        # Outside the compiled code, which cannot trace the context of the second pass.
         if self.settings.activation_checkpointing:
             checkpoint_blocks(self.module, self.patches, self._repeated_pass)
-        if self.settings.compile:
-            compile_blocks(self.module, self.patches, self.settings.compile)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         if self.module.automatic_optimization:

@@ -6,9 +6,12 @@ that wanted something else, or have finished, serve it. So no rank waits for one
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from torch import nn
 
 from abreast.core.communicator import Communicator
+from abreast.core.stand_in import Patches
 
 
 class Kind(IntEnum):
@@ -79,3 +82,14 @@ class Lockstep:
             self.finishing = True
             self.attend(Wish(Kind.FINISHED))
             self.finishing, self.clock = False, 0
+
+
+def let_generate_run_alone(module: nn.Module, patches: Patches) -> None:
+    """On sharded weights, transformers makes all ranks vote after each token, and so hangs if one has no batch."""
+
+    def generate(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs | {"synced_gpus": False})
+
+    for layer in module.modules():
+        if hasattr(layer, "generate") and hasattr(layer, "generation_config"):
+            patches.wrap(layer, "generate", generate)

@@ -81,7 +81,7 @@ class BucketedGradients(Gradients):
     def close(self) -> None:
         super().close()
         self._remove_hooks()
-        self._buckets = []
+        self._buckets, self._waits = [], []
 
     def _build_buckets(self) -> None:
         self._remove_hooks()

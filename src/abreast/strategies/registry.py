@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from abreast.core.errors import ConfigurationError, require_choice
+from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DataParallelStrategy, DDPStrategy
 from abreast.strategies.mesh.strategy import FSDPStrategy, HSDPStrategy, PipelineStrategy, TensorParallelStrategy
@@ -26,7 +27,7 @@ def register(name: str, cls: type[Strategy], **preset: Any) -> None:
     """Make `strategy=name` mean `cls(**preset)`."""
     if not (isinstance(cls, type) and issubclass(cls, Strategy)):
         raise ConfigurationError(f"register needs a subclass of Strategy, not {cls!r}.")
-    if name == "auto" or _registered.get(name, (cls, preset)) != (cls, preset):
+    if _registered.get(name, (cls, preset)) != (cls, preset):
         raise ConfigurationError(f"The strategy name {name!r} is taken. Choose another.")
     try:
         inspect.signature(cls).bind(**preset)
@@ -44,13 +45,14 @@ def resolve(name: object) -> Strategy:
         )
     if name in _RESERVED and name not in _registered:
         raise ConfigurationError(f"This version has no strategy {name!r}. Choose from: {', '.join(_registered)}.")
-    require_choice("strategy", name, ["auto", *_registered])
+    require_choice("strategy", name, _registered)
     cls, preset = _registered[name]
     strategy = cls(**preset)
     strategy.name = name
     return strategy
 
 
+register("auto", AutoStrategy)
 register("single", SingleDeviceStrategy)
 register("ddp", DDPStrategy)
 register("ddp_find_unused_parameters_true", DDPStrategy, find_unused_parameters=True)

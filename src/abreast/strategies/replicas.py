@@ -50,13 +50,13 @@ def copy_from_rank(tensors: list[Tensor], comm: Communicator, source: int = 0) -
         # As bytes, which every back end can send whatever the type.
         flat = torch.cat([tensor.detach().reshape(-1) for tensor in chunk])
         comm.broadcast(flat.view(torch.uint8), source)
-        if comm.topology.rank != source:
-            for tensor, piece in zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True):
-                if 0 in tensor.stride() and tensor.numel() > 1:
-                    # An expanded tensor, whose elements share memory, cannot be written to.
-                    tensor.data = piece.view(tensor.shape).clone()
-                else:
-                    tensor.copy_(piece.view(tensor.shape))
+        # On the source too: a model that is being paged must be touched alike on all ranks.
+        for tensor, piece in zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True):
+            if 0 in tensor.stride() and tensor.numel() > 1:
+                # An expanded tensor, whose elements share memory, cannot be written to.
+                tensor.data = piece.view(tensor.shape).clone()
+            else:
+                tensor.copy_(piece.view(tensor.shape))
 
 
 def share_buffers(named: Iterable[tuple[str, Tensor]], comm: Communicator, source: int = 0) -> None:

@@ -44,14 +44,18 @@ def _is_empty_cache(value: object) -> bool:
     return type(value).__module__ == "transformers.cache_utils" and not value.get_seq_length()  # type: ignore[attr-defined]
 
 
-def compile_blocks(module: nn.Module, patches: Patches, backend: bool | str) -> None:
-    """Blocks of one class share their compiled code, and a strategy's hooks stay outside it."""
+def compiler_for(backend: bool | str) -> Callable[..., Any]:
     name = backend if isinstance(backend, str) else "inductor"
     require_choice("compile back end", name, torch.compiler.list_backends(exclude_tags=()))
+    return partial(torch.compile, backend=name)
+
+
+def compile_blocks(module: nn.Module, patches: Patches, compiler: Callable[..., Any]) -> None:
+    """Blocks of one class share their compiled code, and a strategy's hooks stay outside it."""
     blocks = [block for block in repeated_blocks(module).values() if any(map(size_of, block.children()))]
     for layer in blocks or _outermost_callables(module):
         forward = method_of(layer, "forward")
-        patches.set(layer, "forward", StandIn(torch.compile(forward, backend=name), forward))
+        patches.set(layer, "forward", StandIn(compiler(forward), forward))
 
 
 def _outermost_callables(module: nn.Module) -> list[nn.Module]:

@@ -76,8 +76,9 @@ class _ShardedSteps:
                 optimizer.state.pop(parameter, None)
 
     def _after(self, *_: Any) -> None:
-        while self._hidden:
-            parameter, parameter.grad = self._hidden.popitem()
+        for parameter, gradient in self._hidden.items():
+            parameter.grad = gradient
+        self._hidden.clear()
         by_owner: dict[int, list[Tensor]] = {}
         for parameter in self._stepped:
             by_owner.setdefault(self._owners[parameter], []).append(parameter)

@@ -2,6 +2,6 @@
 
 from abreast.testing.cases import CASES
 from abreast.testing.conformance import check_conformance
-from abreast.testing.ranks import run_ranks
+from abreast.testing.ranks import preload, run_ranks
 
-__all__ = ["CASES", "check_conformance", "run_ranks"]
+__all__ = ["CASES", "check_conformance", "preload", "run_ranks"]

@@ -1,5 +1,6 @@
 """Running a function on fresh, connected processes."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -32,7 +33,12 @@ _PRELOADED = [
 ]
 
 
-def run_ranks(function: Callable[..., T], world_size: int, *args: Any, timeout: float = 120) -> list[T]:
+def preload(*modules: str) -> None:
+    """Have these imported once for all ranks, and not by each. Call it before the first `run_ranks`."""
+    _PRELOADED.extend(modules)
+
+
+def run_ranks(function: Callable[..., T], world_size: int, *args: Any, timeout: float = 90) -> list[T]:
     """Call `function(*args)` on each of `world_size` ranks, in an empty folder, and return what each returned.
 
     `function` must be importable. The ranks share a gloo process group, which a Trainer joins. If one raises, or
@@ -60,7 +66,10 @@ def run_ranks(function: Callable[..., T], world_size: int, *args: Any, timeout: 
         if errors := sorted(folder.glob("error-*"), key=lambda path: path.stat().st_mtime_ns):
             raise AssertionError(errors[0].read_text())
         if any(code != 0 for code in codes):
-            raise AssertionError(f"The ranks' exit codes are {codes}; None is a rank that did not end in {timeout} s.")
+            stacks = "".join(f"\n{path.name}: {path.read_text()}" for path in sorted(folder.glob("stack-*")))
+            raise AssertionError(
+                f"The ranks' exit codes are {codes}; None is a rank that did not end in {timeout} s.{stacks}"
+            )
         return [pickle.loads((folder / f"result-{rank}").read_bytes()) for rank in range(world_size)]
 
 
@@ -75,6 +84,9 @@ def _run_rank(
 ) -> None:
     try:
         die_with_parent()
+        faulthandler.dump_traceback_later(
+            0.9 * timeout, file=os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT)
+        )
         os.chdir(folder / "work")
         os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", LOCAL_RANK=str(rank))
         # As in a real job: loader workers start the platform's way, and no two ranks share a random state.

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
+from torch import nn
+
 from abreast.core.communicator import Communicator
 from abreast.core.datamodule import DataModule
 from abreast.core.errors import ConfigurationError
@@ -31,13 +33,25 @@ def require_flags(**flags: object) -> None:
             raise ConfigurationError(f"{name} must be True or False, not {value!r}.")
 
 
-def require_module(module: object) -> None:
+def users_module(given: object) -> Module:
+    """The Module itself, out of the wrapper that `torch.compile` may have put round it."""
+    module = given._modules.get("_orig_mod", given) if isinstance(given, nn.Module) else given
     if not isinstance(module, Module):
         raise ConfigurationError(
             f"The Trainer needs an abreast.Module, not a {type(module).__name__}. Subclass abreast.Module, "
             "hold your network in it, and define training_step and configure_optimizers."
         )
     require_flags(find_unused_parameters=module.find_unused_parameters)
+    if module._services is not None:
+        raise refuse_nested_call()
+    module._compiler = None if module is given else vars(given)["dynamo_ctx"]
+    return module
+
+
+def refuse_nested_call() -> ConfigurationError:
+    return ConfigurationError(
+        "A Trainer call cannot start inside another. To validate during fit, use val_check_interval."
+    )
 
 
 def local_folder(given: str | os.PathLike[str] | None) -> Path:

@@ -7,9 +7,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from abreast.callbacks.dispatch import collect_hooks
+from abreast.callbacks.dispatch import collect_hooks, warn_of_unknown_hooks
 from abreast.callbacks.progress import ProgressDisplay
+from abreast.comm.distributed import as_lost_rank
 from abreast.core.communicator import Communicator
+from abreast.core.datamodule import DataModule
 from abreast.core.errors import ConfigurationError
 from abreast.core.module import Module
 from abreast.core.progress import Progress
@@ -25,6 +27,7 @@ from abreast.metrics.book import MetricBook
 from abreast.strategies.construction import configure
 from abreast.strategies.precision import Precision
 from abreast.trainer.arguments import require_agreement
+from abreast.trainer.out_of_memory import explain_out_of_memory, is_out_of_memory
 from abreast.trainer.terminal import notices_shown, warnings_shown_once
 
 if TYPE_CHECKING:
@@ -55,6 +58,7 @@ class Call:
 
     def __enter__(self) -> "Call":
         with self.stack:
+            self.stack.push(self._after_error)
             self.stack.enter_context(notices_shown(self._speaks))
             self.stack.enter_context(warnings_shown_once(self._comm, not own.is_catching_up()))
             self.stack.enter_context(preserved_random_state(self._comm.device))
@@ -66,18 +70,40 @@ class Call:
             self.stack = self.stack.pop_all()
         return self
 
-    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        with self.stack:
-            if error is None:
-                self._hooks("teardown", self._name)
-                return
+    def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
+        if error is None:
+            self.stack.callback(self._hooks, "teardown", self._name)
+        else:
             if isinstance(error, SystemExit):
                 own.note_exit(error.code)
-            self._hooks("on_exception", error)
+            self.stack.callback(self._hooks, "on_exception", error)
+        self.stack.__exit__(kind, error, trace)
+
+    def _after_error(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        """Runs last. The script may catch the error and go on, so the other ranks cannot wait for this one to exit."""
+        if error is None:
+            return
+        lost = as_lost_rank(error)
+        self._comm.abandon(f"{type(error).__name__}: {error}")
+        if lost is not None:
+            raise lost from error
+        if is_out_of_memory(error):
+            raise explain_out_of_memory(error, self._trainer.strategy.name, self._comm, self._settings) from error
 
     def reseed(self, purpose: str) -> None:
         """Give every rank the same random state."""
         Seeds(self._seed, "call").apply(purpose, device=self._comm.device)
+
+    def set_up_data(self, *given: object) -> None:
+        """Call the hooks of those among `given` that are DataModules, and seed the making of loaders."""
+        for data in {id(item): item for item in given if isinstance(item, DataModule)}.values():
+            warn_of_unknown_hooks(data, ["prepare_data", "setup"])
+            if self._trainer.local_rank == 0 or self._comm.topology.world_size == 1:
+                data.prepare_data()
+            self._comm.reduce_values([0])
+            self.reseed("data setup")
+            data.setup(self._name)
+        self.reseed("data")
 
     def open_feeds(self, loaders: Sequence[Iterable[Any]], name: str) -> list[Feed]:
         feeds = []
@@ -95,7 +121,7 @@ class Call:
             with Precision(self._settings.precision, self._comm.device).default_dtype():
                 configure(module, self._comm)
             engine = self.stack.enter_context(closing(strategy.build_engine(module, self._comm, self._settings)))
-        book = MetricBook(module, self._comm, self._trainer.callback_metrics)
+        book = MetricBook(module, self._comm, self._trainer.callback_metrics, self._trainer.metric_names)
         self.stack.enter_context(closing(book.objects)).find()
         run = Run(module, engine, self._comm, self._settings, self._seed, self._progress, self._hooks, book)
         module._services = run

@@ -2,10 +2,11 @@
 
 from abreast.core.settings import Settings
 from abreast.core.topology import Topology
+from abreast.strategies import Strategy
 
 
 def describe_plan(
-    strategy: str,
+    strategy: Strategy,
     topology: Topology,
     settings: Settings,
     seed: int,
@@ -16,7 +17,7 @@ def describe_plan(
     cpu = settings.accelerator == "cpu"
     devices = _counted(topology.world_size, "CPU process" if cpu else f"{settings.accelerator.upper()} device")
     parts = [
-        f"{strategy} on {devices}",
+        f"{strategy.name} on {devices}" + (f" ({strategy.reason})" if strategy.reason else ""),
         settings.precision,
         _describe_batch(topology, batch_size, update_size),
         _describe_length(settings, steps_per_epoch),

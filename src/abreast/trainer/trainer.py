@@ -111,8 +111,7 @@ class Trainer:
         require_count("num_nodes", num_nodes)
         if enable_checkpointing:
             raise arguments.refuse_checkpoints("enable_checkpointing=True")
-        self._automatic = isinstance(strategy, str) and strategy == "auto"
-        self.strategy: Strategy = registry.resolve("ddp" if self._automatic else strategy)
+        self.strategy: Strategy = registry.resolve(strategy)
         self._for_strategy = {
             "devices": read_devices(devices),
             "num_nodes": num_nodes,
@@ -145,9 +144,10 @@ class Trainer:
         self.seed = seed
         # The latest global value of every logged name, the same on every rank.
         self.callback_metrics: dict[str, float] = {}
+        self.metric_names: set[str] = set()
         self.log_dir: Path | None = None
         self.model: Module | None = None
-        self.optimizers: list[Optimizer] = []
+        self._optimizers: list[Optimizer] = []
         self.val_dataloaders: list[Iterable[Any]] = []
         # How many updates the current fit will take, for schedules. None where the data has no length.
         self.estimated_stepping_batches: int | None = None
@@ -164,7 +164,7 @@ class Trainer:
         ckpt_path: str | None = None,
     ) -> None:
         """Train from the model's current weights. Each call is a new run, which starts at step 0."""
-        self._check_call(model, ckpt_path)
+        model = self._check_call(model, ckpt_path)
         bound_step(model, "train")
         if not overrides(model, "configure_optimizers"):
             raise ConfigurationError(f"{type(model).__name__} has no configure_optimizers(self). Define it.")
@@ -173,11 +173,11 @@ class Trainer:
             self._training_data(model, train_dataloaders)
         if val_dataloaders is None and isinstance(train_dataloaders, DataModule):
             val_dataloaders = train_dataloaders
-        self._progress, self.callback_metrics = Progress(), {}
+        self._progress, self.callback_metrics, self.metric_names = Progress(), {}, set()
         started = time.monotonic()
         with self._call(model, "fit") as call:
             call.stack.enter_context(termination_noted(self._progress))
-            call.reseed("data")
+            call.set_up_data(train_dataloaders, val_dataloaders)
             loader, update_size = self._training_data(model, train_dataloaders)
             self._set_validation_data(model, val_dataloaders)
             (feed,) = call.open_feeds([loader], "training")
@@ -186,12 +186,12 @@ class Trainer:
             run = self._build_run(call)
             call.reseed("configure_optimizers")
             run.optimization = read_optimization(model.configure_optimizers(), manual=not model.automatic_optimization)
-            self.optimizers = run.optimization.optimizers
+            self._optimizers = run.optimization.optimizers
             run.engine.start_training(run.optimization, update_size)
             self.log_dir = call.start_loggers(run, None, micro_batches_per_step=update_size)
             plan = partial(
                 describe_plan,
-                self.strategy.name,
+                self.strategy,
                 run.comm.topology,
                 run.settings,
                 run.seed,
@@ -222,10 +222,10 @@ class Trainer:
 
     def predict(self, model: Module, dataloaders: Loaders = None, ckpt_path: str | None = None) -> list[Any]:
         """Each batch's output, in the loader's order, on every rank. For several loaders, a list of those."""
-        self._check_call(model, ckpt_path)
+        model = self._check_call(model, ckpt_path)
         bound_step(model, "predict")
         with self._call(model, "predict") as call:
-            call.reseed("data")
+            call.set_up_data(dataloaders)
             loaders = arguments.loaders_from(dataloaders, model, "predict_dataloader", "prediction", required=True)
             feeds = call.open_feeds(loaders, "prediction")
             outputs = predict(self._build_run(call), feeds)
@@ -250,6 +250,19 @@ class Trainer:
     @property
     def current_epoch(self) -> int:
         return self._progress.epoch
+
+    @property
+    def max_epochs(self) -> int | None:
+        return self._settings.max_epochs
+
+    @property
+    def max_steps(self) -> int | None:
+        return self._settings.max_steps
+
+    @property
+    def optimizers(self) -> tuple[Optimizer, ...]:
+        """Those of the current or the latest fit."""
+        return tuple(self._optimizers)
 
     @property
     def should_stop(self) -> bool:
@@ -302,8 +315,6 @@ class Trainer:
     def _locate(self, model: Module | None) -> None:
         # Again for each call: a process group may have appeared, or another Trainer may share the strategy.
         self._job = self.strategy.adopt(self._for_strategy, self._settings, model)
-        if self._automatic:
-            self.strategy.name = "ddp" if self._job.world_size > 1 else "single"
 
     def _connect(self) -> Communicator:
         comm = self.strategy.connect(self._job, self._settings)
@@ -311,21 +322,22 @@ class Trainer:
             self.seed = comm.broadcast_object(torch.initial_seed())
         return comm
 
-    def _check_call(self, model: Module, ckpt_path: str | None) -> None:
-        if self._busy or (isinstance(model, Module) and model._services is not None):
-            raise ConfigurationError(
-                "A Trainer call cannot start inside another. To validate during fit, use val_check_interval."
-            )
-        arguments.require_module(model)
+    def _check_call(self, given: Module, ckpt_path: str | None) -> Module:
+        if self._busy:
+            raise arguments.refuse_nested_call()
+        model = arguments.users_module(given)
         if ckpt_path is not None:
             raise arguments.refuse_checkpoints(f"ckpt_path={ckpt_path!r}")
         self._locate(model)
         self.strategy.is_strict(model)
+        return model
 
     @contextmanager
     def _call(self, model: Module, name: str) -> Iterator[Call]:
         comm = self._connect()
-        self.model, self._engine, self._busy = model, None, True
+        if model is not self.model:
+            self._engine = None
+        self.model, self._busy = model, True
         try:
             with Call(
                 self, model, name, comm, dataclasses.replace(self._settings, seed=self.seed), self._progress
@@ -359,11 +371,11 @@ class Trainer:
     def _evaluate(
         self, stage: Literal["validation", "test"], model: Module, given: Loaders, ckpt_path: str | None
     ) -> list[dict[str, float]]:
-        self._check_call(model, ckpt_path)
+        model = self._check_call(model, ckpt_path)
         bound_step(model, stage)
         name, method = ("validate", "val_dataloader") if stage == "validation" else ("test", "test_dataloader")
         with self._call(model, name) as call:
-            call.reseed("data")
+            call.set_up_data(given)
             feeds = call.open_feeds(arguments.loaders_from(given, model, method, stage, required=True), stage)
             run = self._build_run(call)
             self.log_dir = call.start_loggers(run, self.log_dir)

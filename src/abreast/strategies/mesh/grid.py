@@ -83,5 +83,6 @@ class Grid:
         from torch.distributed.device_mesh import DeviceMesh
 
         device_type = self.world.device.type
-        own = [self.group(device_type, axis) for axis in Shape._fields]
+        partitions = map(self.shape.partition, Shape._fields)
+        own = [groups.own_group(device_type, self._timeout, partition, for_mesh=True) for partition in partitions]
         return DeviceMesh.from_group(own, device_type, self.shape.ranks(), mesh_dim_names=Shape._fields)

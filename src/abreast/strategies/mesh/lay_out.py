@@ -16,7 +16,7 @@ from abreast.strategies.heap import return_freed_memory
 from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, layout_of
-from abreast.strategies.mesh.paging import RESIDENT_BYTES
+from abreast.strategies.mesh.paging import RESIDENT_BYTES, release
 from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan, torch_style
 from abreast.strategies.mesh.whole import make_whole
 from abreast.strategies.mesh.wrapping import WrapPolicy, choose_units
@@ -36,9 +36,8 @@ class Recipe:
 def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | None) -> Layout:
     """Does nothing to a model that already lies this way."""
     world = grid.world
-    key = grid.shape, world.device, recipe, dtype
     layout = layout_of(module)
-    if layout is not None and layout.recipe == key and layout.holds(module):
+    if layout is not None and _still_fits(layout, grid, recipe, dtype) and layout.holds(module):
         layout.grid = grid
         return layout
     users_shards = layout is None and grid.shape.shard > 1 and grid.shape.pipeline == 1
@@ -59,7 +58,7 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
     )
     sharding = grid.shape.shard > 1
     units = choose_units(module, recipe.wrap_policy) if sharding else {}
-    layout = Layout(grid, key, chain=chain)
+    layout = Layout(grid, recipe, dtype, chain=chain)
     if sum(parameter.nbytes for parameter in module.parameters()) > RESIDENT_BYTES:
         return_freed_memory()
     _start_from_rank_zero(module, grid)
@@ -87,6 +86,11 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
     return layout
 
 
+def _still_fits(layout: Layout, grid: Grid, recipe: Recipe, dtype: torch.dtype | None) -> bool:
+    same_place = (layout.grid.shape, layout.grid.world.device) == (grid.shape, grid.world.device)
+    return same_place and layout.recipe == recipe and dtype in (None, layout.dtype)
+
+
 def _is_cut(parameter: Any) -> bool:
     return is_distributed(parameter) and "tensor" in (parameter.device_mesh.mesh_dim_names or ())
 
@@ -112,11 +116,14 @@ def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
         if stage is None or others:
             continue
         stages[names[parameter]] = stage
+        release(parameter)
         if stage != layout.grid.stage:
             empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
             stand_in = nn.Parameter(empty, parameter.requires_grad)
             for layer, name in holders:
                 layer._parameters[name] = stand_in
+            # Freed now, and not when the tables above let go of it.
+            parameter.data = parameter.new_empty(0)
     for name, stage in layout.chain.items():
         if stage != layout.grid.stage:
             layout.patches.wrap(module.get_submodule(name), "forward", partial(_refuse_call, name, stage))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 
 from abreast.core.stand_in import Patches
@@ -10,6 +11,7 @@ from abreast.strategies.gradients import is_distributed
 from abreast.strategies.mesh.grid import Grid
 
 if TYPE_CHECKING:
+    from abreast.strategies.mesh.lay_out import Recipe
     from abreast.strategies.mesh.units import Units
 
 ATTRIBUTE = "_abreast_layout"
@@ -18,8 +20,8 @@ ATTRIBUTE = "_abreast_layout"
 @dataclass
 class Layout:
     grid: Grid
-    # All that decided it. A call whose strategy would decide otherwise lays the model out anew.
-    recipe: tuple[Any, ...]
+    recipe: "Recipe"
+    dtype: torch.dtype | None
     units: "Units | None" = None
     # The layers that are divided among the pipeline's stages, in order, and the stage of each.
     chain: dict[str, int] = field(default_factory=dict)

@@ -29,7 +29,8 @@ _SMALLEST_PAGED_BYTES = 1 << 16
 _PLAIN = (Tensor, nn.Parameter)
 # These read no values. Anything else fetches its arguments first.
 _READS_NO_VALUES = frozenset(
-    ["size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "is_contiguous", "is_floating_point", "is_complex", "requires_grad_", "detach", "__hash__", "__len__", "__get__", "__set__", "_has_compatible_shallow_copy_type"]
+    {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "is_contiguous", "is_floating_point"}
+    | {"is_complex", "requires_grad_", "detach", "__hash__", "__len__", "__get__", "__set__"}
 )
 
 
@@ -73,9 +74,16 @@ class _Pager(TorchFunctionMode):
             self._touch([self._by_storage[s] for s in storages if s is not None and s in self._by_storage])
         return func(*args, **kwargs)
 
+    def release(self, tensor: Tensor) -> None:
+        with torch._C.DisableTorchFunction():
+            storage = _storage_of(tensor)
+            if storage is not None and (page := self._by_storage.pop(storage, None)) is not None:
+                self._touch([page])
+                self._resident_bytes -= self._resident.pop(page.number).size
+
     def finish(self) -> None:
         """Fetch what sharding has not replaced."""
-        self._agree_on(-1)
+        self.agree_on(-1)
         away = [page for page in self._pages if page.owner is not None]
         if away:
             gc.collect()
@@ -90,12 +98,12 @@ class _Pager(TorchFunctionMode):
             storage = page.storage()
             if storage is not None and not storage.nbytes():
                 storage.resize_(page.size)
-                storage.fill_(0xFF)
+                _as_bytes(storage).fill_(0xFF)
 
     def _touch(self, pages: list[_Page]) -> None:
         for page in pages:
             if page.owner is not None:
-                self._agree_on(page.number)
+                self.agree_on(page.number)
                 self._fetch(page)
             if page.number not in self._resident:
                 self._resident[page.number] = page
@@ -121,16 +129,35 @@ class _Pager(TorchFunctionMode):
         self._loads[page.owner] -= page.size
         if storage.resizable():
             storage.resize_(page.size)
-            self._comm.broadcast(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), page.owner)
+            self._comm.broadcast(_as_bytes(storage), page.owner)
         page.owner = None
 
-    def _agree_on(self, number: int) -> None:
+    def agree_on(self, number: int) -> None:
         most, least = self._comm.reduce_values([number, -number], "max")
         if most != -least:
             raise TrainingError(
                 "The ranks touch different weights in configure_model. While a sharded model is built, each rank "
                 "holds only some of them, so all must run the same code: look for `if self.global_rank == 0`."
             )
+
+
+_pagers: list[_Pager] = []
+
+
+def release(parameter: Tensor) -> None:
+    """Give all ranks its values and stop paging it, so that from here on they may treat it differently."""
+    for pager in _pagers:
+        pager.release(parameter)
+
+
+def require_same_touches() -> None:
+    """Meet the ranks that are still fetching weights, before they are left waiting behind another collective."""
+    for pager in _pagers:
+        pager.agree_on(-1)
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def _storage_of(value: object) -> torch.UntypedStorage | None:
@@ -146,6 +173,7 @@ def never_whole(module: nn.Module, comm: Communicator, budget: int = RESIDENT_BY
     pager = _Pager(comm, budget, {id(storage) for storage in existing})
     del existing
     handle = register_module_parameter_registration_hook(pager.track)
+    _pagers.append(pager)
     try:
         with pager:
             yield
@@ -154,4 +182,5 @@ def never_whole(module: nn.Module, comm: Communicator, budget: int = RESIDENT_BY
         pager.abandon()
         raise
     finally:
+        _pagers.remove(pager)
         handle.remove()

@@ -81,7 +81,8 @@ class _Stage:
         elif (loss := self._scaled_losses.pop(chunk, None)) is not None and loss.requires_grad:
             pairs = [(loss, None)]
         if pairs:
-            self._runner.backward(this, partial(torch.autograd.backward, *zip(*pairs, strict=True)))
+            roots, seeds = zip(*pairs, strict=True)
+            self._runner.backward(this, partial(torch.autograd.backward, roots, seeds))
 
     def get_bwd_send_ops(self, chunk: int) -> list[dist.P2POp]:
         wanting = [tensor for tensor in self._passes.pop(chunk).inputs if tensor.requires_grad]
@@ -199,12 +200,12 @@ class PipelineEngine(MeshEngine):
         super().close()
 
 
-def refuse_unsupported(module: nn.Module, *, sync_batchnorm: bool, data_size: int) -> None:
+def refuse_unsupported(module: nn.Module, *, sync_batchnorm: bool) -> None:
     if not module.automatic_optimization:
         raise ConfigurationError(
             "A pipeline's schedule decides when backward runs, so it cannot do manual optimization. Use 'fsdp'."
         )
-    if data_size > 1 and (sync_batchnorm or any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())):
+    if sync_batchnorm or any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules()):
         raise ConfigurationError(
             "Pipelines do not run their micro-batches side by side, so they cannot synchronise BatchNorm. "
             "Use plain BatchNorm without sync_batchnorm, or use 'fsdp'."

@@ -134,7 +134,7 @@ class MeshStrategy(Strategy):
             return MeshEngine(module, grid, settings, self.recipe, **options)
         from abreast.strategies.mesh.pipeline import PipelineEngine, refuse_unsupported
 
-        refuse_unsupported(module, sync_batchnorm=options["sync_batchnorm"], data_size=grid.shape.data)
+        refuse_unsupported(module, sync_batchnorm=options["sync_batchnorm"])
         return PipelineEngine(module, grid, settings, self.recipe, schedule=self.schedule, **options)
 
 

@@ -33,7 +33,7 @@ def resolve_plan(module: nn.Module, plan: Mapping[str, Any] | None, size: int) -
             f"Tensor parallelism needs a plan, and {type(module).__name__} holds no transformers model that has "
             "one. Pass plan={'net.blocks.*.up': 'colwise', 'net.blocks.*.down': 'rowwise'} to the strategy."
         )
-    styles = {}
+    styles: dict[str, Any] = {}
     for pattern, style in patterns.items():
         names = [name for name in layers if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)]
         if plan and not names:

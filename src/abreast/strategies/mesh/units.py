@@ -20,7 +20,7 @@ from abreast.core.errors import ConfigurationError
 from abreast.core.nested import map_leaves
 from abreast.core.stand_in import Patches
 from abreast.strategies.blocks import class_of
-from abreast.strategies.lockstep import Kind, Lockstep, Meeting, Wish
+from abreast.strategies.lockstep import Kind, Lockstep, Meeting, Wish, let_generate_run_alone
 from abreast.strategies.mesh.grid import Grid
 
 
@@ -49,8 +49,9 @@ class Units:
         ignored = {p for p in module.parameters() if p.is_meta or not p.ndim}
         offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
         shard = partial(fully_shard, mesh=grid.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
+        users = {inner for layer in module.modules() if isinstance(layer, FSDPModule) for inner in layer.modules()}
         for layer in chosen:
-            if not isinstance(layer, FSDPModule) and not any(p.is_meta for p in layer.parameters()):
+            if layer not in users and not any(p.is_meta for p in layer.parameters()):
                 shard(layer, reshard_after_forward=reshard_after_forward)
         self.root: Any = Root(module)
         shard(self.root, reshard_after_forward=False)
@@ -105,6 +106,7 @@ class Units:
         if lockstep is not None:
             lockstep.servers[Kind.GATHER_WEIGHTS] = self._serve_weights
             lockstep.servers[Kind.SCATTER_GRADIENTS] = self._serve_gradients
+            let_generate_run_alone(self.root, patches)
             for layer in self._layers[1:]:
                 for name in _own_methods(layer):
                     patches.wrap(layer, name, partial(self._call_whole, layer))
@@ -148,11 +150,11 @@ class Units:
         for group in self._groups:
             group.reshard()
 
-    def _gather(self, number: int, unshard: Callable[..., None], *args: Any) -> None:
+    def _gather(self, number: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         group = self._groups[number]
         if self._lockstep is not None and not group.is_unsharded and group._all_gather_result is None:
             self._lockstep.attend(Wish(Kind.GATHER_WEIGHTS, subject=number))
-        unshard(*args)
+        unshard(*args, **kwargs)
 
     def _scatter(self, number: int, post_backward: Callable[..., None], *args: Any) -> None:
         group = self._groups[number]
@@ -197,9 +199,14 @@ class Units:
         if not self._in_step or all(group.is_unsharded for group in _groups_of(layer)):
             return method(*args, **kwargs)
         layer.unshard()
+        kept = Patches()
+        for group in _groups_of(layer):
+            # The method may call the unit, and go on to use its weights.
+            kept.set(group, "post_forward_mesh_info", None)
         try:
             return method(*args, **kwargs)
         finally:
+            kept.close()
             # A backward pass would need the weights again, with no hook to gather them.
             if not torch.is_grad_enabled():
                 layer.reshard()

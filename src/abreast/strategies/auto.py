@@ -1,0 +1,109 @@
+"""`auto`: the simplest strategy that fits."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from abreast.comm import groups
+from abreast.core.communicator import Communicator
+from abreast.core.engine import Engine
+from abreast.core.errors import ConfigurationError, warn
+from abreast.core.module import Module, builds_layers
+from abreast.core.settings import Settings
+from abreast.core.topology import Job
+from abreast.launch.detect import find_job
+from abreast.strategies.ddp import DDPStrategy
+from abreast.strategies.devices import count_of
+from abreast.strategies.memory import STATE_SHARE, Footprint, in_words, memory_per_device
+from abreast.strategies.mesh.grid import Grid, Shape
+from abreast.strategies.mesh.lay_out import Recipe
+from abreast.strategies.mesh.layout import is_sharded, layout_of
+from abreast.strategies.mesh.paging import never_whole
+from abreast.strategies.placement import how_spread
+from abreast.strategies.precision import Precision
+from abreast.strategies.replicated import ReplicatedEngine, sparse_weights
+from abreast.strategies.zero import ShardedOptimizerEngine
+
+
+def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[str, str, bool]:
+    """A strategy's name, the reason for it, and whether it fits in `room` bytes."""
+    needs = {"ddp" if ranks > 1 else "single": footprint.replicated().total}
+    if ranks > 1 and min(needs.values()) > room:
+        needs |= {"ddp_sharded": footprint.sharded_optimizer(ranks).total, "fsdp": footprint.fsdp(ranks).total}
+    name = next((name for name, need in needs.items() if need <= room), None) or min(needs, key=needs.__getitem__)
+    simpler = list(needs)[: list(needs).index(name)]
+    passed_over = "".join(f"; {other} would need {in_words(needs[other])}" for other in simpler)
+    return name, f"needs {in_words(needs[name])} of {in_words(room)}{passed_over}", needs[name] <= room
+
+
+class AutoStrategy(DDPStrategy):
+    """`single`, `ddp`, `ddp_sharded` or `fsdp`. They deal out data alike, so the choice can wait for the model."""
+
+    name = "auto"
+
+    def __init__(self, *, memory_gb: float | None = None, **kwargs: Any) -> None:
+        """
+        Args:
+            memory_gb: Each device's memory, to rehearse the choice for other hardware. By default, what it has.
+        """
+        super().__init__(**kwargs)
+        if memory_gb is not None and not memory_gb > 0:
+            raise ConfigurationError(f"memory_gb must be above 0, not {memory_gb!r}.")
+        self.memory_gb = memory_gb
+
+    def locate(self, settings: Settings, module: Module | None) -> Job:
+        if module is not None and how_spread(module):
+            # The model already uses the GPUs, so their number does not decide that of the ranks.
+            job = find_job(count_of(self._asked.get("devices")), self._asked.get("num_nodes"), 1, groups.existing_job())
+        else:
+            job = super().locate(settings, module)
+        self._job = job
+        self.name, self.reason = "ddp" if job.world_size > 1 else "single", None
+        return job
+
+    def construction(self, module: Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
+        if comm.topology.world_size == 1 or not builds_layers(module):
+            return super().construction(module, comm, settings)
+        # A model that DDP can hold is built in the ordinary way: its weights are a quarter of its state.
+        host = memory_per_device(torch.device("cpu"), self._job.devices_per_node)
+        return never_whole(module, comm, int(min(self._room(comm) / 4, comm.reduce_values([host], "min")[0] / 2)))
+
+    def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
+        ranks = comm.topology.world_size
+        if ranks > 1 and is_sharded(module):
+            self.name, self.reason = "fsdp", "auto: the model is sharded already"
+        elif how_spread(module):
+            self.reason = "auto: the model is spread over devices already"
+        else:
+            self._choose_by_size(module, comm, settings)
+        if self.name != "fsdp":
+            self.engine_class = ShardedOptimizerEngine if self.name == "ddp_sharded" else ReplicatedEngine
+            return super().build_engine(module, comm, settings)
+        from abreast.strategies.mesh.engine import MeshEngine
+
+        shape, recipe = Shape(shard=ranks), Recipe()
+        if (layout := layout_of(module)) is not None and layout.grid.shape.data == ranks:
+            shape, recipe = layout.grid.shape, layout.recipe
+        grid = Grid(shape, comm, settings.hang_timeout)
+        self.device_mesh = grid.mesh
+        return MeshEngine(
+            module, grid, settings, recipe, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
+        )
+
+    def _choose_by_size(self, module: Module, comm: Communicator, settings: Settings) -> None:
+        ranks = comm.topology.world_size
+        footprint = Footprint(module, comm.device.type, Precision(settings.precision, comm.device).dtype)
+        self.name, reason, fits = simplest_that_fits(footprint, ranks, self._room(comm))
+        self.reason = f"auto: {reason}" if ranks > 1 else None
+        if self.name == "fsdp" and sparse_weights(module):
+            self.name, self.reason = "ddp_sharded", "auto: FSDP cannot shard sparse gradients"
+        if not fits and module.training:
+            warn(
+                f"Training this model with Adam may not fit: {self.name} {reason} on each device. "
+                "`abreast plan` shows what more devices would bring."
+            )
+
+    def _room(self, comm: Communicator) -> float:
+        memory = self.memory_gb * 1e9 if self.memory_gb else memory_per_device(comm.device, self._job.devices_per_node)
+        return comm.reduce_values([memory * STATE_SHARE], "min")[0]

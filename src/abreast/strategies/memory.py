@@ -1,0 +1,137 @@
+"""How much memory each strategy needs on a device, worked out from shapes alone."""
+
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from abreast.core.errors import ConfigurationError
+from abreast.strategies.mesh.chain import divide
+from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan
+from abreast.strategies.mesh.wrapping import choose_units
+from abreast.strategies.zero import assign_owners
+
+# The share of a device that weights, gradients and optimizer state may take where activations are unknown.
+STATE_SHARE = 0.75
+ADAM_STATES = 2.0
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on the fullest device."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    # What a step needs for a moment: gathered units, gradients on their way, the optimizer's temporaries.
+    transient: float
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.gradients + self.optimizer + self.transient
+
+
+class Footprint:
+    """Takes a model on any device, the meta device included, and calls none of its methods."""
+
+    def __init__(
+        self, module: nn.Module, device_type: str, dtype: torch.dtype | None = None, states: float = ADAM_STATES
+    ) -> None:
+        """`states` is the optimizer's state as a multiple of the trainable weights."""
+        self._module = module
+        self._on_cpu = device_type == "cpu"
+        self._states = states
+        self._bytes: dict[Tensor, float] = {
+            p: p.numel() * (dtype.itemsize if dtype and p.is_floating_point() else p.element_size())
+            for p in module.parameters()
+            if not is_lazy(p)
+        }
+        self._buffers = sum(b.numel() * b.element_size() for b in module.buffers() if not is_lazy(b))
+
+    def replicated(self) -> Estimate:
+        return self._whole(self._bytes)
+
+    def sharded_optimizer(self, ranks: int) -> Estimate:
+        trainable = [int(size) for p, size in self._bytes.items() if p.requires_grad]
+        loads = [0] * min(ranks, max(1, len(trainable)))
+        assign_owners(trainable, loads)
+        whole = self.replicated()
+        return Estimate(
+            whole.weights, whole.gradients, max(loads) * self._states, self._temporaries(trainable, max(loads))
+        )
+
+    def fsdp(self, ranks: int) -> Estimate:
+        # Each parameter's rows are divided, and every rank keeps room for the largest share.
+        shards = {
+            p: size / len(p) * math.ceil(len(p) / ranks) if p.ndim and len(p) else size
+            for p, size in self._bytes.items()
+        }
+        units = [set(unit.parameters()) for unit in choose_units(self._module, None).values()]
+        largest = max((self._sum(unit) for unit in units), default=0)
+        root = self._sum(set(self._bytes).difference(*units))
+        # In backward: the root and its gradient; a unit, the next one, its gradient, and their flat copies.
+        # At the end: the root's gradient and its flat copies. gloo makes one more copy than NCCL.
+        copies = 3 if self._on_cpu else 2
+        transient = max(2 * root + (2 + copies) * largest, copies * root)
+        own = self._whole(shards)
+        return Estimate(own.weights, own.gradients, own.optimizer, max(transient, own.transient))
+
+    def tensor(self, ranks: int) -> Estimate | None:
+        """None unless the model has a plan of its own that fits this many ranks."""
+        try:
+            styles = resolve_plan(self._module, None, ranks)
+        except ConfigurationError:
+            return None
+        layers = (self._module.get_submodule(name) for name, style in styles.items() if style != PARTIAL)
+        cut = {parameter for layer in layers for parameter in layer.parameters()}
+        return self._whole({p: size / ranks if p in cut else size for p, size in self._bytes.items()})
+
+    def pipeline(self, stages: int) -> Estimate | None:
+        try:
+            chain = divide(self._module, stages, None)
+        except ConfigurationError:
+            return None
+        stage_of: dict[Tensor, int] = {
+            p: stage for name, stage in chain.items() for p in self._module.get_submodule(name).parameters()
+        }
+        held = (
+            {p: size for p, size in self._bytes.items() if stage_of.get(p, stage) == stage} for stage in range(stages)
+        )
+        return max(map(self._whole, held), key=lambda estimate: estimate.total)
+
+    def _whole(self, sizes: dict[Tensor, float]) -> Estimate:
+        trainable = [size for parameter, size in sizes.items() if parameter.requires_grad]
+        total = sum(trainable)
+        return Estimate(
+            sum(sizes.values()) + self._buffers, total, total * self._states, self._temporaries(trainable, total)
+        )
+
+    def _temporaries(self, sizes: list[float] | list[int], stepped: float) -> float:
+        # torch's default optimizers step one tensor at a time on the CPU, and all at once on a GPU.
+        largest = max(sizes, default=0)
+        return 2 * largest if self._on_cpu else max(stepped if self._states > 1 else 0, largest)
+
+    def _sum(self, parameters: set[nn.Parameter] | set[Tensor]) -> float:
+        return sum(self._bytes.get(parameter, 0) for parameter in parameters)
+
+
+def memory_per_device(device: torch.device, local_ranks: int) -> int:
+    """A GPU's whole memory, or a rank's share of the machine's or of its container's."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for path in Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if path.exists() and (text := path.read_text().strip()).isdigit():
+            limits.append(int(text))
+    return min(limits) // local_ranks
+
+
+def in_words(size: float) -> str:
+    for unit, scale in ("TB", 1e12), ("GB", 1e9), ("MB", 1e6):
+        if size >= scale:
+            return f"{size / scale:.{2 if size < 10 * scale else 1 if size < 100 * scale else 0}f} {unit}"
+    return f"{math.ceil(size / 1e3)} kB"

@@ -1,0 +1,36 @@
+"""Saying what to change when memory runs out."""
+
+import torch
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import TrainingError
+from abreast.core.settings import Settings
+
+
+class OutOfMemoryError(TrainingError, torch.OutOfMemoryError):
+    """Also torch's own kind, so that code which catches that goes on working."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On the CPU and on Apple's GPUs, torch raises a plain RuntimeError.
+    plain = type(error) is RuntimeError and any(w in str(error) for w in ("can't allocate memory", "out of memory"))
+    return (plain or isinstance(error, torch.OutOfMemoryError | MemoryError)) and not isinstance(error, TrainingError)
+
+
+def explain_out_of_memory(
+    error: BaseException, strategy: str, comm: Communicator, settings: Settings
+) -> OutOfMemoryError:
+    remedies = ["a smaller batch_size in the loader (with global_batch_size set, the result stays the same)"]
+    if not settings.activation_checkpointing:
+        remedies.append("activation_checkpointing=True")
+    if settings.precision in ("32-true", "64-true"):
+        remedies.append("precision='bf16-mixed'")
+    if strategy in ("fsdp", "hsdp"):
+        remedies.append("more devices, or FSDPStrategy(cpu_offload=True)")
+    else:
+        remedies.append("strategy='fsdp' on several devices, with the model built in configure_model")
+    detail = str(error).partition("\n")[0]
+    return OutOfMemoryError(
+        f"Rank {comm.topology.rank} ran out of memory on {comm.device}. Try {'; or '.join(remedies)}. "
+        f"`abreast plan` estimates what each strategy needs. ({detail or type(error).__name__})"
+    )
