@@ -1,13 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench-memory
+.PHONY: demo test test-engines lint soak bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
 
 test: .venv/installed
 	$(BIN)/python -m pytest -q -n 2
+
+# The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
+QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics manual reduction batchnorm sharding resume))
+
+test-engines:
+	engines/test.sh deepspeed-horovod -n 2 tests/engines/test_deepspeed.py tests/engines/test_horovod.py
+	engines/test.sh xla -n 2 tests/engines/test_xla.py $(QUICK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -33,9 +33,13 @@ class Job:
     def __init__(self, name):
         self.name = name
         self.strategy = TensorParallelStrategy(TENSOR_PLAN) if name == "tensor_parallel" else name
+        self.trainer().connect()
+
+    def trainer(self, **options):
+        return trainer(strategy=self.strategy, accelerator="xla" if "xla" in self.name else "cpu", **options)
 
     def fit(self, model, count=32, **options):
-        run = trainer(**{"strategy": self.strategy, **options})
+        run = self.trainer(**options)
         run.fit(model, rows(count, batch_size=8 // run.data_world_size))
         return run
 
@@ -60,7 +64,8 @@ def precision(name, computed, stored, tolerance):
             doubles = [[inputs.double(), targets.double()] for inputs, targets, _ in rows(32, batch_size=8)]
             expected = plain_fit(Task().double(), doubles)
         weights = job.compare(model, tolerance, expected, precision=name)
-        assert all(value.dtype == stored for value in weights.values())
+        # DeepSpeed gives the float32 weights that it keeps beside the model's.
+        assert all(value.dtype == (torch.float32 if "deepspeed" in job.name else stored) for value in weights.values())
         # A pipeline's earlier stages never get as far as the loss.
         assert getattr(model, "dtypes", {computed}) == {computed}
 
@@ -186,6 +191,23 @@ def lbfgs(job):
     job.compare(LineSearch(), expected=alone.state_dict(), count=8)
 
 
+def unfreezing(job):
+    class Thawing(Task):
+        def on_update_end(self):
+            self.net.blocks[0].requires_grad_(True)
+
+    model, twin = Thawing(), Task()
+    for each in model, twin:
+        each.net.blocks[0].requires_grad_(False)
+    optimizer = twin.configure_optimizers()
+    for batch in rows(32, batch_size=8):
+        optimizer.zero_grad()
+        twin.loss(batch).backward()
+        optimizer.step()
+        twin.requires_grad_(True)
+    job.compare(model, expected=twin.state_dict())
+
+
 def generation(job):
     class Generating(Task):
         def predict_step(self, batch, batch_idx):
@@ -196,7 +218,7 @@ def generation(job):
 
     model = Generating()
     expected = [model.predict_step(batch, index).detach() for index, batch in enumerate(rows(11))]
-    assert_close(trainer(strategy=job.strategy).predict(model, rows(11)), expected)
+    assert_close(job.trainer().predict(model, rows(11)), expected)
 
 
 def placed(job):
@@ -219,14 +241,20 @@ FEATURES = {
     "Synchronised BatchNorm": synced_batchnorm,
     "Sparse gradients": sparse,
     "LBFGS": lbfgs,
+    "Unfreezing during a fit": unfreezing,
     "generate()": generation,
     "A model placed by its user": placed,
 }
 # What the refusal must say.
 REASONS = {
+    "64-true": "has no float64",
+    "16-mixed": "XLA has no precision",
+    "torch.compile": "XLA compiles every step",
+    "Fused and foreach optimizers": "XLA fuses",
+    "Unfreezing during a fit": "none can be unfrozen",
     "Manual optimization": "cannot do manual optimization",
     "Synchronised BatchNorm": "cannot synchronise BatchNorm",
-    "Sparse gradients": "Sparse gradients cannot be sharded",
+    "Sparse gradients": "Sparse gradients cannot be sharded|XLA has no sparse",
     "LBFGS": "cannot be sharded|cannot do manual optimization",
     "generate()": "can run a pipelined model once",
     "A model placed by its user": "already spread over devices",
@@ -235,12 +263,17 @@ REASONS = {
 
 def read_table():
     text = (ROOT / "docs/strategies.md").read_text(encoding="utf-8").replace("`", "")
-    header, _, *lines = re.search(r"^\| Feature .*?\n\n", text, re.MULTILINE | re.DOTALL)[0].strip().splitlines()
-    (_, *strategies), *table = ([cell.strip() for cell in line.strip("|").split("|")] for line in [header, *lines])
-    return {name: {row[0]: row[1 + column] for row in table} for column, name in enumerate(strategies)}
+    columns = {}
+    for table in re.findall(r"^\| Feature .*?\n\n", text, re.MULTILINE | re.DOTALL):
+        (_, *names), _, *lines = (
+            [c.strip() for c in line.strip("|").split("|")] for line in table.strip().splitlines()
+        )
+        columns |= {name: {row[0]: row[1 + column] for row in lines} for column, name in enumerate(names)}
+    return columns
 
 
 def check_column(name, cells):
+    assert set(cells) == set(FEATURES)
     for feature, cell in cells.items():
         try:
             if cell == "yes":
@@ -255,6 +288,4 @@ def check_column(name, cells):
 
 @pytest.mark.parametrize("name", ["single", "ddp", "dp", "ddp_sharded", "fsdp", "hsdp", "tensor_parallel", "pipeline"])
 def test_the_table_is_true(name):
-    cells = read_table()[name]
-    assert set(cells) == set(FEATURES)
-    run_ranks(check_column, RANKS.get(name, 2), name, cells, timeout=240)
+    run_ranks(check_column, RANKS.get(name, 2), name, read_table()[name], timeout=240)

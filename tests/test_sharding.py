@@ -157,10 +157,10 @@ class Sampling(Blocks):
                 self.log("sample", self.net(torch.ones(1, 6)).sum())
 
 
-def sampled(strategy):
+def sampled(strategy, after=True):
     model, run = Sampling(), trainer(strategy=strategy, global_batch_size=8, max_epochs=2)
     run.fit(model, rows(16), rows(9))
-    return run.callback_metrics | {"after": model.net(torch.ones(1, 6)).sum().item()}
+    return run.callback_metrics | ({"after": model.net(torch.ones(1, 6)).sum().item()} if after else {})
 
 
 def test_other_methods_than_forward_in_steps_in_hooks_on_one_rank_and_after_the_run():

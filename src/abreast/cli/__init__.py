@@ -13,6 +13,7 @@ _COMMANDS = {
     "test": "Run test_step over the test data",
     "predict": "Run predict_step over the prediction data, and save the outputs",
     "plan": "Estimate each strategy's memory on a device, without making the model",
+    "strategies": "List the strategies, their options, and whether they can run here",
 }
 _USAGE_ERROR = 2
 
@@ -31,16 +32,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if command not in _COMMANDS:
             raise ConfigurationError(f"Unknown command {command!r}. {suggestion(command, _COMMANDS)}")
         # Only now, so that help and a misspelt command do not wait for torch.
-        from abreast.cli.commands import run_command
-
-        run_command(command, _COMMANDS[command], rest)
+        _run(command, rest)
     except ConfigurationError as error:
         failures.report(partial(print, f"abreast: error: {error}", file=sys.stderr))
         sys.exit(_USAGE_ERROR)
 
 
+def _run(command: str, arguments: list[str]) -> None:
+    if command == "strategies":
+        from abreast.cli.strategies import print_strategies
+
+        print_strategies(arguments)
+    else:
+        from abreast.cli.commands import run_command
+
+        run_command(command, _COMMANDS[command], arguments)
+
+
 def _usage() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, summary in _COMMANDS.items())
+    commands = "\n".join(f"  {name:<12}{summary}" for name, summary in _COMMANDS.items())
     return (
         "usage: abreast COMMAND [--config FILE.yaml] [--trainer.devices 2 ...]\n\n"
         f"commands:\n{commands}\n\n"

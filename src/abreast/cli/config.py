@@ -1,19 +1,9 @@
-"""Reading a YAML file as people really save it."""
-
-import codecs
-from pathlib import Path
+"""Reading the YAML files that a command is given."""
 
 import yaml
 
 from abreast.core.errors import ConfigurationError
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
+from abreast.core.text import read_text
 
 
 def with_files_read(arguments: list[str]) -> list[str]:
@@ -33,16 +23,14 @@ def read_config(name: str) -> str:
     """The file's text, checked. Empty if it sets nothing."""
     if not name:
         raise ConfigurationError("--config needs the name of a YAML file.")
+    text = read_text(name, "the config file")
     try:
-        text = _decode(Path(name).expanduser().read_bytes())
         root = yaml.compose(text, yaml.SafeLoader)
-    except OSError as error:
-        raise ConfigurationError(f"Cannot read the config file {name}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         raise ConfigurationError(f"{name}, line {line}, is not valid YAML: {error.problem}.{advice}") from None
-    except (yaml.YAMLError, UnicodeError):
+    except yaml.YAMLError:
         raise ConfigurationError(f"{name} is not a text file. Save it as UTF-8.") from None
     if root is None:
         return ""
@@ -50,19 +38,6 @@ def read_config(name: str) -> str:
         raise ConfigurationError(f"{name} must hold keys such as `model:` and `trainer:`.")
     _require_distinct_keys(root, name, set())
     return text + "\n"
-
-
-def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
-    try:
-        text = content.decode(encoding)
-    except UnicodeDecodeError:
-        text = content.decode("cp1252")
-    # Indentation that was pasted from a web page.
-    lines = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").split("\n")
-    return "\n".join(line.lstrip(" \xa0").rjust(len(line)).rstrip("\t") for line in lines)
 
 
 def _require_distinct_keys(node: yaml.Node, name: str, visited: set[int]) -> None:

@@ -1,8 +1,6 @@
 """The communicator on `torch.distributed`."""
 
-import contextlib
 import pickle
-import time
 import weakref
 from collections.abc import Callable
 from typing import Any, cast
@@ -12,30 +10,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from abreast.comm import groups
-from abreast.core.communicator import Communicator, Reduction, T
+from abreast.comm.noticeboard import NoticeboardCommunicator
+from abreast.core.communicator import Reduction, T
 from abreast.core.errors import RankLostError
 from abreast.core.topology import Topology
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
-# How long a failing rank gives the others to fail in the same way, before it cuts them off.
-_GRACE_SECONDS = 0.5
-# Counts Trainer calls, as every rank does alike.
-_call = 0
 
 
-class DistributedCommunicator(Communicator):
+class DistributedCommunicator(NoticeboardCommunicator):
     """Device tensors go over the device's back end, and host tensors over gloo beside it."""
 
     def __init__(
         self, topology: Topology, device: torch.device, timeout: float, partition: groups.Partition | None = None
     ) -> None:
         """With a `partition`, it joins only this rank's part, and `topology` counts ranks within that."""
-        super().__init__(topology, device)
+        super().__init__(topology, device, new_call=partition is None)
         self._timeout = timeout
         self._partition = partition
-        if partition is None:
-            global _call
-            _call += 1
         self._open()
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
@@ -59,17 +51,14 @@ class DistributedCommunicator(Communicator):
         self._checked(dist.broadcast_object_list, payloads, group=self._host(), group_src=source)
         return value if self.topology.rank == source else cast(T, pickle.loads(payloads[0]))
 
-    def is_first_to(self, key: str) -> bool:
-        return groups.is_first_to(f"{_call}/{key}")
+    def explain(self, error: BaseException) -> RankLostError | None:
+        # From a collective of torch's own engines, or of the user's.
+        if type(error) is RuntimeError and "gloo/transport" in str(error) and "Timed out" not in str(error):
+            return self.lost("lost its connection to another rank")
+        return None
 
     def abandon(self, cause: str) -> None:
-        with contextlib.suppress(RuntimeError, ValueError):
-            board = groups.noticeboard()
-            if board.add(f"{_call}/left", 1) == 1:
-                board.set(f"{_call}/cause", f"rank {dist.get_rank()} left the call with {cause}")
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while board.add(f"{_call}/left", 0) < self.topology.world_size and time.monotonic() < deadline:
-                time.sleep(0.01)
+        super().abandon(cause)
         # Even if all have failed: they may have stopped at different collectives.
         groups.hang_up()
 
@@ -96,22 +85,4 @@ class DistributedCommunicator(Communicator):
                 raise
         # Raised out here and with no arguments left, so that no traceback keeps the group open.
         del collective, args, kwargs
-        raise RankLostError(f"Rank {dist.get_rank()} {problem}{_explanation()}")
-
-
-def as_lost_rank(error: BaseException) -> RankLostError | None:
-    """What gloo's own error means, if it came from a collective of torch's or of the user's."""
-    if type(error) is RuntimeError and "gloo/transport" in str(error) and "Timed out" not in str(error):
-        return RankLostError(f"Rank {dist.get_rank()} lost its connection to another rank{_explanation()}")
-    return None
-
-
-def _explanation() -> str:
-    with contextlib.suppress(RuntimeError, ValueError):
-        board = groups.noticeboard()
-        if board.check([f"{_call}/cause"]):
-            return f": {board.get(f'{_call}/cause').decode()}"
-    return (
-        ". Every rank must make the same Trainer calls: look for one under `if trainer.is_global_zero`, or for a "
-        "rank that is stuck or has exited."
-    )
+        raise self.lost(problem)

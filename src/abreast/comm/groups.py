@@ -4,13 +4,16 @@ import atexit
 import os
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from abreast.core.environment import LOOPBACK, environment
+from abreast.core.errors import ConfigurationError
 from abreast.core.topology import Job
 
 T = TypeVar("T")
@@ -84,19 +87,22 @@ def lasting(key: tuple[Any, ...], make: Callable[[], T]) -> T:
     return cast(T, table[key])
 
 
-def noticeboard() -> dist.Store:
-    """Where ranks leave word for each other without a collective."""
-    # torchrun keeps its store when it restarts the ranks.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"abreast/{attempt}", dist.distributed_c10d._get_default_store())
-
-
-def is_first_to(key: str) -> bool:
-    """Whether no rank asked with this key before. True where the others cannot be reached."""
-    try:
-        return noticeboard().add(key, 1) == 1
-    except (RuntimeError, ValueError):
-        return True
+@contextmanager
+def group_of_one(device: torch.device) -> Iterator[None]:
+    """For an engine that needs a process group even to run alone."""
+    if dist.is_initialized():
+        if dist.get_world_size() > 1:
+            raise ConfigurationError("This strategy cannot run one rank alone inside a larger job. Use all of them.")
+        yield
+        return
+    excepthook = sys.excepthook
+    with environment({"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}):
+        dist.init_process_group(backend_for(device.type), store=dist.HashStore(), rank=0, world_size=1)
+        sys.excepthook = excepthook
+        try:
+            yield
+        finally:
+            _leave(os.getpid())
 
 
 def _leave(pid: int) -> None:

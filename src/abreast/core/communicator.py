@@ -47,6 +47,10 @@ class Communicator(ABC):
     def abandon(self, cause: str) -> None:  # noqa: B027 (optional)
         """This rank leaves the call because of an error. Release the ranks that wait for it."""
 
+    def explain(self, error: BaseException) -> Exception | None:
+        """A clearer error to raise in place of one of the back end's own."""
+        return None
+
     def reduce_values(self, values: Sequence[float], op: Reduction = "sum") -> list[float]:
         """Reduce numbers on the host, so that no rank waits for its device."""
         if self.topology.world_size == 1:

@@ -53,6 +53,9 @@ class Engine(ABC):
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         """Take over the optimizers. Refuse here what the engine cannot do."""
 
+    def start_evaluating(self) -> None:  # noqa: B027 (optional)
+        """Called in place of `start_training` by a call that does not train."""
+
     @abstractmethod
     def train(self, update: Update, steps: TrainingSteps) -> Outcome:
         """Run a whole update: its passes, the reduction, clipping and the optimizer step."""

@@ -5,6 +5,8 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +41,20 @@ def seed_torch(value: int, device: torch.device) -> None:
     for generator in _cuda_generators():
         generator.manual_seed(value)
     if device.type not in ("cpu", "cuda"):
-        torch.get_device_module(device).manual_seed(value)
+        _generator_of(device).manual_seed(value)
+
+
+def _generator_of(device: torch.device) -> Any:
+    if device.type != "xla":
+        return torch.get_device_module(device)
+    from torch_xla.core import xla_model
+
+    # XLA's whole state is its seed.
+    return SimpleNamespace(
+        manual_seed=xla_model.set_rng_state,
+        get_rng_state=lambda _: xla_model.get_rng_state(),
+        set_rng_state=lambda state, _: xla_model.set_rng_state(state),
+    )
 
 
 def _cuda_generators() -> tuple[torch.Generator, ...]:
@@ -66,7 +81,7 @@ class RandomState:
         self._cuda = [generator.get_state() for generator in _cuda_generators()]
         self._index = device.index
         other = device.type not in ("cpu", "cuda")
-        self._other = torch.get_device_module(device).get_rng_state(device) if other else None
+        self._other = _generator_of(device).get_rng_state(device) if other else None
 
     def restore(self, device: torch.device) -> None:
         """On another device than it was taken on, that one goes on where the first left off."""
@@ -78,7 +93,7 @@ class RandomState:
         if device.type == "cuda" and self._cuda:
             torch.cuda.set_rng_state(self._cuda[self._index], device)
         if self._other is not None:
-            torch.get_device_module(device).set_rng_state(self._other, device)
+            _generator_of(device).set_rng_state(self._other, device)
 
 
 @contextmanager

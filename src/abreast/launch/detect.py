@@ -11,8 +11,13 @@ def find_job(devices: int | None, num_nodes: int | None, default: int, group: tu
     """`default` is the device count where none was asked for, and `group` an existing (rank, world size)."""
     started = own.current()
     if started is None and (outside := outside_job(num_nodes, group)) is not None:
-        _require_match(outside, devices, num_nodes)
+        require_match(outside, devices, num_nodes)
         return outside
+    if horovodrun_job() is not None:
+        raise ConfigurationError(
+            "horovodrun started this process, and only strategy='horovod' can join its job. Use that strategy, or "
+            "start the script with plain `python` or torchrun."
+        )
     if num_nodes not in (None, 1):
         raise ConfigurationError(
             f"num_nodes={num_nodes}, but no launcher for several machines started this process. "
@@ -39,6 +44,15 @@ def outside_job(num_nodes: int | None, group: tuple[int, int] | None) -> Job | N
     return Job(rank, world_size, _variable("LOCAL_RANK", rank % per_node), max(1, world_size // per_node), "outside")
 
 
+def horovodrun_job(*, or_mpirun: bool = False) -> Job | None:
+    for prefix in ("HOROVOD", "OMPI_COMM_WORLD") if or_mpirun else ("HOROVOD",):
+        if f"{prefix}_RANK" in os.environ:
+            rank, local_rank = (_variable(f"{prefix}_{name}", 0) for name in ("RANK", "LOCAL_RANK"))
+            size, per_node = (_variable(f"{prefix}_{name}", 1) for name in ("SIZE", "LOCAL_SIZE"))
+            return Job(rank, size, local_rank, _variable(f"{prefix}_CROSS_SIZE", size // per_node), "outside")
+    return None
+
+
 def _variable(name: str, default: int) -> int:
     text = os.environ.get(name, str(default))
     if not text.strip().isdigit():
@@ -46,7 +60,7 @@ def _variable(name: str, default: int) -> int:
     return int(text)
 
 
-def _require_match(job: Job, devices: int | None, num_nodes: int | None) -> None:
+def require_match(job: Job, devices: int | None, num_nodes: int | None) -> None:
     for name, asked, found in (
         ("devices", devices, job.devices_per_node),
         ("num_nodes", num_nodes, job.num_nodes),

@@ -15,6 +15,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from abreast.core.environment import LOOPBACK
 from abreast.core.errors import ConfigurationError
 from abreast.launch import failures, supervisor
 from abreast.launch.command import rerun_command
@@ -53,6 +54,8 @@ def adopt_job() -> None:
     if ticket is None:
         if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "").isdigit():
             failures.report_once(int(os.environ["RANK"]))
+        elif os.environ.get("HOROVOD_RANK", "").isdigit():
+            failures.report_once(int(os.environ["HOROVOD_RANK"]))
         return
     parent, folder = ticket.split(":", 1)
     if int(parent) == os.getppid():
@@ -101,15 +104,14 @@ def note_exit(code: object) -> None:
 def _start(world_size: int) -> OwnJob:
     command, start_folder = rerun_command()
     board = Board(Path(tempfile.mkdtemp(prefix="abreast-")))
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(
         RANK="0",
         LOCAL_RANK="0",
         WORLD_SIZE=str(world_size),
         LOCAL_WORLD_SIZE=str(world_size),
         # Whatever a cluster's profile sets: these ranks are all on this machine.
-        GLOO_SOCKET_IFNAME=loopback,
-        NCCL_SOCKET_IFNAME=loopback,
+        GLOO_SOCKET_IFNAME=LOOPBACK,
+        NCCL_SOCKET_IFNAME=LOOPBACK,
     )
     environment = dict(os.environ)
     if (threads := threads_per_rank(world_size)) is not None:

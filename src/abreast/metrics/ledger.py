@@ -70,8 +70,10 @@ class Ledger:
                 pending.setdefault(value.device, []).append(entry)
             else:
                 self._tally(name).add(value, weight)
-        for entries in pending.values():
-            values = torch.stack([value for _, value, _ in entries]).tolist()
+        for device, entries in pending.items():
+            tensors = [value for _, value, _ in entries]
+            # XLA would compile a graph for each number of them.
+            values = torch.stack([t.cpu() for t in tensors] if device.type == "xla" else tensors).tolist()
             for (name, _, weight), value in zip(entries, values, strict=True):
                 self._tally(name).add(value, weight)
         self.entries.clear()

@@ -10,16 +10,20 @@ import torch
 from abreast.comm import groups
 from abreast.comm.distributed import DistributedCommunicator
 from abreast.comm.local import LocalCommunicator
+from abreast.comm.noticeboard import is_first_to
 from abreast.core.communicator import Communicator
 from abreast.core.engine import Engine
 from abreast.core.errors import ConfigurationError
-from abreast.core.module import Module
+from abreast.core.module import Module, overrides
+from abreast.core.optimizers import Optimization, read_optimization
 from abreast.core.settings import Settings
 from abreast.core.topology import Job, Topology
 from abreast.launch import failures, own
 from abreast.launch.detect import find_job
-from abreast.strategies.devices import Devices, claim_device, count_of, default_count, read_devices
+from abreast.strategies.construction import configure
+from abreast.strategies.devices import Devices, choose_device_type, claim_device, count_of, default_count, read_devices
 from abreast.strategies.placement import refuse_to_replicate
+from abreast.strategies.precision import Precision
 from abreast.strategies.replicated import ReplicatedEngine
 
 if TYPE_CHECKING:
@@ -38,6 +42,8 @@ class Strategy:
     reason: str | None = None
     # The named mesh of a strategy that has one, once it is connected.
     device_mesh: "DeviceMesh | None" = None
+    # More than one where a single process drives several.
+    devices_per_rank = 1
 
     # What is left as None here is filled in from the Trainer.
     devices: Devices | None = None
@@ -62,6 +68,18 @@ class Strategy:
         self.sync_batchnorm = sync_batchnorm
         self.find_unused_parameters = find_unused_parameters
 
+    @classmethod
+    def missing(cls) -> str | None:
+        """Why it cannot run here, and what to install. Imports nothing."""
+        return None
+
+    def choose_accelerator(self, accelerator: str, devices: Devices | None) -> str:
+        return choose_device_type(accelerator, devices)
+
+    def amend(self, settings: Settings) -> Settings:
+        """Refuse the Trainer's settings, or add to them, as soon as the Trainer is made."""
+        return settings
+
     def locate(self, settings: Settings, module: Module | None) -> Job:
         """This process's place in the job. Starts nothing. `module` is None until a call brings one."""
         devices, num_nodes = count_of(self._asked.get("devices")), self._asked.get("num_nodes")
@@ -83,17 +101,33 @@ class Strategy:
         groups.join(job, device, settings.hang_timeout, store_file)
         if job.world_size == 1:
             return LocalCommunicator(device)
-        failures.report_once(job.rank, lambda: groups.is_first_to("failure"))
+        failures.report_once(job.rank, lambda: is_first_to("failure"))
         return DistributedCommunicator(self.topology(job), device, settings.hang_timeout)
+
+    def session(self, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
+        """The context of a whole Trainer call."""
+        return nullcontext()
 
     def construction(self, module: Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
         """The context of `configure_model` and `build_engine`."""
         return nullcontext()
 
+    def configure_model(self, module: Module, comm: Communicator, settings: Settings) -> None:
+        with Precision(settings.precision, comm.device).default_dtype():
+            configure(module, comm)
+
     def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
         return ReplicatedEngine(
             module, comm, settings, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
         )
+
+    def has_optimizer_for(self, module: Module) -> bool:
+        """Asked before a fit starts any rank."""
+        return overrides(module, "configure_optimizers")
+
+    def optimization_for(self, module: Module, batch_size: int | None, update_size: int) -> Optimization:
+        """Called once the engine has laid the model out. `update_size` counts micro-batches of `batch_size`."""
+        return read_optimization(module.configure_optimizers(), manual=not module.automatic_optimization)
 
     def is_strict(self, module: Module) -> bool:
         """Whether a parameter that a whole update left unused is an error."""

@@ -4,6 +4,8 @@ from collections import Counter
 
 from torch import nn
 
+from abreast.strategies.deepspeed.partitions import shape_of
+
 _CONTAINERS = (nn.ModuleList, nn.Sequential, nn.ModuleDict)
 
 
@@ -22,7 +24,7 @@ def repeated_blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]
 
 
 def size_of(layer: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in layer.parameters() if not nn.parameter.is_lazy(parameter))
+    return sum(shape_of(parameter).numel() for parameter in layer.parameters() if not nn.parameter.is_lazy(parameter))
 
 
 def class_of(layer: nn.Module) -> type:

@@ -6,7 +6,7 @@ from torch.nn.parameter import is_lazy
 
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError, listed
-from abreast.core.module import Module
+from abreast.core.module import Module, builds_layers
 from abreast.strategies.blocks import holders_of
 from abreast.strategies.gradients import is_distributed, local
 from abreast.strategies.mesh.layout import layout_of
@@ -20,7 +20,7 @@ def configure(module: Module, comm: Communicator) -> None:
     layout = layout_of(module)
     if layout is not None:
         layout.rest()
-    guard = _Guard(module) if module._trained or layout is not None else None
+    guard = _Guard(module) if builds_layers(module) and (module._trained or layout is not None) else None
     module.configure_model()
     require_same_touches()
     if guard is not None:
@@ -67,9 +67,9 @@ class _Guard:
 
 def _some_values(parameter: Tensor) -> Tensor:
     values = local(parameter).detach()
-    return (
-        torch.zeros(0) if values.is_meta else values.reshape(-1)[-_VALUES_WATCHED:].to("cpu", torch.float64, copy=True)
-    )
+    if values.is_meta:
+        return torch.zeros(0)
+    return values.reshape(-1)[max(0, values.numel() - _VALUES_WATCHED) :].to("cpu", copy=True).double()
 
 
 def _same(first: Tensor, second: Tensor) -> bool:

@@ -42,7 +42,7 @@ def choose_device_type(accelerator: str, devices: Devices | None) -> str:
     require_choice("accelerator", accelerator, ACCELERATORS)
     if accelerator in ("tpu", "xla"):
         raise ConfigurationError(
-            f"This version has no XLA engine for accelerator={accelerator!r}. Use 'cuda' or 'cpu'."
+            f"This strategy cannot run on accelerator={accelerator!r}. Use strategy='xla', or 'xla_fsdp' to shard."
         )
     if accelerator == "auto":
         usable_mps = torch.mps.is_available() and count_of(devices) in (None, 1)

@@ -1,10 +1,20 @@
-"""Models that their user has already spread over devices."""
+"""Moving a model, and leaving alone one that its user has already spread over devices."""
 
 import torch
 from torch import nn
 
 from abreast.core.errors import ConfigurationError, listed
+from abreast.strategies.blocks import holders_of
 from abreast.strategies.gradients import is_distributed
+
+
+def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
+    """`module.to`, which to and from some devices replaces parameters and so unties them."""
+    ties = [holders for holders in holders_of(module).values() if len(holders) > 1]
+    module.to(device, dtype)
+    for (first, first_name), *others in ties:
+        for layer, name in others:
+            layer._parameters[name] = first._parameters[first_name]
 
 
 def how_spread(module: nn.Module) -> str | None:

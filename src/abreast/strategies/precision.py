@@ -16,33 +16,36 @@ _NOTHING = nullcontext()
 class LossScale:
     """torch's `GradScaler` policy. Its own class cannot be told that another rank overflowed."""
 
-    _GROWTH_INTERVAL = 2000
-
-    def __init__(self, *, enabled: bool) -> None:
-        self._enabled = enabled
-        self.value = 2.0**16 if enabled else 1.0
-        self._good_steps = 0
+    def __init__(
+        self, *, start: float = 2.0**16, floor: float = 1.0, interval: int | None = 2000, patience: int = 1
+    ) -> None:
+        """It doubles after `interval` good steps, and halves from the `patience`-th overflow since it last did."""
+        self.value = start
+        self.good_steps = 0
+        self.overflows = 0
+        self._floor, self._interval, self._patience = floor, interval, patience
 
     def back_off(self) -> bool:
-        """Halve the scale. False if it is too small to be the cause of an overflow."""
-        self._good_steps = 0
-        if self.value <= 1:
+        """False if the scale is too small to be the cause of an overflow."""
+        self.good_steps = 0
+        if self.value <= self._floor:
             return False
-        self.value /= 2
+        self.overflows += 1
+        if self.overflows >= self._patience:
+            self.value = max(self._floor, self.value / 2)
         return True
 
     def note_good_step(self) -> None:
-        if self._enabled:
-            self._good_steps += 1
-            if self._good_steps == self._GROWTH_INTERVAL:
-                self.value, self._good_steps = self.value * 2, 0
+        self.good_steps += 1
+        if self.good_steps == self._interval:
+            self.value, self.good_steps, self.overflows = self.value * 2, 0, 0
 
 
 class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         # What weights and floating-point inputs are cast to. Under "32-true" they stay as the user made them.
         self.dtype = _STORED.get(name)
-        self.loss_scale = LossScale(enabled=name == "16-mixed")
+        self.loss_scale = LossScale() if name == "16-mixed" else LossScale(start=1.0, interval=None)
         self._autocast = _AUTOCAST.get(name)
         self.device_types = {device.type}
         if device.type == "mps" and self.dtype == torch.float64:

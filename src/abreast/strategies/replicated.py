@@ -12,7 +12,7 @@ from abreast.strategies.buckets import Bucketing
 from abreast.strategies.engine import TorchEngine
 from abreast.strategies.gradients import Gradients
 from abreast.strategies.mesh.whole import make_whole, whole_state_dict
-from abreast.strategies.placement import first_device, how_spread, refuse_to_replicate
+from abreast.strategies.placement import first_device, how_spread, move, refuse_to_replicate
 from abreast.strategies.reducer import BucketedGradients
 
 
@@ -36,7 +36,7 @@ class ReplicatedEngine(TorchEngine):
         if self.is_model_parallel:
             self.device = first_device(module, comm.device)
             self.precision.device_types |= {p.device.type for p in module.parameters() if not p.is_meta}
-        module.to(None if self.is_model_parallel else self.device, self.precision.dtype)
+        move(module, None if self.is_model_parallel else self.device, self.precision.dtype)
         if not self._alone:
             self._share(dict(module.named_parameters()))
             replicas.share_buffers(module.named_buffers(), comm)

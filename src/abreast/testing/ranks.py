@@ -1,11 +1,11 @@
 """Running a function on fresh, connected processes."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
 import random
-import sys
 import tempfile
 import time
 import traceback
@@ -19,6 +19,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from abreast.core.environment import LOOPBACK
 from abreast.launch.supervisor import die_with_parent, flush_output
 
 T = TypeVar("T")
@@ -84,11 +85,13 @@ def _run_rank(
 ) -> None:
     try:
         die_with_parent()
+        # A collection would walk, and so copy, all that the fork server has loaded.
+        gc.freeze()
         faulthandler.dump_traceback_later(
             0.9 * timeout, file=os.open(folder / f"stack-{rank}", os.O_WRONLY | os.O_CREAT)
         )
         os.chdir(folder / "work")
-        os.environ.update(GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo", LOCAL_RANK=str(rank))
+        os.environ.update(GLOO_SOCKET_IFNAME=LOOPBACK, LOCAL_RANK=str(rank))
         # As in a real job: loader workers start the platform's way, and no two ranks share a random state.
         multiprocessing.set_start_method(multiprocessing.get_all_start_methods()[0], force=True)
         torch.seed()

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from abreast.callbacks.dispatch import collect_hooks, warn_of_unknown_hooks
 from abreast.callbacks.progress import ProgressDisplay
-from abreast.comm.distributed import as_lost_rank
 from abreast.core.communicator import Communicator
 from abreast.core.datamodule import DataModule
 from abreast.core.errors import ConfigurationError
@@ -24,8 +23,6 @@ from abreast.loggers.folder import new_run_folder
 from abreast.loggers.watcher import LoggerWatcher
 from abreast.loop.run import Run
 from abreast.metrics.book import MetricBook
-from abreast.strategies.construction import configure
-from abreast.strategies.precision import Precision
 from abreast.trainer.arguments import require_agreement
 from abreast.trainer.out_of_memory import explain_out_of_memory, is_out_of_memory
 from abreast.trainer.terminal import notices_shown, warnings_shown_once
@@ -63,6 +60,7 @@ class Call:
             self.stack.enter_context(warnings_shown_once(self._comm, not own.is_catching_up()))
             self.stack.enter_context(preserved_random_state(self._comm.device))
             require_agreement({"the call": self._name, **self._description()}, self._comm)
+            self.stack.enter_context(self._trainer.strategy.session(self._comm, self._settings))
             self._module._trainer = self._trainer
             self._hooks = collect_hooks(self._trainer, self._module, self._trainer.callbacks)
             self.reseed("setup")
@@ -83,7 +81,7 @@ class Call:
         """Runs last. The script may catch the error and go on, so the other ranks cannot wait for this one to exit."""
         if error is None:
             return
-        lost = as_lost_rank(error)
+        lost = self._comm.explain(error)
         self._comm.abandon(f"{type(error).__name__}: {error}")
         if lost is not None:
             raise lost from error
@@ -118,9 +116,10 @@ class Call:
         module, strategy = self._module, self._trainer.strategy
         self.reseed("configure_model")
         with strategy.construction(module, self._comm, self._settings):
-            with Precision(self._settings.precision, self._comm.device).default_dtype():
-                configure(module, self._comm)
+            strategy.configure_model(module, self._comm, self._settings)
             engine = self.stack.enter_context(closing(strategy.build_engine(module, self._comm, self._settings)))
+        if self._name != "fit":
+            engine.start_evaluating()
         book = MetricBook(module, self._comm, self._trainer.callback_metrics, self._trainer.metric_names)
         self.stack.enter_context(closing(book.objects)).find()
         run = Run(module, engine, self._comm, self._settings, self._seed, self._progress, self._hooks, book)

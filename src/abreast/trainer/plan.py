@@ -15,7 +15,10 @@ def describe_plan(
     steps_per_epoch: int | None,
 ) -> str:
     cpu = settings.accelerator == "cpu"
-    devices = _counted(topology.world_size, "CPU process" if cpu else f"{settings.accelerator.upper()} device")
+    devices = _counted(
+        topology.world_size * strategy.devices_per_rank,
+        "CPU process" if cpu else f"{settings.accelerator.upper()} device",
+    )
     parts = [
         f"{strategy.name} on {devices}" + (f" ({strategy.reason})" if strategy.reason else ""),
         settings.precision,

@@ -18,8 +18,7 @@ from abreast.core.communicator import Communicator
 from abreast.core.datamodule import DataModule
 from abreast.core.engine import Engine
 from abreast.core.errors import ConfigurationError, inform, require_count
-from abreast.core.module import Module, overrides
-from abreast.core.optimizers import read_optimization
+from abreast.core.module import Module
 from abreast.core.progress import Progress
 from abreast.core.settings import Settings
 from abreast.data.loaders import batch_size_of
@@ -30,7 +29,7 @@ from abreast.loop.fit import FitLoop
 from abreast.loop.run import Run
 from abreast.loop.steps import bound_step
 from abreast.strategies import Strategy, registry
-from abreast.strategies.devices import choose_device_type, read_devices
+from abreast.strategies.devices import read_devices
 from abreast.trainer import arguments
 from abreast.trainer.call import Call
 from abreast.trainer.plan import describe_plan
@@ -74,7 +73,7 @@ class Trainer:
     ) -> None:
         """
         Args:
-            accelerator: "auto", "cpu", "cuda" or "mps".
+            accelerator: "auto", "cpu", "cuda", "mps", "tpu", or "xla" for any of XLA's devices.
             devices: How many on each node, or a list of GPU indices. "auto" is every GPU, or one CPU process.
             num_nodes: How many machines the job must have. By default, as many as it has.
             strategy: A name such as "ddp", or a Strategy object.
@@ -111,7 +110,7 @@ class Trainer:
         require_count("num_nodes", num_nodes)
         if enable_checkpointing:
             raise arguments.refuse_checkpoints("enable_checkpointing=True")
-        self.strategy: Strategy = registry.resolve(strategy)
+        self.strategy: Strategy = registry.resolve(strategy, accelerator)
         self._for_strategy = {
             "devices": read_devices(devices),
             "num_nodes": num_nodes,
@@ -119,7 +118,9 @@ class Trainer:
             "find_unused_parameters": find_unused_parameters,
         }
         self._settings = Settings(
-            accelerator=choose_device_type(accelerator, read_devices(devices) or self.strategy.own_setting("devices")),
+            accelerator=self.strategy.choose_accelerator(
+                accelerator, read_devices(devices) or self.strategy.own_setting("devices")
+            ),
             precision=precision,
             max_epochs=None if max_epochs == -1 else max_epochs,
             max_steps=None if max_steps == -1 else max_steps,
@@ -136,6 +137,7 @@ class Trainer:
             activation_checkpointing=activation_checkpointing,
             compile=compile,
         )
+        self._settings = self.strategy.amend(self._settings)
         self.callbacks = arguments.instances("callbacks", callbacks, Callback)
         self.loggers = arguments.instances("logger", JSONLinesLogger() if logger is True else logger or None, Logger)
         self.default_root_dir = arguments.local_folder(default_root_dir)
@@ -166,7 +168,7 @@ class Trainer:
         """Train from the model's current weights. Each call is a new run, which starts at step 0."""
         model = self._check_call(model, ckpt_path)
         bound_step(model, "train")
-        if not overrides(model, "configure_optimizers"):
+        if not self.strategy.has_optimizer_for(model):
             raise ConfigurationError(f"{type(model).__name__} has no configure_optimizers(self). Define it.")
         if not arguments.makes_loaders(train_dataloaders):
             # Before the ranks are started, so that a mistake shows at once.
@@ -185,7 +187,7 @@ class Trainer:
             self.estimated_stepping_batches = self._settings.total_steps(feed.count_updates(update_size))
             run = self._build_run(call)
             call.reseed("configure_optimizers")
-            run.optimization = read_optimization(model.configure_optimizers(), manual=not model.automatic_optimization)
+            run.optimization = self.strategy.optimization_for(model, batch_size_of(loader), update_size)
             self._optimizers = run.optimization.optimizers
             run.engine.start_training(run.optimization, update_size)
             self.log_dir = call.start_loggers(run, None, micro_batches_per_step=update_size)

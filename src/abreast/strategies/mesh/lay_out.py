@@ -11,6 +11,7 @@ from torch import nn
 from abreast.core.errors import ConfigurationError, TrainingError, listed
 from abreast.strategies import replicas
 from abreast.strategies.blocks import holders_of
+from abreast.strategies.deepspeed.partitions import unpartition
 from abreast.strategies.gradients import is_distributed
 from abreast.strategies.heap import return_freed_memory
 from abreast.strategies.mesh.chain import divide
@@ -40,6 +41,7 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
     if layout is not None and _still_fits(layout, grid, recipe, dtype) and layout.holds(module):
         layout.grid = grid
         return layout
+    unpartition(module, world)
     users_shards = layout is None and grid.shape.shard > 1 and grid.shape.pipeline == 1
     if not users_shards and (layout is not None or grid.shape.tensor == 1):
         make_whole(module, world)

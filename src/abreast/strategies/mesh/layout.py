@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.core.stand_in import Patches
+from abreast.strategies.deepspeed.partitions import is_partitioned
 from abreast.strategies.gradients import is_distributed
 from abreast.strategies.mesh.grid import Grid
 
@@ -54,4 +55,4 @@ def layout_of(module: nn.Module) -> Layout | None:
 
 def is_sharded(layer: nn.Module) -> bool:
     """Whether any of the layer's weights are already divided among ranks. For use in `configure_model`."""
-    return any(is_distributed(parameter) or hasattr(parameter, "_abreast_stage") for parameter in layer.parameters())
+    return any(is_distributed(p) or is_partitioned(p) or hasattr(p, "_abreast_stage") for p in layer.parameters())

@@ -1,5 +1,6 @@
 """Putting a sharded model's weights together again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError
 from abreast.strategies.blocks import class_of, holders_of
+from abreast.strategies.deepspeed.partitions import is_partitioned, unpartition, whole_value
 from abreast.strategies.gradients import is_distributed
 from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, is_sharded, layout_of
 
@@ -22,12 +24,16 @@ _TORCHS_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_
 
 
 def whole_state_dict(module: nn.Module, comm: Communicator) -> dict[str, Any]:
-    """On rank 0, a copy on the CPU. Other ranks hold one whole tensor at a time."""
     layout = layout_of(module)
     if layout is not None:
         layout.rest()
-    elif comm.topology.rank:
+    elif comm.topology.rank and not is_sharded(module):
         return {}
+    return copied_state_dict(module, comm, lambda tensor: _whole(tensor, layout, comm))
+
+
+def copied_state_dict(module: nn.Module, comm: Communicator, whole_of: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """On rank 0, a copy on the CPU. Other ranks hold one whole tensor at a time."""
     copies: dict[int, Tensor | None] = {}
     state = module.state_dict(keep_vars=True)
     # Held, so that no id is used again while they are being replaced.
@@ -35,22 +41,24 @@ def whole_state_dict(module: nn.Module, comm: Communicator) -> dict[str, Any]:
         if isinstance(value, Tensor):
             # One copy of a tied weight, under each of its names.
             if id(value) not in copies:
-                whole = _whole(value, layout, comm)
+                whole = whole_of(value)
                 copies[id(value)] = None if comm.topology.rank else _on_host(whole, module, key)
             state[key] = copies[id(value)]
     return {} if comm.topology.rank else state
 
 
-def make_whole(module: nn.Module, comm: Communicator) -> None:
+def make_whole(module: nn.Module, comm: Communicator, *, keep_partitions: bool = False) -> None:
     """Undo any sharding, so that another strategy can take the model. Does nothing to a whole one."""
     layout = layout_of(module)
-    if layout is None and not is_sharded(module):
+    partitioned = any(map(is_partitioned, module.parameters()))
+    if (layout is None and not is_sharded(module)) or (partitioned and keep_partitions):
         return
     if comm.topology.world_size == 1:
         raise ConfigurationError(
             "This model is sharded over several ranks, so one of them cannot run it alone. Use a Trainer on "
             "all of them, or load trainer.full_state_dict() into a new model."
         )
+    unpartition(module, comm)
     if layout is not None:
         layout.rest()
         layout.patches.close()
@@ -68,7 +76,7 @@ def make_whole(module: nn.Module, comm: Communicator) -> None:
 
 
 def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
-    value: Any = tensor.detach()
+    value: Any = whole_value(tensor, comm)
     if is_distributed(value):
         # An offloaded shard must be on the mesh's device to travel.
         value = value.to(comm.device).full_tensor()

@@ -1,0 +1,39 @@
+#!/usr/bin/env bash
+# Prints the folder of an environment that holds outside engines, and builds it unless it is cached.
+# Usage: environment.sh deepspeed-horovod | xla
+set -euo pipefail
+here=$(cd "$(dirname "$0")" && pwd)
+name=${1:?Name an environment: deepspeed-horovod or xla}
+pins=$here/$name.txt
+constraints=$here/../constraints.txt
+
+build_deepspeed-horovod() {
+    "${PYTHON:-python3}" -m venv "$folder"
+    install --constraint "$constraints" torch numpy 'setuptools<80' wheel
+    # Both read torch while they build, so it has to be there already.
+    DS_ACCELERATOR=cpu CXX=$here/cxx20 CXXFLAGS=-O0 MAKEFLAGS=-j$(nproc) HOROVOD_DEBUG=1 \
+        HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 \
+        HOROVOD_WITHOUT_MPI=1 HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 \
+        install --no-build-isolation --constraint "$constraints" --requirement "$pins"
+}
+
+build_xla() {
+    command -v micromamba >/dev/null || { echo "The xla environment needs micromamba on the PATH." >&2; exit 1; }
+    # The oldest Python and torch that Abreast supports. pip's torch 2.9 would bring several GB of CUDA.
+    micromamba create --yes --quiet --prefix "$folder" --channel conda-forge python=3.10 'pytorch=2.9.1=cpu*' numpy pip
+    install --requirement "$pins"
+}
+
+install() { "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"; }
+
+key=$(cat "$0" "$pins" "$constraints" | sha256sum | cut -c1-12)
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/abreast/engines
+folder=$cache/$name-$key
+if [ ! -e "$folder/built" ]; then
+    echo "Building the $name environment in $folder. This takes several minutes, once." >&2
+    rm -rf "$cache/$name"-*
+    mkdir -p "$cache"
+    "build_$name" >&2
+    touch "$folder/built"
+fi
+echo "$folder"

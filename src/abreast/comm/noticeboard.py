@@ -1,0 +1,95 @@
+"""Where ranks leave word for each other without a collective."""
+
+import atexit
+import contextlib
+import os
+import shutil
+import socket
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import RankLostError
+from abreast.core.topology import Topology
+
+# How long a failing rank gives the others to fail in the same way, before it cuts them off.
+_GRACE_SECONDS = 0.5
+
+# For a job that has no torch process group.
+_own: dist.Store | None = None
+# Counts Trainer calls, as every rank does alike.
+_calls = 0
+
+
+def noticeboard() -> dist.Store:
+    # torchrun keeps its store when it restarts the ranks.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return dist.PrefixStore(f"abreast/{attempt}", _own or dist.distributed_c10d._get_default_store())
+
+
+def ensure_noticeboard(comm: Communicator) -> None:
+    """Make one, through any communicator, unless the job has one. A collective."""
+    global _own
+    if _own is not None or dist.is_initialized() or comm.topology.world_size == 1:
+        return
+    first, host = comm.topology.rank == 0, socket.gethostname()
+    hosts = comm.all_gather_object(host)
+    if len(set(hosts)) == 1:
+        folder = comm.broadcast_object(tempfile.mkdtemp(prefix="abreast-") if first else "")
+        _own = dist.FileStore(os.path.join(folder, "store"), -1)
+        if first:
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return
+    server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False) if first else None
+    port = comm.broadcast_object(server.port if server else 0)
+    _own = server or dist.TCPStore(hosts[0], port)
+
+
+def is_first_to(key: str) -> bool:
+    """Whether no rank asked with this key before. True where the others cannot be reached."""
+    try:
+        return noticeboard().add(key, 1) == 1
+    except (RuntimeError, ValueError):
+        return True
+
+
+class NoticeboardCommunicator(Communicator):
+    """A communicator whose ranks learn from the noticeboard why one of them has left."""
+
+    def __init__(self, topology: Topology, device: torch.device, *, new_call: bool = True) -> None:
+        global _calls
+        super().__init__(topology, device)
+        _calls += new_call
+        self.call = _calls
+
+    def is_first_to(self, key: str) -> bool:
+        return is_first_to(f"{self.call}/{key}")
+
+    def abandon(self, cause: str) -> None:
+        with contextlib.suppress(RuntimeError, ValueError):
+            board = noticeboard()
+            if board.add(f"{self.call}/left", 1) == 1:
+                board.set(f"{self.call}/cause", f"rank {self.topology.rank} left the call with {cause}")
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while board.add(f"{self.call}/left", 0) < self.topology.world_size and time.monotonic() < deadline:
+                time.sleep(0.01)
+
+    def departure(self) -> str | None:
+        """Why a rank has left this call, if one has."""
+        with contextlib.suppress(RuntimeError, ValueError):
+            board = noticeboard()
+            if board.check([f"{self.call}/cause"]):
+                return board.get(f"{self.call}/cause").decode()
+        return None
+
+    def lost(self, problem: str) -> RankLostError:
+        rank = dist.get_rank() if dist.is_initialized() else self.topology.rank
+        if (cause := self.departure()) is not None:
+            return RankLostError(f"Rank {rank} {problem}: {cause}")
+        return RankLostError(
+            f"Rank {rank} {problem}. Every rank must make the same Trainer calls: look for one under "
+            "`if trainer.is_global_zero`, or for a rank that is stuck or has exited."
+        )

@@ -1,0 +1,37 @@
+"""Reading a text file as people really save it."""
+
+import codecs
+import os
+from pathlib import Path
+
+from abreast.core.errors import ConfigurationError
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+
+
+def read_text(name: str | os.PathLike[str], what: str) -> str:
+    try:
+        text = _decode(Path(name).expanduser().read_bytes())
+    except OSError as error:
+        raise ConfigurationError(f"Cannot read {what} {name}: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigurationError(f"{name} is not a text file. Save it as UTF-8.") from None
+    # Indentation that was pasted from a web page.
+    lines = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").split("\n")
+    return "\n".join(line.lstrip(" \xa0").rjust(len(line)).rstrip("\t") for line in lines)
+
+
+def _decode(content: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and b"\0" in content[:2]:
+        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
+    try:
+        return content.decode(encoding)
+    except UnicodeDecodeError:
+        return content.decode("cp1252")

@@ -1,0 +1,1 @@
+"""DeepSpeed's ZeRO. `deepspeed` is imported only once it is chosen."""

@@ -1,0 +1,260 @@
+"""The engine on DeepSpeed's."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from torch import Tensor, nn
+
+from abreast.core.communicator import Communicator
+from abreast.core.engine import Steps, TrainingSteps
+from abreast.core.errors import ConfigurationError, TrainingError, listed
+from abreast.core.module import Module
+from abreast.core.optimizers import Optimization, parameters_of
+from abreast.core.progress import Outcome, Update
+from abreast.core.settings import Settings
+from abreast.strategies import replicas
+from abreast.strategies.deepspeed import partitions
+from abreast.strategies.deepspeed.config import for_deepspeed, half_type, offloads_to_host, stated
+from abreast.strategies.deepspeed.gathering import ServedGathers
+from abreast.strategies.deepspeed.handover import Handover
+from abreast.strategies.deepspeed.partitions import Piece, is_partitioned, shape_of
+from abreast.strategies.deepspeed.updates import AlreadyStepped, PieceGradients, ZeroUpdates, give_pieces
+from abreast.strategies.engine import TorchEngine
+from abreast.strategies.gradients import Gradients
+from abreast.strategies.mesh.whole import copied_state_dict, make_whole
+from abreast.strategies.placement import move, refuse_to_replicate
+from abreast.strategies.precision import LossScale
+from abreast.strategies.replicated import sparse_weights
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}
+# Under half precision, each module's float32 weights, which outlast the call that trained them.
+_masters: weakref.WeakKeyDictionary[nn.Module, dict[Tensor, Piece]] = weakref.WeakKeyDictionary()
+
+
+class _Root(nn.Module):
+    """What DeepSpeed wraps. A step runs as its forward, so that weights are gathered however the step gets them."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, step: Callable[[], Tensor | None]) -> Tensor | None:
+        return step()
+
+
+class DeepSpeedEngine(TorchEngine):
+    wrapped: Any
+    handover: Handover
+
+    def __init__(
+        self, module: Module, comm: Communicator, settings: Settings, config: Mapping[str, Any], **options: bool
+    ) -> None:
+        super().__init__(module, comm, settings, **options)
+        refuse_to_replicate(module, max(2, comm.topology.world_size))
+        if sparse := sparse_weights(module):
+            raise ConfigurationError(
+                f"Sparse gradients cannot be sharded by ZeRO, and these layers have them: {listed(sparse)}. "
+                "Set sparse=False, or use strategy='ddp_sharded'."
+            )
+        self._config = config
+        self._partitions_weights = config["zero_optimization"]["stage"] == 3
+        self._pieces: dict[Tensor, Tensor] = {}
+        self._trainable: set[Tensor] = set()
+        self._undo = ExitStack()
+        half = half_type(config, settings.precision)
+        self._dtype = _HALF_TYPES[half]
+        if half is not None:
+            self.precision.dtype = self._dtype
+        if half == "fp16":
+            if not deepspeed.get_accelerator().is_fp16_supported():
+                raise ConfigurationError(
+                    'DeepSpeed has no fp16 on this device. Write "auto" for fp16.enabled, and the steps run under autocast.'
+                )
+            self.precision.loss_scale = _loss_scale(config["fp16"])
+        self._prepare_weights()
+        self.transform()
+
+    @property
+    def may_overlap(self) -> bool:
+        return False
+
+    def start_evaluating(self) -> None:
+        if self._partitions_weights:
+            self._initialize(None, 1)
+
+    def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        super().start_training(optimization, micro_batches_per_update)
+        self._updates = ZeroUpdates(self, optimization.optimizers)
+        optimized = set(parameters_of(*optimization.optimizers))
+        if not optimized <= set(self.module.parameters()):
+            raise ConfigurationError("Under DeepSpeed, the optimizers may hold only parameters of the Module.")
+        trained = [p for p in self.module.parameters() if p in optimized and p.requires_grad]
+        if not trained:
+            raise ConfigurationError("All of the optimizers' parameters are frozen, so DeepSpeed has nothing to train.")
+        earlier = {p: piece for p in trained if (piece := self._exact_value(p)) is not None}
+        self._initialize(AlreadyStepped(trained), math.ceil(micro_batches_per_update / self.comm.topology.world_size))
+        self.handover = Handover(self.wrapped, trained, self.lockstep, self.patches)
+        self._undo.callback(self.handover.close)
+        masters = {parameter: self.handover.master_of(parameter) for parameter in trained}
+        for parameter, piece in earlier.items():
+            if (piece.start, len(piece.values)) == (masters[parameter].start, len(masters[parameter].values)):
+                masters[parameter].values.copy_(piece.values)
+        self.masters = masters
+        if self._dtype != torch.float32:
+            _masters[self.module] = _masters.get(self.module, {}) | masters
+        self._pieces = {parameter: nn.Parameter(piece.values) for parameter, piece in masters.items()}
+        for optimizer in optimization.optimizers:
+            give_pieces(optimizer, self._pieces)
+        self._trainable = set(self._pieces.values())
+
+    def track_gradients(self, parameters: list[Tensor]) -> Gradients:
+        return PieceGradients(self._pieces, self.handover, self.comm)
+
+    def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        call = partial(super().call_step, step, batch, index)
+        if self.wrapped is self.module:
+            return call()
+        output = None
+
+        def loss_alone() -> Tensor | None:
+            """DeepSpeed hooks what a forward returns, and cannot walk every kind of output."""
+            nonlocal output
+            output = call()
+            loss = output.get("loss") if isinstance(output, Mapping) else output
+            return loss if isinstance(loss, Tensor) and loss.requires_grad else None
+
+        loss = self.wrapped(loss_alone)
+        return output if loss is None else {**output, "loss": loss} if isinstance(output, Mapping) else loss
+
+    def train(self, update: Update, steps: TrainingSteps) -> Outcome:
+        assert self._updates is not None
+        if any(p.requires_grad and p not in self._trainable for p in parameters_of(*self._updates.optimizers)):
+            raise TrainingError(
+                "ZeRO has divided the parameters for the whole fit, so none can be unfrozen or added to an optimizer "
+                "during it. Call fit again for the next stage of training, or use strategy='fsdp'."
+            )
+        return super().train(update, steps)
+
+    def evaluate(self, update: Update, steps: Steps) -> None:
+        super().evaluate(update, steps)
+        self.rejoin()
+
+    def rejoin(self) -> None:
+        if self._partitions_weights:
+            self.lockstep.finish_round()
+
+    def settle(self) -> None:
+        replicas.share_buffers(self.module.named_buffers(), self.comm)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        return copied_state_dict(self.module, self.comm, self._in_float32)
+
+    def close(self) -> None:
+        self.lockstep.servers.clear()
+        super().close()
+        self._undo.close()
+        self._pieces, self._trainable = {}, set()
+        if self.comm.topology.world_size == 1:
+            partitions.unpartition(self.module, self.comm)
+
+    def _prepare_weights(self) -> None:
+        module, comm = self.module, self.comm
+        make_whole(module, comm, keep_partitions=self._partitions_weights)
+        for parameter in module.parameters():
+            if is_partitioned(parameter):
+                _adjust_partition(parameter, self._dtype, self._weights_device())
+        whole = {name: p for name, p in module.named_parameters() if not is_partitioned(p)}
+        # A model that is about to be partitioned may not fit on the device whole.
+        move(module, None if self._partitions_weights else self.device, self._dtype)
+        module._apply(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.to(self.device))
+        replicas.require_same_layout(whole, comm)
+        if not self._partitions_weights:
+            replicas.copy_from_rank(list(whole.values()), comm)
+        replicas.share_buffers(module.named_buffers(), comm)
+
+    def _weights_device(self) -> torch.device:
+        return torch.device("cpu") if offloads_to_host(self._config, "offload_param") else self.device
+
+    def _initialize(self, optimizer: AlreadyStepped | None, rounds: int) -> None:
+        config = for_deepspeed(self._config, self.settings.precision, rounds, _hidden_size(self.module))
+        if self.device.type == "cpu":
+            config["zero_optimization"] = _without_pinning(config["zero_optimization"])
+        # DeepSpeed's default buckets take gigabytes each, however small the model.
+        size = sum(shape_of(parameter).numel() for parameter in self.module.parameters())
+        zero = config["zero_optimization"]
+        zero["reduce_bucket_size"] = int(min(zero.get("reduce_bucket_size", 5e8), size + 1024))
+        self._undo.callback(self._restore_model, {layer: layer._parameters for layer in self.module.modules()})
+        self.wrapped, *_ = deepspeed.initialize(model=_Root(self.module), optimizer=optimizer, config=config)
+        self._undo.callback(self._destroy, self.wrapped)
+        if self._partitions_weights and self.comm.topology.world_size > 1:
+            ServedGathers(self.module, self.comm, self.lockstep, self.patches)
+
+    def _destroy(self, engine: Any) -> None:
+        if self._partitions_weights:
+            getattr(engine.optimizer, "parameter_offload", engine.optimizer).partition_all_parameters()
+        engine.destroy()
+
+    def _restore_model(self, tables: dict[nn.Module, Any]) -> None:
+        for layer, table in tables.items():
+            table.update(layer._parameters.items())
+            layer._parameters = table
+            partitions.remove_marks(layer)
+        for parameter in self.module.parameters():
+            parameter.grad = None
+            if is_partitioned(parameter):
+                vars(parameter).update(is_external_param=False)
+            else:
+                partitions.remove_marks(parameter)
+                # Out of ZeRO's flat buffer, which pickles and safetensors would take for shared memory.
+                parameter.data = parameter.data.clone()
+
+    def _exact_value(self, parameter: Any) -> Piece | None:
+        """The float32 piece from an earlier fit, unless the model's weight has been changed since."""
+        master = _masters.get(self.module, {}).get(parameter)
+        if master is None:
+            return None
+        if is_partitioned(parameter):
+            start, values = partitions.piece_within(parameter, parameter.ds_tensor)
+        else:
+            start, values = 0, parameter.detach().reshape(-1)
+        current = values[master.start - start :][: len(master.values)] if master.start >= start else values[:0]
+        same = current.shape == master.values.shape and torch.equal(master.values.to(current), current)
+        return master if not self.comm.reduce_values([not same])[0] else None
+
+    def _in_float32(self, tensor: Tensor) -> Tensor:
+        if (master := self._exact_value(tensor)) is not None:
+            return partitions.joined(master, shape_of(tensor), self.comm)
+        whole = partitions.whole_value(tensor, self.comm)
+        return whole.float() if whole.dtype == self._dtype else whole
+
+
+def _adjust_partition(parameter: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Give a partition that was made for other settings this call's type and place."""
+    partition = parameter.ds_tensor
+    partition.data = partition.data.to(device, dtype if partition.is_floating_point() else None)
+
+
+def _loss_scale(section: Mapping[str, Any]) -> LossScale:
+    if fixed := stated(section, "loss_scale"):
+        return LossScale(start=fixed, floor=fixed, interval=None)
+    return LossScale(
+        start=2.0 ** (stated(section, "initial_scale_power") or 16),
+        floor=stated(section, "min_loss_scale") or 1,
+        interval=stated(section, "loss_scale_window") or 1000,
+        patience=stated(section, "hysteresis") or 2,
+    )
+
+
+def _hidden_size(module: nn.Module) -> int | None:
+    sizes = (getattr(getattr(layer, "config", None), "hidden_size", None) for layer in module.modules())
+    return next((size for size in sizes if isinstance(size, int)), None)
+
+
+def _without_pinning(zero: dict[str, Any]) -> dict[str, Any]:
+    return {key: {**v, "pin_memory": False} if key.startswith("offload_") and v else v for key, v in zero.items()}

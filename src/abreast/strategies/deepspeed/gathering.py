@@ -1,0 +1,71 @@
+"""Stage 3's gathers, announced so that ranks need not run the same layers.
+
+A rank that has no use for a gather takes part in it all the same, and drops the result. Idle ranks, skipped
+batches, branches and `generate` then need no filler passes.
+"""
+
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import nn
+
+from abreast.core.communicator import Communicator
+from abreast.core.stand_in import Patches
+from abreast.strategies.lockstep import ORDER_MAX, Kind, Lockstep, Meeting, Wish, let_generate_run_alone
+
+# Which of DeepSpeed's methods, the parameters' places in the model, and the method's options.
+_Request = tuple[str, list[int], dict[str, Any]]
+
+
+class ServedGathers:
+    def __init__(self, module: nn.Module, comm: Communicator, lockstep: Lockstep, patches: Patches) -> None:
+        self._comm = comm
+        self._lockstep = lockstep
+        self._parameters: list[Any] = list(module.parameters())
+        self._places = {parameter: place for place, parameter in enumerate(self._parameters)}
+        self._serving = False
+        for parameter in self._parameters:
+            patches.wrap(parameter, "all_gather", partial(self._gather, parameter))
+            patches.wrap(parameter, "all_gather_coalesced", self._gather_coalesced)
+        lockstep.servers[Kind.GATHER_WEIGHTS] = self._serve
+        let_generate_run_alone(module, patches)
+
+    def _gather(self, parameter: Any, gather: Callable[..., Any], param_list: Any = None, **options: Any) -> Any:
+        wanted = [parameter] if param_list is None else param_list
+        self._announce("all_gather", [p for p in wanted if p.ds_status == ZeroParamStatus.NOT_AVAILABLE], {})
+        return gather(param_list, **options)
+
+    def _gather_coalesced(self, gather: Callable[..., Any], params: Any, **options: Any) -> Any:
+        params = sorted(params, key=lambda parameter: parameter.ds_id)
+        self._announce("all_gather_coalesced", params, options)
+        return gather(params, **options)
+
+    def _announce(self, method: str, parameters: list[Any], options: dict[str, Any]) -> None:
+        if self._serving or not parameters:
+            return
+        request = method, [self._places[parameter] for parameter in parameters], options
+        wish = Wish(Kind.GATHER_WEIGHTS, zlib.crc32(repr(request).encode()) & ORDER_MAX, request[1][0])
+        meeting = self._lockstep.attend(wish)
+        if meeting.anyone_finished or meeting.rival != wish:
+            self._comm.all_gather_object(request)
+
+    def _serve(self, _: Meeting) -> None:
+        offers: list[_Request | None] = self._comm.all_gather_object(None)
+        method, places, options = next(offer for offer in offers if offer is not None)
+        parameters = [self._parameters[place] for place in places]
+        # This rank may be in the middle of using them, or of gathering them for itself.
+        before = [(parameter.data, parameter.ds_status) for parameter in parameters]
+        self._serving = True
+        try:
+            for parameter in parameters:
+                parameter.ds_status = ZeroParamStatus.NOT_AVAILABLE
+            handle = getattr(parameters[0], method)(parameters, **options)
+            if method == "all_gather_coalesced":
+                handle.wait()
+        finally:
+            self._serving = False
+            for parameter, (data, status) in zip(parameters, before, strict=True):
+                parameter.data, parameter.ds_status = data, status

@@ -1,0 +1,108 @@
+"""An update under ZeRO.
+
+DeepSpeed reduces the gradients, holds the float32 weights and spreads the new ones. The step between is taken by
+the user's optimizer on this rank's piece of each parameter, not on ZeRO's flat buffer. So state stays with its
+parameter, and one that nobody used is left alone.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from abreast.core.communicator import Communicator
+from abreast.core.engine import TrainingSteps
+from abreast.core.progress import MicroBatch, Outcome, Update
+from abreast.strategies.deepspeed.handover import Handover
+from abreast.strategies.gradients import Gradients, squared_norm, values_of
+from abreast.strategies.updates import AutomaticUpdates
+
+if TYPE_CHECKING:
+    from abreast.strategies.deepspeed.engine import DeepSpeedEngine
+
+
+class AlreadyStepped(Optimizer):
+    """What DeepSpeed is given as the optimizer."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> Any:
+        pass
+
+
+def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> None:
+    for group in optimizer.param_groups:
+        for place, parameter in enumerate(group["params"]):
+            if parameter in pieces:
+                piece = group["params"][place] = pieces[parameter]
+                state = optimizer.state.pop(parameter, None)
+                # Adagrad makes its state when it is built.
+                if state and "sum" in state:
+                    optimizer.state[piece] = state | {"sum": torch.full_like(piece, group["initial_accumulator_value"])}
+
+
+class PieceGradients(Gradients):
+    replicated = False
+
+    def __init__(self, pieces: dict[Tensor, Tensor], handover: Handover, comm: Communicator) -> None:
+        super().__init__(list(pieces.values()))
+        self._pieces = pieces
+        self._handover = handover
+        self._comm = comm
+        self._unused: list[Tensor] = []
+
+    def clear(self) -> None:
+        super().clear()
+        self._handover.used.clear()
+
+    def finish(self, loss: Tensor | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
+        own = [parameter in self._handover.used for parameter in self._pieces]
+        total, *message = self._comm.reduce_values([0.0 if loss is None else loss.item(), *numbers, *own])
+        self._unused = []
+        for (parameter, piece), used in zip(self._pieces.items(), message[len(numbers) :], strict=True):
+            if used and len(piece):
+                piece.grad = self._handover.gradient_of(parameter)[: len(piece)].to(piece)
+            elif not used and parameter.requires_grad:
+                self._unused.append(parameter)
+        return total, message[: len(numbers)]
+
+    def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        return self._unused
+
+    def norm(self, parameters: Sequence[Tensor]) -> float:
+        return math.sqrt(self._comm.reduce_values([squared_norm(values_of(parameters))])[0])
+
+
+class ZeroUpdates(AutomaticUpdates):
+    engine: "DeepSpeedEngine"
+
+    def run(self, update: Update, steps: TrainingSteps) -> Outcome:
+        outcome = super().run(update, steps)
+        self.engine.gradients.clear()
+        # After a dropped update too, since this is what empties ZeRO's buffers.
+        self.engine.wrapped.step()
+        return outcome
+
+    def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
+        engine = self.engine
+        losses = []
+        for number, micro in enumerate(update.slots, start=1):
+            last = number == len(update.slots)
+            if micro is None:
+                engine.handover.backward(None, last=last)
+            else:
+                with engine.training_pass(micro):
+                    loss, scaled = steps.run(micro), None
+                    if loss is not None and micro.weight > 0:
+                        losses.append((micro, loss.detach().reshape(())))
+                        # ZeRO averages over the ranks, and the weights are shares of the mean already.
+                        scale = micro.weight * factor * engine.comm.topology.world_size
+                        scaled = (loss.float() * scale).reshape(()) if loss.requires_grad else None
+                    with engine.precision.default_dtype():
+                        engine.handover.backward(scaled, last=last)
+            engine.lockstep.finish_round()
+        return losses

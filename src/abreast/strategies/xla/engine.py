@@ -1,0 +1,148 @@
+"""The engine for XLA, which records a graph and runs it where the engine says.
+
+An update is one graph for each micro-batch, one for the gradient's norm and one for the optimizer. So the number
+of graphs depends on the batches' shapes, and not on how many make an update.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch_xla
+from torch import Tensor, nn
+from torch_xla.core import xla_model
+from torch_xla.distributed import spmd
+
+from abreast.core.communicator import Communicator
+from abreast.core.engine import Steps, TrainingSteps
+from abreast.core.errors import ConfigurationError, listed
+from abreast.core.module import Module
+from abreast.core.nested import leaves, map_leaves, moved
+from abreast.core.optimizers import Optimization
+from abreast.core.progress import Outcome, Update
+from abreast.core.settings import Settings
+from abreast.strategies.blocks import repeated_blocks
+from abreast.strategies.gradients import Gradients, values_of
+from abreast.strategies.placement import refuse_to_replicate
+from abreast.strategies.replicated import ReplicatedEngine, sparse_weights
+
+_AXIS = "data"
+_HOST = torch.device("cpu")
+# What torch's activation checkpointing looks for as `torch.xla`, to draw the same masks in a block's second pass.
+_DEVICE_MODULE = SimpleNamespace(
+    _initialized=True,
+    device=lambda _: nullcontext(),
+    get_rng_state=lambda *_: xla_model.get_rng_state(),
+    set_rng_state=lambda state, *_: xla_model.set_rng_state(state),
+)
+
+
+class _LazyGradients(Gradients):
+    def backward(self, loss: Tensor, *, final: bool, **options: Any) -> None:
+        super().backward(loss, final=final, **options)
+        # In the middle of a user's step, tensors that a later backward pass needs must stay in the graph's reach.
+        torch_xla.sync(reset_scope=False)
+
+    def norm(self, parameters: Sequence[Tensor]) -> float:
+        values = values_of(parameters)
+        if not values:
+            return 0.0
+        squares = [value.to(torch.promote_types(value.dtype, torch.float32)).square().sum() for value in values]
+        total = torch.stack([square.to(squares[0].dtype) for square in squares]).sum()
+        torch_xla.sync(reset_scope=False)
+        return float(total.cpu().sqrt())
+
+
+class XLAEngine(ReplicatedEngine):
+    def __init__(
+        self, module: Module, comm: Communicator, settings: Settings, devices: int, *, shard: bool, strict: bool
+    ) -> None:
+        if settings.compile or module._compiler:
+            raise ConfigurationError("XLA compiles every step by itself, so torch.compile has no place. Leave it out.")
+        if sparse := sparse_weights(module):
+            raise ConfigurationError(f"XLA has no sparse gradients, which these layers ask for: {listed(sparse)}.")
+        refuse_to_replicate(module, max(2, devices))
+        # BatchNorm sees the whole micro-batch, however many devices it is split over.
+        super().__init__(module, comm, settings, sync_batchnorm=False, strict=strict)
+        self._mesh = spmd.Mesh(list(range(devices)), (devices,), (_AXIS,)) if devices > 1 else None
+        self._shard = shard
+        self._handles: list[Any] = []
+        self._share_out_weights()
+        if shard and self._mesh is not None:
+            blocks = repeated_blocks(module).values()
+            self._handles = [block.register_forward_hook(self._keep_split_by_sample) for block in blocks]
+
+    def prepare_batch(self, batch: Any) -> Any:
+        if self._mesh is None:
+            return super().prepare_batch(batch)
+        return map_leaves(self._upload, moved(batch, _HOST, self.precision.dtype))
+
+    def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        if any(group.get("fused") for optimizer in optimization.optimizers for group in optimizer.param_groups):
+            raise ConfigurationError("XLA fuses the optimizer's step by itself. Leave fused=True out.")
+        super().start_training(optimization, micro_batches_per_update)
+
+    def track_gradients(self, parameters: list[Tensor]) -> Gradients:
+        return _LazyGradients(parameters)
+
+    def train(self, update: Update, steps: TrainingSteps) -> Outcome:
+        outcome = super().train(update, steps)
+        torch_xla.sync()
+        return outcome
+
+    def evaluate(self, update: Update, steps: Steps) -> None:
+        super().evaluate(update, steps)
+        torch_xla.sync()
+
+    def rejoin(self) -> None:
+        torch_xla.sync(reset_scope=False)
+
+    def transform(self) -> None:
+        if "xla" not in vars(torch):
+            self.patches.set(torch, "xla", _DEVICE_MODULE)
+        if self.settings.activation_checkpointing:
+            for block in repeated_blocks(self.module).values():
+                self.patches.wrap(block, "forward", self._behind_a_barrier)
+        super().transform()
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        super().close()
+
+    def _behind_a_barrier(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Without one, the compiler would merge a block's second pass with its first, and keep the activations."""
+        if self._norms is not None and self._norms.repeating:
+            with torch.no_grad():
+                inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_xla]
+                xla_model.optimization_barrier_(inputs)
+        return forward(*args, **kwargs)
+
+    def _share_out_weights(self) -> None:
+        torch_xla.sync()
+        if not self._shard or self._mesh is None:
+            return
+        for parameter in self.module.parameters():
+            if parameter.ndim:
+                widest = parameter.shape.index(max(parameter.shape))
+                spmd.mark_sharding(parameter, self._mesh, _along(widest, parameter))
+
+    def _upload(self, leaf: Any) -> Any:
+        if not (isinstance(leaf, Tensor) and self._splits(leaf)):
+            return moved(leaf, self.device)
+        return xla_model.send_cpu_data_to_device([leaf], self.device, spmd.ShardingSpec(self._mesh, _along(0, leaf)))[0]
+
+    def _keep_split_by_sample(self, block: nn.Module, inputs: Any, output: Any) -> None:
+        """Left to itself, the compiler may split activations as the weights are, and gather whole batches."""
+        hidden = next(leaves(output), None)
+        if isinstance(hidden, Tensor) and self._splits(hidden):
+            spmd.mark_sharding(hidden, self._mesh, _along(0, hidden))
+
+    def _splits(self, tensor: Tensor) -> bool:
+        return self._mesh is not None and tensor.ndim > 0 and len(tensor) >= self._mesh.size()
+
+
+def _along(dim: int, tensor: Tensor) -> tuple[str | None, ...]:
+    return tuple(_AXIS if axis == dim else None for axis in range(tensor.ndim))

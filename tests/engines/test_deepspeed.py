@@ -1,0 +1,306 @@
+"""DeepSpeed's ZeRO."""
+
+import copy
+import json
+import pickle
+
+import pytest
+import torch
+from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
+from test_construction import Large, Late, Llama, OnMeta, initial
+from test_features import check_column, read_table
+from test_model_parallel import language_run
+from test_sharding import Blocks, Shuffled, sampled, whole
+from torch import nn
+
+import abreast
+from abreast.strategies import DeepSpeedStrategy, is_sharded
+from abreast.testing import CASES, check_conformance, preload, run_ranks
+from abreast.testing.tasks import Branching
+
+preload("deepspeed")
+
+STAGES = [f"deepspeed_stage_{stage}" for stage in (1, 2, 3)]
+# Buckets that fill during backward, and no weight that stays gathered.
+TIGHT = {"reduce_bucket_size": 100, "stage3_param_persistence_threshold": 0, "stage3_prefetch_bucket_size": 150}
+
+
+def tight(stage, **more):
+    return DeepSpeedStrategy(stage=stage, config={"zero_optimization": TIGHT | more})
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("strategy", STAGES)
+def test_matches_a_plain_loop(strategy, case):
+    check_conformance(strategy, case, 2)
+
+
+@pytest.mark.parametrize("case", ["token_weights_with_accumulation_and_clipping", "branches", "nan_on_one_rank"])
+@pytest.mark.parametrize("strategy", STAGES)
+def test_offloading(strategy, case):
+    check_conformance(f"{strategy}_offload", case, 2)
+
+
+@pytest.mark.parametrize("case", ["tied_and_frozen_weights", "branches", "skipped_batches"])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_three_ranks_and_small_buckets(stage, case):
+    check_conformance(tight(stage, overlap_comm=True), case, 3)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_2_offload", "deepspeed_stage_3"])
+def test_one_process(strategy):
+    check_conformance(strategy, "branches", 1)
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_the_table_is_true(name):
+    run_ranks(check_column, 2, name, read_table()["deepspeed_stage_*"], timeout=240)
+
+
+def fitted(kind, strategy, **options):
+    torch.manual_seed(0)
+    job = trainer(strategy=strategy, **{"global_batch_size": 12, "max_epochs": 2, **options})
+    job.fit(kind(), rows(45))
+    return job.full_state_dict()
+
+
+class AdamBranching(Branching):
+    def configure_optimizers(self):
+        matrices, rest = ([p for p in self.named_parameters() if ("weight" in p[0]) == kind] for kind in (True, False))
+        return [torch.optim.AdamW(matrices, 0.01), torch.optim.Adagrad(rest, 0.01, initial_accumulator_value=0.1)]
+
+
+@pytest.mark.parametrize("kind", [AdamBranching, Shuffled])
+@pytest.mark.parametrize("stage", [2, 3])
+def test_each_parameter_keeps_its_own_step_count_and_ranks_may_run_layers_in_any_order(stage, kind):
+    assert_close(run_ranks(fitted, 2, kind, tight(stage))[0], fitted(kind, "single"))
+
+
+def test_stage_3_serves_methods_and_hooks_that_one_rank_runs():
+    expected = sampled("single", after=False)
+    assert run_ranks(sampled, 2, tight(3), False) == [pytest.approx(expected, abs=1e-5)] * 2
+
+
+def test_a_transformers_model_trains_and_generates_at_stage_3():
+    run_ranks(language_run, 2, "gpt2", tight(3), {"activation_checkpointing": True})
+
+
+@pytest.mark.parametrize("kind", [Large, Llama, OnMeta])
+def test_a_model_built_under_zero_init_has_the_weights_of_one_process(kind):
+    expected, size, _ = initial(kind, "single")
+    results = run_ranks(initial, 2, kind, "deepspeed_stage_3")
+    assert_close(results[0][0], expected, 0)
+    assert kind is not Large or all(peak < 40e6 < size / 3 for _, peak, _ in results)
+
+
+def torchs_state():
+    owners = [torch, torch.Tensor, nn.functional, nn.Module, nn.Linear, nn.Sequential, abreast.Module, Late]
+    return [{name: id(value) for name, value in vars(owner).items() if callable(value)} for owner in owners]
+
+
+def one_process_for_all():
+    class Counting(Late):
+        def configure_model(self):
+            from deepspeed.runtime.zero import partition_parameters
+
+            self.contexts = [*getattr(self, "contexts", []), partition_parameters.zero_init_context]
+            super().configure_model()
+
+    import deepspeed  # noqa: F401 (what its import loads is no patch)
+
+    model = Counting()
+    trainer(strategy="ddp").validate(twin := Late(), rows(4))
+    before = torchs_state()
+    strategy = tight(3, memory_efficient_linear=True)
+    partitions = None
+    for job in [trainer(strategy=strategy, global_batch_size=8)] * 2 + [
+        trainer(strategy=strategy, global_batch_size=8)
+    ]:
+        job.fit(model, rows(20))
+        job.test(model, rows(4))
+        assert_close(whole(job), plain_fit(twin, rows(20, batch_size=8)))
+        assert is_sharded(model.net)
+        assert (partitions := partitions or [p.ds_id for p in model.parameters()]) == [
+            p.ds_id for p in model.parameters()
+        ]
+    assert model.contexts == [1] * 6
+    for owner, now in zip(before, torchs_state(), strict=True):
+        assert {name: value for name, value in now.items() if owner.get(name) != value} == {}
+
+    job = trainer(strategy="ddp", precision="64-true", global_batch_size=8)
+    job.fit(Blocks(), rows(20))
+    doubles = [[inputs.double(), targets.double()] for inputs, targets, _ in rows(20, batch_size=8)]
+    assert_close(whole(job), plain_fit(Blocks().double(), doubles), 1e-12)
+    for name in "fsdp", "deepspeed_stage_3", "deepspeed_stage_2", "ddp":
+        job = trainer(strategy=name, global_batch_size=8)
+        job.fit(model, rows(20))
+        assert_close(whole(job), plain_fit(twin, rows(20, batch_size=8)))
+    assert [vars(parameter) for parameter in model.parameters()] == [{}] * 4
+    assert [set(vars(layer)) for layer in model.net.modules()] == [set(vars(layer)) for layer in twin.net.modules()]
+    assert_close(pickle.loads(pickle.dumps(model.net)).state_dict(), twin.net.state_dict())
+
+
+def test_stage_3_partitions_once_and_leaves_torch_as_it_was_for_float64_and_fsdp():
+    run_ranks(one_process_for_all, 2)
+
+
+def half_precision(stage, key, precision):
+    class Slow(Blocks):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1e-4)
+
+    from deepspeed import get_accelerator
+
+    # DeepSpeed asks for a CPU with float16 instructions, which torch can do without.
+    get_accelerator().is_fp16_supported = lambda: True
+    config = {key: {"enabled": True, "initial_scale_power": 8} if key == "fp16" else {"enabled": True}}
+    model = Slow().to({"bf16": torch.bfloat16, "fp16": torch.float16}[key])
+    twin = copy.deepcopy(model).float()
+    start = copy.deepcopy(twin.state_dict())
+    job = trainer(strategy=DeepSpeedStrategy(stage=stage, config=config), precision=precision, global_batch_size=8)
+    for _ in range(2):
+        job.fit(model, rows(16))
+        job.validate(model, rows(4))
+        expected = plain_fit(twin, rows(16, batch_size=8))
+    # Steps far below the half type's resolution, which only the float32 weights can hold.
+    moved = max((expected[name] - start[name]).abs().max() for name in start)
+    assert_close(whole(job), expected, 0.05 * moved)
+
+
+@pytest.mark.parametrize(
+    ("stage", "key", "precision"), [(1, "bf16", "bf16-true"), (3, "bf16", "bf16-mixed"), (2, "fp16", "16-mixed")]
+)
+def test_half_precision_keeps_and_gives_float32_weights(stage, key, precision):
+    run_ranks(half_precision, 2, stage, key, precision)
+
+
+FOR_TRANSFORMERS = {
+    "fp16": {"enabled": "auto", "loss_scale": 0, "loss_scale_window": 1000, "hysteresis": 2},
+    "bf16": {"enabled": "auto"},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": "auto", "weight_decay": "auto"}},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": {"warmup_min_lr": "auto", "warmup_max_lr": "auto", "warmup_num_steps": 3},
+    },
+    "zero_optimization": {
+        "stage": 3,
+        "offload_optimizer": {"device": "cpu", "pin_memory": True},
+        "overlap_comm": True,
+        "sub_group_size": 1e9,
+        "reduce_bucket_size": "auto",
+        "stage3_prefetch_bucket_size": "auto",
+        "stage3_param_persistence_threshold": "auto",
+        "stage3_gather_16bit_weights_on_model_save": True,
+    },
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": "auto",
+    "steps_per_print": 2000,
+    "train_batch_size": "auto",
+    "train_micro_batch_size_per_gpu": "auto",
+    "wall_clock_breakdown": False,
+}
+
+
+class Adam(Blocks):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+
+class Warmed(Adam):
+    def configure_optimizers(self):
+        from deepspeed.runtime.lr_schedules import WarmupLR
+
+        optimizer = super().configure_optimizers()
+        return {
+            "optimizer": optimizer,
+            "lr_scheduler": {"scheduler": WarmupLR(optimizer, 0, 0.01, 3), "interval": "step"},
+        }
+
+
+class Bare(Blocks):
+    configure_optimizers = abreast.Module.configure_optimizers
+
+
+def test_a_file_written_for_transformers_runs_as_it_is(tmp_path):
+    (path := tmp_path / "ds.json").write_text("// ours\n" + json.dumps(FOR_TRANSFORMERS, indent=2), encoding="utf-16")
+    expected = run_ranks(fitted, 1, Warmed, "single")[0]
+    assert_close(run_ranks(fitted, 2, Adam, DeepSpeedStrategy(config=path))[0], expected)
+
+
+def from_the_file_alone():
+    optimizer = {"type": "Adam", "params": {"lr": 0.01, "weight_decay": 0.01}}
+    config = {"train_batch_size": 12, "gradient_clipping": 0.1, "optimizer": optimizer}
+    return fitted(Bare, DeepSpeedStrategy(config=config), global_batch_size=None)
+
+
+def test_the_file_decides_what_the_trainer_and_the_module_leave_open():
+    assert_close(run_ranks(from_the_file_alone, 2)[0], fitted(Adam, "single", gradient_clip_val=0.1))
+
+
+def contradictions():
+    def refusal(config, stage=None, **options):
+        return error_of(lambda: fitted(Adam, DeepSpeedStrategy(stage=stage, config=config), **options))
+
+    for config, options, ours in [
+        ({"train_batch_size": 64}, {}, "global_batch_size=12"),
+        ({"train_micro_batch_size_per_gpu": 2}, {}, "batch_size=4"),
+        ({"gradient_accumulation_steps": 7}, {}, "3 micro-batch"),
+        ({"gradient_clipping": 1.0}, {"gradient_clip_val": 0.5}, "gradient_clip_val=0.5"),
+        ({"bf16": {"enabled": True}}, {}, "precision='32-true'"),
+        ({"fp16": {"enabled": False}}, {"precision": "16-mixed"}, "precision='16-mixed'"),
+        ({"zero_optimization": {"stage": 2}}, {"stage": 3}, "stage=3"),
+        ({"optimizer": {"type": "SGD"}}, {}, "AdamW"),
+        ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, {}, "lr=0.01"),
+    ]:
+        message = refusal(config, **options)
+        assert f"config has {next(iter(config))}" in message, message
+        assert ours in message, message
+    assert "Did you mean 'gradient_clipping'?" in refusal({"gradient_cliping": 1})
+    assert "offloads to the CPU only" in refusal({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}})
+    assert "overlap_com" in refusal({"zero_optimization": {"overlap_com": True}})
+    assert "Cannot read" in refusal("absent.json")
+
+    class Thawing(Blocks):
+        def on_train_epoch_start(self):
+            self.net.head.requires_grad_(self.current_epoch > 0)
+
+        def configure_model(self):
+            self.net.head.requires_grad_(False)
+
+    assert "none can be unfrozen" in error_of(fitted, Thawing, "deepspeed_stage_2")
+
+
+def test_a_value_that_contradicts_the_trainer_is_an_error_that_names_both():
+    run_ranks(contradictions, 1)
+
+
+def hook_calls(strategy):
+    calls = []
+
+    class Recording(abreast.callbacks.Callback):
+        pass
+
+    for name in vars(abreast.callbacks.Callback):
+        if not name.startswith("_") and "state" not in name:
+            setattr(Recording, name, lambda *_, name=name: calls.append(name))
+    trainer(strategy=strategy, global_batch_size=12, callbacks=Recording()).fit(Linear(), rows(17), rows(5))
+    return calls
+
+
+def test_callbacks_are_called_as_under_ddp():
+    assert run_ranks(hook_calls, 2, "deepspeed_stage_3") == run_ranks(hook_calls, 2, "ddp")
+
+
+def test_a_plain_script_starts_its_ranks(tmp_path):
+    script = """
+        import os
+        os.environ.pop("DS_ACCELERATOR", None)
+        from support import Linear, rows, trainer
+        trainer(strategy="deepspeed_stage_3", devices=2).fit(Linear(), rows(16))
+    """
+    code, output = run(write(tmp_path / "train.py", script), cwd=tmp_path)
+    assert code == 0, output
+    assert output.splitlines() == [
+        "abreast: deepspeed_stage_3 on 2 CPU processes | 32-true | global batch 8 = 4 × 2 ranks × 1 | "
+        "2 steps (2 an epoch) | seed 0"
+    ]

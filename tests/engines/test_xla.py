@@ -1,0 +1,144 @@
+"""XLA, on two of its CPU devices. Each test has a fresh process, since SPMD cannot be switched off again."""
+
+import pytest
+import torch
+from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
+from test_features import check_column, read_table
+from torch import nn
+from torch.utils.data import DataLoader
+
+from abreast.testing import CASES, check_conformance, preload, run_ranks
+from abreast.testing.data import Sentences, pad
+from abreast.testing.tasks import Regression, TiedAndFrozen
+
+preload("torch_xla.distributed.spmd")
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("strategy", "devices"), [("xla", 1), ("xla", 2), ("xla_fsdp", 2)])
+def test_matches_a_plain_loop(strategy, devices, case):
+    check_conformance(strategy, case, 1, accelerator="xla", devices=devices)
+
+
+@pytest.mark.parametrize("name", ["xla", "xla_fsdp"])
+def test_the_table_is_true(name):
+    run_ranks(check_column, 1, name, read_table()[name], timeout=240)
+
+
+def layout(tensor):
+    import torch_xla
+
+    return torch_xla._XLAC._get_xla_sharding_spec(tensor)
+
+
+def steady(strategy, devices):
+    from torch_xla.debug import metrics
+
+    compiled = {}
+
+    class Steady(Regression):
+        def training_step(self, batch, batch_idx):
+            self.batch_layout = layout(batch[0])
+            return super().training_step(batch, batch_idx)
+
+        def on_train_epoch_end(self):
+            compiled[self.current_epoch] = metrics.metric_data("CompileTime")[0]
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.AdamW(self.parameters(), 0.01)
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    model = Steady(dropout=0.1)
+    options = {"max_epochs": 12, "global_batch_size": 12, "gradient_clip_val": 0.1, "log_every_n_steps": 3}
+    job = trainer(accelerator="xla", strategy=strategy, devices=devices, **options)
+    job.fit(model, rows(52), rows(8))
+    weight = model.net.blocks[0].up.weight
+    on_host = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    return compiled, on_host, [model.batch_layout, layout(weight), layout(job.optimizers[0].state[weight]["exp_avg"])]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "devices", "split"),
+    [("single", 1, [False] * 3), ("auto", 2, [True, False, False]), ("fsdp", "auto", [True] * 3)],
+)
+def test_a_steady_run_compiles_a_bounded_number_of_graphs(strategy, devices, split):
+    ((compiled, on_host, layouts),) = run_ranks(steady, 1, strategy, devices)
+    assert compiled[11] == compiled[1] <= 20, compiled
+    assert on_host == []
+    assert ["devices=[2" in text for text in layouts] == split
+
+
+def there_and_back():
+    model = TiedAndFrozen()
+    for accelerator, devices in ("xla", 2), ("xla", 1), ("cpu", 1):
+        job = trainer(accelerator=accelerator, devices=devices)
+        job.fit(model, DataLoader(Sentences(4), 4, collate_fn=pad))
+        assert model.net.head.weight is model.net.entry.weight
+        assert model.net.head.weight.device.type == accelerator
+        weights = job.full_state_dict()
+        assert weights["net.head.weight"] is weights["net.entry.weight"]
+
+
+def test_tied_weights_stay_tied_on_the_way_to_the_device_and_back():
+    run_ranks(there_and_back, 1)
+
+
+def refusals():
+    def fit(**options):
+        return error_of(lambda: trainer(**{"accelerator": "xla", **options}).fit(Linear(), rows(8)))
+
+    assert "XLA's device here is CPU" in fit(accelerator="tpu")
+    assert "devices=3, but XLA runs on one device or on all, and it has 2" in fit(devices=3)
+    assert "contradicts strategy='xla'" in fit(accelerator="cpu", strategy="xla")
+    assert "Use strategy='xla'" in fit(strategy="pipeline")
+    assert "leave num_nodes out" in fit(num_nodes=2)
+    trainer(accelerator="xla", devices=1).connect()
+    assert "use one device count" in fit(devices=2)
+
+
+def after_a_backward_pass():
+    plain_fit(Linear(), rows(4))
+    return error_of(trainer(accelerator="xla").fit, Linear(), rows(8))
+
+
+def test_refusals():
+    run_ranks(refusals, 1)
+    assert "Call trainer.connect() before" in run_ranks(after_a_backward_pass, 1)[0]
+
+
+def with_dropout(checkpointing):
+    torch.manual_seed(0)
+    job = trainer(accelerator="xla", devices=2, activation_checkpointing=checkpointing)
+    job.fit(Regression(dropout=0.5), rows(12))
+    return job.full_state_dict()
+
+
+def test_a_blocks_second_pass_draws_the_masks_of_its_first():
+    assert_close(run_ranks(with_dropout, 1, True)[0], run_ranks(with_dropout, 1, False)[0])
+
+
+def small_batches():
+    class Normed(Linear):
+        def build(self):
+            return nn.Sequential(nn.Linear(6, 4), nn.LayerNorm(4), nn.Linear(4, 2))
+
+    job = trainer(accelerator="xla", devices=2)
+    job.fit(Normed(), rows(7, batch_size=3))
+    assert_close(job.full_state_dict(), plain_fit(Normed(), rows(7, batch_size=3)))
+
+
+def test_batches_that_do_not_divide_and_one_too_small_to_split():
+    run_ranks(small_batches, 1)
+
+
+def test_a_device_count_is_all_that_a_user_types(tmp_path):
+    script = """
+        import os
+        del os.environ["CPU_NUM_DEVICES"]
+        from support import Linear, rows, trainer
+        trainer(accelerator="xla", devices=4).fit(Linear(), rows(16))
+    """
+    code, output = run(write(tmp_path / "train.py", script), cwd=tmp_path)
+    assert code == 0, output
+    assert "xla on 4 XLA devices | 32-true | global batch 4 = 4 × 1 rank × 1" in output
