@@ -67,6 +67,7 @@ def measure(strategy, folder):
         max_epochs=1,
         seed=0,
         logger=False,
+        enable_checkpointing=False,
         enable_progress_bar=False,
     )
     baseline = status("VmRSS")

@@ -21,6 +21,7 @@ ROOT = Path(__file__).parent.parent
 
 def trainer(**options):
     quiet = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "seed": 0}
+    quiet["enable_checkpointing"] = "default_root_dir" in options
     if "max_steps" not in options:
         quiet["max_epochs"] = 1
     return abreast.Trainer(**{**quiet, **options})

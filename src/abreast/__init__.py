@@ -8,13 +8,14 @@ from abreast.launch.own import adopt_job as _adopt_job
 if TYPE_CHECKING:
     from abreast import callbacks, data, loggers, strategies
     from abreast.core.datamodule import DataModule
-    from abreast.core.errors import AbreastError, AbreastWarning, ConfigurationError, TrainingError
+    from abreast.core.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
     from abreast.core.module import Module
     from abreast.trainer import Trainer
 
 __all__ = [
     "AbreastError",
     "AbreastWarning",
+    "CheckpointError",
     "ConfigurationError",
     "DataModule",
     "Module",
@@ -30,6 +31,7 @@ __all__ = [
 _HOMES = {
     "AbreastError": "core.errors",
     "AbreastWarning": "core.errors",
+    "CheckpointError": "core.errors",
     "ConfigurationError": "core.errors",
     "DataModule": "core.datamodule",
     "Module": "core.module",

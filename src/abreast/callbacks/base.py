@@ -17,6 +17,17 @@ if TYPE_CHECKING:
 class Callback:
     """Override the hooks that you need. All but the batch hooks run on every rank."""
 
+    @property
+    def state_key(self) -> str:
+        """Its state's name in a checkpoint. Callbacks that share one are told apart by their order."""
+        return type(self).__name__
+
+    def state_dict(self) -> dict[str, Any]:
+        """What checkpoints are to hold of this callback. Rank 0's is saved."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None: ...
+
     def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
         """Before `configure_model`. `stage` is "fit", "validate", "test" or "predict"."""
 
@@ -115,6 +126,11 @@ class Callback:
 
     def on_report(self, trainer: Trainer, module: Module, span: Span, metrics: Mapping[str, float]) -> None:
         """New global metrics, for the latest "steps", a training "epoch", a "validation" or a "test"."""
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Module, checkpoint: dict[str, Any]) -> None:
+        """Add your own keys. Rank 0's are saved."""
+
+    def on_load_checkpoint(self, trainer: Trainer, module: Module, checkpoint: dict[str, Any]) -> None: ...
 
     def on_exception(self, trainer: Trainer, module: Module, exception: BaseException) -> None:
         """The call is ending in an error. Other ranks may be gone, so make no collective calls."""

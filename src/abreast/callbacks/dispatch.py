@@ -30,7 +30,7 @@ def collect_hooks(trainer: object, module: Module, callbacks: Sequence[Callback]
     listeners: dict[str, list[Callable[..., Any]]] = {}
     owners: list[tuple[object, type, tuple[object, ...]]] = [(c, Callback, (trainer, module)) for c in callbacks]
     for owner, base, leading in [*owners, (module, ModuleHooks, ())]:
-        known = [name for name in vars(base) if not name.startswith("_")]
+        known = [name for name in vars(base) if name.startswith(("on_", "setup", "teardown"))]
         warn_of_unknown_hooks(owner, known)
         for name in known:
             method = getattr(owner, name)

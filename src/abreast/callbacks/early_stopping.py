@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from abreast.callbacks.base import Callback
 from abreast.core.errors import ConfigurationError, inform, never_logged, require_choice, require_count
@@ -41,6 +41,21 @@ class EarlyStopping(Callback):
         self.mode = mode
         self.min_delta = min_delta
         self._reset(fitting=False)
+
+    @property
+    def state_key(self) -> str:
+        return f"{type(self).__name__}({self.monitor}, {self.mode})"
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_score": self.best_score, "wait_count": self.wait_count, "span": self._span}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_score, self.wait_count, self._span = (state_dict[key] for key in ("best_score", "wait_count", "span"))
+
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        # A resumed run that had stopped stays so, unless it is given more patience.
+        if self.wait_count:
+            self._stop_if_out_of_patience(trainer)
 
     def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
         if stage == "fit":
@@ -79,6 +94,9 @@ class EarlyStopping(Callback):
             self.best_score, self.wait_count = value, 0
             return
         self.wait_count += 1
+        self._stop_if_out_of_patience(trainer)
+
+    def _stop_if_out_of_patience(self, trainer: Trainer) -> None:
         if self.wait_count >= self.patience and self.stopped_step is None:
             self.stopped_step = trainer.global_step
             trainer.should_stop = True

@@ -27,14 +27,16 @@ class _Pass:
     stage: Stage
     total: int | None
     done: int = 0
+    # How many had been done when this process took over.
+    resumed: int = 0
     started: float = field(default_factory=time.monotonic)
 
     def pace(self) -> str:
         count = f"{self.done}/{self.total}" if self.total else str(self.done)
         elapsed = time.monotonic() - self.started
-        if not self.done or not elapsed:
+        if self.done == self.resumed or not elapsed:
             return count
-        rate = self.done / elapsed
+        rate = (self.done - self.resumed) / elapsed
         left = f"  {timedelta(seconds=round(max(0, self.total - self.done) / rate))} left" if self.total else ""
         unit = "steps" if self.stage == "train" else "rounds"
         return f"{count}  {rate:{'.3g' if rate < 100 else '.0f'}} {unit}/s{left}"
@@ -59,7 +61,8 @@ class ProgressDisplay(Watcher):
         if stage != "train":
             self._evaluation = _Pass(stage, total)
         elif self._training is None:
-            self._training = _Pass(stage, self._settings.total_steps(total))
+            step = self._progress.global_step
+            self._training = _Pass(stage, self._settings.total_steps(total), step, step)
         if self._live is None and self._console.is_terminal and not self._console.is_dumb_terminal:
             self._live = Live(
                 console=self._console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()
@@ -75,7 +78,9 @@ class ProgressDisplay(Watcher):
         current.done += 1
         if loss is not None:
             self._loss = loss
-        if time.monotonic() >= self._next_showing or (current.done == 1 and current is self._training):
+        if time.monotonic() >= self._next_showing or (
+            current.done == current.resumed + 1 and current is self._training
+        ):
             self._show()
 
     def pass_ended(self) -> None:

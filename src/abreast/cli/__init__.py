@@ -4,15 +4,17 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from abreast.core.errors import ConfigurationError, suggestion
+from abreast.core.errors import CheckpointError, ConfigurationError, suggestion
 from abreast.launch import failures
 
 _COMMANDS = {
-    "fit": "Train a model, and save its weights",
+    "fit": "Train a model, or resume a run",
     "validate": "Run validation_step over the validation data",
     "test": "Run test_step over the test data",
     "predict": "Run predict_step over the prediction data, and save the outputs",
     "plan": "Estimate each strategy's memory on a device, without making the model",
+    "inspect": "Show a checkpoint, and verify its files",
+    "export": "Write a checkpoint's weights as one plain safetensors file",
     "strategies": "List the strategies, their options, and whether they can run here",
 }
 _USAGE_ERROR = 2
@@ -33,9 +35,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise ConfigurationError(f"Unknown command {command!r}. {suggestion(command, _COMMANDS)}")
         # Only now, so that help and a misspelt command do not wait for torch.
         _run(command, rest)
-    except ConfigurationError as error:
+    except (ConfigurationError, CheckpointError) as error:
         failures.report(partial(print, f"abreast: error: {error}", file=sys.stderr))
-        sys.exit(_USAGE_ERROR)
+        sys.exit(_USAGE_ERROR if isinstance(error, ConfigurationError) else 1)
 
 
 def _run(command: str, arguments: list[str]) -> None:
@@ -43,6 +45,10 @@ def _run(command: str, arguments: list[str]) -> None:
         from abreast.cli.strategies import print_strategies
 
         print_strategies(arguments)
+    elif command in ("inspect", "export"):
+        from abreast.cli.checkpoints import run_export, run_inspect
+
+        (run_inspect if command == "inspect" else run_export)(_COMMANDS[command], arguments)
     else:
         from abreast.cli.commands import run_command
 

@@ -1,9 +1,10 @@
 """`abreast fit`, `validate`, `test`, `predict` and `plan`: from settings to objects."""
 
 import argparse
+import io
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,18 @@ from typing import Any
 import torch
 from jsonargparse import ArgumentParser, Namespace
 
+from abreast.checkpoint.choice import seed_of
+from abreast.checkpoint.folder import Folder
+from abreast.checkpoint.runs import new_run
 from abreast.cli.config import with_files_read
 from abreast.cli.mistakes import explain
 from abreast.cli.plan import add_plan_arguments, print_plan
-from abreast.cli.weights import load_weights, require_readable, save_weights
 from abreast.core.datamodule import DataModule
 from abreast.core.errors import ConfigurationError
 from abreast.core.module import Module
 from abreast.core.randomness import Seeds
 from abreast.core.watcher import Span
 from abreast.loggers import Logger
-from abreast.loggers.folder import new_run_folder
 from abreast.trainer import Trainer
 
 
@@ -29,10 +31,10 @@ class _ConfigWriter(Logger):
     """Saves the resolved settings as soon as the run has a folder."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
+        self.text = text
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        (folder / "config.yaml").write_text(self._text, encoding="utf-8")
+        (folder / "config.yaml").write_text(self.text, encoding="utf-8")
 
     def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         pass
@@ -47,10 +49,10 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
     if command == "plan":
         print_plan(config, partial(_build, parser, config, "model"), partial(_build, parser, config, "data"))
         return
-    if config.weights is not None:
-        config.weights = str(Path(config.weights).expanduser().absolute())
-        require_readable(Path(config.weights))
     trainer: Trainer = _build(parser, config, "trainer")
+    if config.trainer.seed is None and config.ckpt_path is not None and not config.get("weights_only"):
+        # The data is about to be made under it.
+        trainer.seed = seed_of(config.ckpt_path, Folder.at(trainer.default_root_dir))
     trainer.connect()
     assert trainer.seed is not None
     config.trainer.seed = trainer.seed
@@ -59,30 +61,27 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
     model: Module = _build(parser, config, "model")
     Seeds(trainer.seed, "command").apply("data")
     data: DataModule | None = _build(parser, config, "data")
-    if config.weights is not None:
-        load_weights(model, Path(config.weights))
-    elif command != "fit" and trainer.is_global_zero:
-        print("abreast: no --weights are given, so the model runs as its class builds it.", file=sys.stderr)
+    if command != "fit" and config.ckpt_path is None and trainer.is_global_zero:
+        print("abreast: no --ckpt_path is given, so the model runs as its class builds it.", file=sys.stderr)
+    options = {name: config.pop(name) for name in ("ckpt_path", "weights_only") if name in config}
     writer = _ConfigWriter(parser.dump(config))
     if command == "predict":
-        _predict(trainer, model, data, writer)
+        _predict(trainer, partial(trainer.predict, model, data, **options), writer.text)
         return
     trainer.loggers.append(writer)
-    getattr(trainer, command)(model, data)
-    if command == "fit" and (state := trainer.full_state_dict()) and trainer.log_dir is not None:
-        save_weights(state, path := trainer.log_dir / "weights.safetensors")
-        print(f"Weights are in {path}.")
+    getattr(trainer, command)(model, data, **options)
 
 
-def _predict(trainer: Trainer, model: Module, data: DataModule | None, writer: _ConfigWriter) -> None:
+def _predict(trainer: Trainer, predict: Callable[[], Any], settings: str) -> None:
     # First, so that a folder which cannot be written costs no work.
-    folder = new_run_folder(trainer.default_root_dir) if trainer.is_global_zero else None
+    folder = new_run(Folder.at(trainer.default_root_dir)) if trainer.is_global_zero else None
     if folder is not None:
-        writer.start(folder, {})
-    outputs = trainer.predict(model, data)
+        folder.write("config.yaml", [settings.encode()])
+    outputs = predict()
     if folder is not None:
-        torch.save(outputs, folder / "predictions.pt")
-        print(f"Predictions are in {folder / 'predictions.pt'}.")
+        torch.save(outputs, content := io.BytesIO())
+        folder.write("predictions.pt", [content.getbuffer()])
+        print(f"Predictions are in {folder}/predictions.pt.")
 
 
 def _parser(command: str, summary: str) -> ArgumentParser:
@@ -92,7 +91,13 @@ def _parser(command: str, summary: str) -> ArgumentParser:
     parser.add_argument("-c", "--config", action="config", help="A YAML file. Later files and flags override it.")
     if command == "plan":
         add_plan_arguments(parser)
-    parser.add_argument("--weights", type=str | None, help="A safetensors file to load into the model first.")
+    else:
+        which = "A checkpoint's folder, its run's folder, 'last' or 'best'"
+        parser.add_argument(
+            "--ckpt_path", type=str | None, help=f"{which}, to {'resume' if command == 'fit' else 'load'}."
+        )
+    if command == "fit":
+        parser.add_argument("--weights_only", type=bool, default=False, help="Start a new run from its weights.")
     parser.add_subclass_arguments(Module, "model", required=True)
     parser.add_subclass_arguments(DataModule, "data")
     parser.add_class_arguments(Trainer, "trainer")

@@ -13,6 +13,7 @@ from abreast.comm import groups
 from abreast.comm.noticeboard import NoticeboardCommunicator
 from abreast.core.communicator import Reduction, T
 from abreast.core.errors import RankLostError
+from abreast.core.pulse import pulse
 from abreast.core.topology import Topology
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
@@ -54,7 +55,7 @@ class DistributedCommunicator(NoticeboardCommunicator):
     def explain(self, error: BaseException) -> RankLostError | None:
         # From a collective of torch's own engines, or of the user's.
         if type(error) is RuntimeError and "gloo/transport" in str(error) and "Timed out" not in str(error):
-            return self.lost("lost its connection to another rank")
+            return self.lost()
         return None
 
     def abandon(self, cause: str) -> None:
@@ -74,15 +75,13 @@ class DistributedCommunicator(NoticeboardCommunicator):
 
     def _checked(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return collective(*args, **kwargs)
+            result = collective(*args, **kwargs)
         except RuntimeError as error:
-            text = str(error).lower()
-            if "timed out" in text or "timeout" in text:
-                problem = f"waited {self._timeout:g} s (hang_timeout) for the other ranks"
-            elif "connection" in text or "broken pipe" in text:
-                problem = "lost its connection to another rank"
-            else:
+            if not any(words in str(error).lower() for words in ("connection", "broken pipe")):
                 raise
+        else:
+            pulse.beats += 1
+            return result
         # Raised out here and with no arguments left, so that no traceback keeps the group open.
         del collective, args, kwargs
-        raise self.lost(problem)
+        raise self.lost()

@@ -17,6 +17,10 @@ from abreast.core.errors import ConfigurationError
 from abreast.core.topology import Job
 
 T = TypeVar("T")
+# Ranks may take this long to start, however short `hang_timeout` is.
+_STARTUP_SECONDS = 60.0
+# The watchdog decides when Abreast's own collectives have waited too long, since it can tell a hang from a compile.
+_NEVER = timedelta(days=20)
 # All ranks, divided into groups.
 Partition = tuple[tuple[int, ...], ...]
 
@@ -48,10 +52,12 @@ def join(job: Job, device: torch.device, timeout: float, store_file: str | None)
         store=dist.FileStore(store_file, -1) if store_file else None,
         rank=job.rank,
         world_size=job.world_size,
-        timeout=timedelta(seconds=timeout),
+        timeout=timedelta(seconds=max(timeout, _STARTUP_SECONDS)),
         device_id=None if device.type == "cpu" else device,
     )
     sys.excepthook = excepthook
+    # For the user's collectives, which may be made where no watchdog runs.
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=max(1800, 4 * timeout)))
     atexit.register(_leave, os.getpid())
 
 
@@ -64,9 +70,11 @@ def own_group(
 
     def make() -> dist.ProcessGroup:
         ranks = [list(part) for part in parts]
-        return cast(dist.ProcessGroup, dist.new_subgroups_by_enumeration(ranks, timedelta(seconds=timeout), backend)[0])
+        group = dist.new_subgroups_by_enumeration(ranks, timedelta(seconds=max(timeout, _STARTUP_SECONDS)), backend)[0]
+        dist.distributed_c10d._set_pg_timeout(_NEVER, group)
+        return cast(dist.ProcessGroup, group)
 
-    return lasting(("mesh" if for_mesh else "messages", backend, timeout, parts), make)
+    return lasting(("mesh" if for_mesh else "messages", backend, parts), make)
 
 
 def hang_up() -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from abreast.comm.noticeboard import NoticeboardCommunicator
 from abreast.core.communicator import Reduction, T
+from abreast.core.pulse import pulse
 from abreast.core.topology import Topology
 
 _OPS = {"sum": hvd.Sum, "min": hvd.Min, "max": hvd.Max}
@@ -73,8 +74,9 @@ class HorovodCommunicator(NoticeboardCommunicator):
             if time.monotonic() > next_look:
                 next_look += _SECONDS_BETWEEN_LOOKS
                 if self.departure() is not None and not hvd.poll(handle):
-                    raise self.lost("lost its connection to another rank")
+                    raise self.lost()
+        pulse.beats += 1
         try:
             return hvd.synchronize(handle)
         except HorovodInternalError as error:
-            raise self.lost("lost its connection to another rank") from error
+            raise self.lost() from error

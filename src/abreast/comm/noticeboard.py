@@ -85,11 +85,11 @@ class NoticeboardCommunicator(Communicator):
                 return board.get(f"{self.call}/cause").decode()
         return None
 
-    def lost(self, problem: str) -> RankLostError:
+    def lost(self) -> RankLostError:
         rank = dist.get_rank() if dist.is_initialized() else self.topology.rank
         if (cause := self.departure()) is not None:
-            return RankLostError(f"Rank {rank} {problem}: {cause}")
+            return RankLostError(f"Rank {rank} lost its connection to another rank: {cause}")
         return RankLostError(
-            f"Rank {rank} {problem}. Every rank must make the same Trainer calls: look for one under "
-            "`if trainer.is_global_zero`, or for a rank that is stuck or has exited."
+            f"Rank {rank} lost its connection to another rank. Every rank must make the same Trainer calls: "
+            "look for one under `if trainer.is_global_zero`, or for a rank that has exited."
         )

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from abreast.core.errors import AbreastError
 from abreast.core.topology import Topology
 
 T = TypeVar("T")
@@ -34,6 +35,19 @@ class Communicator(ABC):
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         return self.all_gather_object(value)[source]
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 alone. All ranks get its result, or raise its error."""
+        outcome: tuple[Any, AbreastError | None] = None, None
+        if self.topology.rank == 0:
+            try:
+                outcome = work(), None
+            except AbreastError as error:
+                outcome = None, error
+        result, failure = self.broadcast_object(outcome)
+        if failure is not None:
+            raise failure
+        return cast(T, result)
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
         """Begin an in-place sum, and return the function that waits for it."""

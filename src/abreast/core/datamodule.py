@@ -24,3 +24,10 @@ class DataModule:
 
     def predict_dataloader(self) -> Iterable[Any] | None:
         return None
+
+    def state_dict(self) -> dict[str, Any]:
+        """What checkpoints are to hold of this object."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Called when a fit resumes, after the loaders have been made."""

@@ -1,13 +1,14 @@
 """The seam between the loop, which says what happens, and a strategy's engine, which says how."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from abreast.core.held import Held
 from abreast.core.optimizers import Optimization
 from abreast.core.progress import MicroBatch, Outcome, Update
 
@@ -30,12 +31,47 @@ class TrainingSteps(Steps, Protocol):
         """Called with the whole update's unclipped gradient in place."""
 
 
+class EngineState(ABC):
+    """Gives and takes an engine's state in terms that every other engine shares. Works after `close` too."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Any]:
+        """The module's `state_dict`, with its parameters and buffers as `Held`. A tied one is the same object."""
+
+    def weights_loaded(self) -> None:  # noqa: B027 (optional)
+        """The boxes that `weights` gave have been written to. A collective."""
+
+    @abstractmethod
+    def names(self) -> dict[Tensor, str]:
+        """The user's name for each tensor that an optimizer may hold."""
+
+    @abstractmethod
+    def held(self, tensor: Tensor, parameter: Tensor | None = None) -> Held:
+        """With `parameter`, the tensor is optimizer state that is laid out like it."""
+
+    @abstractmethod
+    def blank(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        """Room for optimizer state that is laid out like the parameter."""
+
+    @abstractmethod
+    def claim(self, parameters: list[Tensor]) -> list[Tensor]:
+        """These are about to be given optimizer state. Returns those whose state belongs on this rank."""
+
+    @abstractmethod
+    def numbers(self) -> dict[str, Any]:
+        """The loss scale and the like."""
+
+    @abstractmethod
+    def load_numbers(self, numbers: Mapping[str, Any]) -> None: ...
+
+
 class Engine(ABC):
     """Runs a module on a strategy's devices for the length of one Trainer call."""
 
     module: "Module"
     # The outermost object that runs the forward pass: `module` itself unless the engine wraps it.
     wrapped: nn.Module
+    state: EngineState
     # Where batches go.
     device: torch.device
     # Whether the user has spread the model over devices.

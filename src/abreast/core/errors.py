@@ -18,6 +18,10 @@ class TrainingError(AbreastError, RuntimeError):
     """A run that has started cannot go on."""
 
 
+class CheckpointError(TrainingError):
+    """A checkpoint cannot be written, read or resumed."""
+
+
 class RankLostError(TrainingError):
     """Another rank left, or never came to, a collective. The cause lies on that rank."""
 

@@ -7,6 +7,8 @@ from typing import Any, Literal
 from torch import Tensor
 
 Stage = Literal["train", "validation", "test", "predict"]
+# SIGTERM or SIGUSR1, and Ctrl-C.
+Signal = Literal["termination", "interrupt"]
 
 
 @dataclass
@@ -15,8 +17,8 @@ class Progress:
     global_step: int = 0
     # A wish of this rank alone, until the ranks agree on it at a step boundary.
     should_stop: bool = False
-    # Likewise: this rank has received SIGTERM.
-    terminated: bool = False
+    # Likewise: what this rank has received.
+    signals: set[Signal] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -32,6 +34,8 @@ class MicroBatch:
     weight: float = 0.0
     # A muted pass only keeps this rank in step with the others. It leaves no trace.
     muted: bool = False
+    # For a stream that can be restored: which worker read this batch, and the stream's state afterwards.
+    cursor: tuple[int, Any] | None = None
 
 
 @dataclass(slots=True)

@@ -3,17 +3,19 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import DataLoader, DistributedSampler, IterDataPipe
 
 from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError, inform, warn
+from abreast.core.errors import CheckpointError, ConfigurationError, inform, warn
 from abreast.core.progress import MicroBatch, Update
+from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds
 from abreast.core.topology import Topology
 from abreast.data.fingerprint import chosen_rows
+from abreast.data.position import restore_samplers, sampler_state
 from abreast.data.slices import slice_update
 
 T = TypeVar("T")
@@ -28,6 +30,18 @@ class Feed(ABC):
         self.comm = comm
         self.seeds = seeds
         self.declared = split is not None
+        # Set for training data, whose place a checkpoint holds.
+        self.keeps_position = False
+        # In the current epoch: the updates handed out, and this rank's micro-batches among them.
+        self.updates_done = 0
+        self._own_done = 0
+        self._samplers_at_start: dict[str, Any] | None = None
+        # A digest of the epoch's first batches, where they are known by index.
+        self._order_digest: str | None = None
+        # By worker, a stream's state after the last batch that was handed out, and the index of its next.
+        self._cursors: dict[int, Any] = {}
+        self._was_split = False
+        self._remainder: Iterator[Update] = iter(())
         # Whether each rank has its own data. None until the first batches have told.
         self.split = split
         if comm.topology.world_size == 1:
@@ -47,10 +61,80 @@ class Feed(ABC):
         """End the loader's worker processes."""
 
     def updates(self, epoch: int, size: int) -> Generator[Update, None, None]:
-        """The epoch's updates, of `size` micro-batches each."""
+        """The epoch's updates, of `size` micro-batches each. After `load_state_dict`, those that are left."""
         topology = self.comm.topology
-        for update in self._updates(epoch, size):
+        if not self.keeps_position:
+            self.updates_done = self._own_done = 0
+        elif self._samplers_at_start is None:
+            self._samplers_at_start = sampler_state(self._samplers())
+        else:
+            restore_samplers(self._samplers(), self._samplers_at_start)
+        self._remainder = self._updates(epoch, size)
+        for update in self._remainder:
+            self.updates_done += 1
+            self._own_done += len(update.micro_batches)
+            pulse.beats += 1
             yield slice_update(update, topology) if topology.slice_count > 1 else update
+
+    def end_epoch(self) -> None:
+        # A sampler or a stream may draw, or move on to its next epoch, only when it is asked for more.
+        next(self._remainder, None)
+        self.updates_done = self._own_done = 0
+        self._samplers_at_start, self._order_digest, self._cursors = None, None, {}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position that has been handed out, not that which has been read ahead."""
+        dataset = getattr(self.loader, "dataset", self.loader)
+        if not hasattr(self, "_rows"):
+            self._rows = chosen_rows(dataset)
+        return {
+            "samples": length_of(dataset),
+            "batches": length_of(self.loader),
+            "rows": self._rows,
+            "split": bool(self.split),
+            "workers": getattr(self.loader, "num_workers", 0),
+            "updates": self.updates_done,
+            "own": self._own_done,
+            "order": self._order_digest,
+            "samplers": self._samplers_at_start or sampler_state(self._samplers()),
+            "cursors": dict(self._cursors),
+        }
+
+    def change_since(self, saved: Mapping[str, Any]) -> tuple[str, object, object] | None:
+        """What is not as it was when `saved` was taken, with its value then and now."""
+        now = self.state_dict()
+        for key, what in ("samples", "the training dataset's length"), ("batches", "the number of batches in an epoch"):
+            if saved[key] != now[key] and (saved["split"] or not self.split):
+                return what, saved[key], now[key]
+        if saved["rows"] != now["rows"] and saved["samples"] == now["samples"]:
+            return "the training Subset", "one choice of rows", "another, as an unseeded random_split makes it"
+        return None
+
+    def load_state_dict(self, saved: Mapping[str, Any], epoch: int) -> None:
+        self.updates_done, self._own_done, self._order_digest = saved["updates"], saved["own"], saved["order"]
+        self._samplers_at_start, self._cursors = saved["samplers"] or None, dict(saved["cursors"])
+        self._was_split = saved["split"]
+        if saved["split"]:
+            self.split = self.declared = True
+
+    def _require_same_split(self) -> None:
+        if self.updates_done and bool(self.split) != self._was_split:
+            raise CheckpointError(
+                f"The {self.name} data is now split by rank, so the checkpoint's place in the middle of an epoch means "
+                "nothing in it. Resume on as many ranks as before, or pass weights_only=True."
+            )
+
+    def _samplers(self) -> list[Any]:
+        dataset = getattr(self.loader, "dataset", None)
+        return [part for part in self._parts() if part is not dataset] if isinstance(self.loader, DataLoader) else []
+
+    def _note_cursors(self, micro_batches: Iterable[MicroBatch]) -> None:
+        for micro in micro_batches:
+            if micro.cursor is not None:
+                worker, state = micro.cursor
+                # The latest comes last.
+                self._cursors.pop(worker, None)
+                self._cursors[worker] = state
 
     def count_updates(self, size: int) -> int | None:
         """How many updates an epoch has, where the loaders know their lengths. A collective."""
@@ -99,11 +183,11 @@ class Feed(ABC):
             "generator). If each rank is meant to have its own data, pass abreast.data.split_by_user(loader)."
         )
 
-    def _split_updates(self, own: Iterator[MicroBatch], size: int) -> Iterator[Update]:
+    def _split_updates(self, own: Iterator[MicroBatch], size: int, first: int = 0) -> Iterator[Update]:
         """Updates over the ranks' sequences, interleaved. A rank that has run out leaves its places empty."""
         topology = self.comm.topology
         upcoming = next(own, None)
-        for start in itertools.count(0, size):
+        for start in itertools.count(first * size, size):
             places = range(start + (topology.data_rank - start) % topology.data_size, start + size, topology.data_size)
             taken: list[MicroBatch | None] = []
             while upcoming is not None and len(taken) < len(places):
@@ -113,6 +197,7 @@ class Feed(ABC):
             most, any_idle, lender_found, any_left = self.comm.reduce_values(
                 [len(taken), not taken, lender, upcoming is not None], "max"
             )
+            self._note_cursors(filter(None, taken))
             if most:
                 yield Update(taken + [None] * (int(most) - len(taken)), int(-lender_found) if any_idle else None)
             if not any_left:

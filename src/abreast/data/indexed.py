@@ -1,7 +1,8 @@
 """Data that can be read by index. Each rank loads only its own micro-batches."""
 
+import collections
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +10,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError, inform
+from abreast.core.errors import ConfigurationError, inform, warn
 from abreast.core.nested import leaves
 from abreast.core.progress import MicroBatch, Update
+from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds
 from abreast.core.samples import count_present
 from abreast.data.feed import Feed, dealt, groups_of, length_of
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
+from abreast.data.position import may_count_epochs
 from abreast.data.workers import Workers, needs_workers
 
 # The sampler is drawn from in runs of this many batches, each under a seed of its own. Changing the number
@@ -78,6 +81,12 @@ class IndexedFeed(Feed):
         if self._workers is not None:
             self._workers.close()
 
+    def load_state_dict(self, saved: Mapping[str, Any], epoch: int) -> None:
+        super().load_state_dict(saved, epoch)
+        if any(map(may_count_epochs, self._samplers()[1:])) and length_of(self._sampler) is not None:
+            for earlier in range(epoch):
+                collections.deque(self._order(earlier), maxlen=0)
+
     def _updates(self, epoch: int, size: int) -> Iterator[Update]:
         order = self._order(epoch)
         head = list(itertools.islice(order, _ORDER_RUN))
@@ -87,14 +96,29 @@ class IndexedFeed(Feed):
             self._compared = True
         if not self.split and self.comm.topology.world_size > 1:
             order = self._agree_on_order(head, order)
+        if self.keeps_position:
+            self._require_same_split()
+            order = self._checked_order(order)
+        # Only indices are passed over, so a resumed run loads nothing that it has seen.
+        left = itertools.islice(enumerate(order), self._own_done if self.split else self.updates_done * size, None)
         if self.split:
-            return self._split_updates(self._load(epoch, enumerate(order)), size)
-        return self._dealt_updates(epoch, order, size)
+            return self._split_updates(self._load(epoch, left), size, self.updates_done)
+        return self._dealt_updates(epoch, left, size)
 
-    def _dealt_updates(self, epoch: int, order: Iterator[Any], size: int) -> Iterator[Update]:
+    def _checked_order(self, order: Iterator[Any]) -> Iterator[Any]:
+        head = list(itertools.islice(order, 4))
+        before, self._order_digest = self._order_digest, digest(head)
+        if self.updates_done and before != self._order_digest:
+            warn(
+                f"The {self.name} sampler does not give this epoch the order that it had before the resume, so some "
+                "samples come twice in it and others not at all. Give the sampler state_dict and load_state_dict."
+            )
+        return itertools.chain(head, order)
+
+    def _dealt_updates(self, epoch: int, order: Iterator[tuple[int, Any]], size: int) -> Iterator[Update]:
         topology = self.comm.topology
         share = slice(topology.data_rank, None, topology.data_size)
-        groups = groups_of(enumerate(order), size)
+        groups = groups_of(order, size)
         loaded: Iterator[MicroBatch] = iter(())
         # A rank that never gets a batch must not search a sampler that may be endless for one.
         if topology.data_rank < size:
@@ -113,6 +137,7 @@ class IndexedFeed(Feed):
         for run in itertools.count(1):
             # A copy, since some samplers refill the list that they have just given.
             keys = [list(key) if isinstance(key, list) else key for key in itertools.islice(sampler, _ORDER_RUN)]
+            pulse.beats += 1
             yield from keys
             if len(keys) < _ORDER_RUN:
                 return
@@ -127,6 +152,7 @@ class IndexedFeed(Feed):
         else:
             loaded = self._workers.start(self.seeds.value("workers", epoch, lane))
         for request, (batch, samples) in zip(requests, loaded, strict=True):
+            pulse.beats += 1
             yield MicroBatch(request[1], batch, samples, lane)
 
     def _agree_on_order(self, head: list[Any], order: Iterator[Any]) -> Iterator[Any]:

@@ -1,26 +1,31 @@
 """Data that can only be read from its start: an `IterableDataset`, or any other iterable."""
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from abreast.core.communicator import Communicator
-from abreast.core.errors import TrainingError
+from abreast.core.errors import CheckpointError, TrainingError, inform, warn
 from abreast.core.progress import MicroBatch, Update
+from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds, random_state
 from abreast.core.samples import count_present
 from abreast.data.feed import Feed, dealt, groups_of, is_plain_loader, length_of
 from abreast.data.fingerprint import differences, fingerprint
-from abreast.data.workers import Workers, needs_workers
+from abreast.data.position import is_stateful
+from abreast.data.workers import Workers, needs_workers, signals_held_back
 
 # How many batches must be alike on all ranks before a stream is taken to be the same on all of them.
 _BATCHES_COMPARED = 3
+# In place of a worker's number.
+_BETWEEN_EPOCHS = -1
 
 
-class _Reader(IterableDataset[tuple[Any, int | None]]):
+class _Reader(IterableDataset[Any]):
     """Reads and collates whole batches, each under its own seed, in whichever process."""
 
     def __init__(self, loader: Any, seeds: Seeds) -> None:
@@ -34,24 +39,44 @@ class _Reader(IterableDataset[tuple[Any, int | None]]):
         self.place = torch.zeros(2, dtype=torch.int64, device="cpu")
         if plain and loader.num_workers:
             self.place.share_memory_()
+        self.tells_state = False
+        # An epoch that is being resumed, and by worker the index of its next batch, if any, and the stream's state.
+        self.resumes: tuple[int, dict[int, Any]] = -1, {}
 
-    def __iter__(self) -> Iterator[tuple[Any, int | None]]:
+    def __iter__(self) -> Iterator[tuple[Any, int | None, Any] | None]:
         worker = get_worker_info()
-        # Workers take turns, so this is each batch's place in the epoch until one of them runs out.
-        places = itertools.count(worker.id, worker.num_workers) if worker else itertools.count()
-        items = None
-        for index in places:
-            epoch, lane = self.place.tolist()
-            self.seeds.apply("load", epoch, index, lane)
-            items = iter(self.dataset) if items is None else items
+        number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
+        epoch, lane = self.place.tolist()
+        cursors = self.resumes[1] if self.resumes[0] == epoch else {}
+        first, state = cursors.get(number, (number, None))
+        self.seeds.apply("load", epoch, number, lane)
+        if first is None:
+            return
+        if state is not None:
+            self.dataset.load_state_dict(copy.deepcopy(state))
+        if cursors and number <= next(reversed(cursors)):
+            # Workers take turns from the first on. Those that have had theirs in this round pass.
+            yield None
+            self.seeds.apply("load", epoch, number, lane)
+        with signals_held_back(isinstance(self.dataset, DataLoader)):
+            items = iter(self.dataset)
+        # This is each batch's place in the epoch until one of the workers runs out.
+        for index in itertools.count(first, workers):
+            if index != number:
+                self.seeds.apply("load", epoch, index, int(self.place[1]))
             taken = list(itertools.islice(items, self.batch_size or 1))
             last = len(taken) < (self.batch_size or 1)
             if not taken or (last and self.drop_last):
                 return
+            cursor = (
+                (number, (None if last else index + workers, copy.deepcopy(self.dataset.state_dict())))
+                if self.tells_state
+                else None
+            )
             if self.batch_size is not None:
-                yield self.collate(taken), count_present(taken)  # type: ignore[misc]
+                yield self.collate(taken), count_present(taken), cursor  # type: ignore[misc]
             else:
-                yield taken[0] if self.collate is None else self.collate(taken[0]), None
+                yield taken[0] if self.collate is None else self.collate(taken[0]), None, cursor
             if last:
                 return
 
@@ -60,24 +85,85 @@ class StreamFeed(Feed):
     def __init__(self, loader: Any, name: str, comm: Communicator, seeds: Seeds, split: bool | None) -> None:
         super().__init__(loader, name, comm, seeds, split)
         self._reader = _Reader(loader, seeds)
+        self._may_seem_spent_in: int | None = None
         self._workers = Workers(loader, self._reader) if is_plain_loader(loader) and needs_workers(loader) else None
 
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
 
+    def state_dict(self) -> dict[str, Any]:
+        source = self._reader.dataset
+        # What a DataLoader carries from epoch to epoch is in its samplers' generators.
+        if self.updates_done or not is_stateful(source) or isinstance(source, DataLoader):
+            return super().state_dict()
+        # Between epochs: what the stream carries from one to the next, such as the state of its shuffling.
+        return super().state_dict() | {"cursors": {_BETWEEN_EPOCHS: source.state_dict()}}
+
+    def load_state_dict(self, saved: Mapping[str, Any], epoch: int) -> None:
+        super().load_state_dict(saved, epoch)
+        source, workers = self._reader.dataset, getattr(self.loader, "num_workers", 0)
+        # With none and with one, a single reader goes through the whole stream.
+        least = int(is_plain_loader(self.loader))
+        same_readers = max(least, saved["workers"]) == max(least, workers)
+        if not same_readers:
+            warn(
+                f"The {self.name} stream had {saved['workers']} workers and now has {workers}. If it is divided among "
+                "them, its order is no longer that of the run so far."
+            )
+        if not is_stateful(source) or not same_readers:
+            self._cursors = {}
+        if (state := self._cursors.pop(_BETWEEN_EPOCHS, None)) is not None:
+            source.load_state_dict(state)
+            self._may_seem_spent_in = epoch
+        elif not workers and 0 in self._cursors and self._cursors[0][0] is None:
+            source.load_state_dict(self._cursors[0][1])
+            self._may_seem_spent_in = epoch + 1
+        self._reader.resumes = epoch, dict(self._cursors)
+
     def _updates(self, epoch: int, size: int) -> Iterator[Update]:
+        self._reader.tells_state = self.keeps_position and is_stateful(self._reader.dataset)
         loaded = self._detect(epoch) if self.split is None else self._read(epoch, self._lane)
-        micro_batches = (MicroBatch(index, batch, samples, self._lane) for index, (batch, samples) in enumerate(loaded))
+        self._require_same_split()
+        seen = self._own_done if self.split else self.updates_done * size
+        if self.updates_done and not self._reader.resumes[1]:
+            self._replay(loaded, seen, size)
+        micro_batches = (
+            MicroBatch(index, batch, samples, self._lane, cursor=cursor)
+            for index, (batch, samples, cursor) in enumerate(loaded, start=seen)
+        )
         if self.split:
-            return self._split_updates(micro_batches, size)
+            return self._split_updates(micro_batches, size, self.updates_done)
         return self._dealt_updates(micro_batches, size)
+
+    def _replay(self, loaded: Iterator[Any], count: int, size: int) -> None:
+        inform(
+            f"The {self.name} stream has no state to restore, so it is replayed: its first {count} batches are read "
+            "again and passed over. With state_dict and load_state_dict it would resume at once."
+        )
+        found = sum(1 for _ in itertools.islice(loaded, count))
+        # An epoch's last update may have been short.
+        if found <= count - (1 if self.split else size):
+            raise CheckpointError(
+                f"The {self.name} stream ends after {found} batches, and the run had taken {count} in this epoch. "
+                "Give it the same data, or pass weights_only=True."
+            )
 
     def _read(self, epoch: int, lane: int) -> Iterator[Any]:
         self._reader.place[0], self._reader.place[1] = epoch, lane
-        if self._workers is None:
-            return iter(self._reader)
-        return self._workers.start(self.seeds.value("workers", epoch, lane))
+        if self._reader.resumes[0] != epoch:
+            self._reader.resumes = -1, {}
+        loaded = (
+            iter(self._reader)
+            if self._workers is None
+            else self._workers.start(self.seeds.value("workers", epoch, lane))
+        )
+        if self._may_seem_spent_in == epoch:
+            # The state of a stream that had been read to its end gives nothing, once.
+            self._may_seem_spent_in = None
+            first = list(itertools.islice(loaded, 1))
+            return _without_passes(itertools.chain(first, loaded)) if first else self._read(epoch, lane)
+        return _without_passes(loaded)
 
     def _detect(self, epoch: int) -> Iterator[Any]:
         """Compare the first batches, read under seeds that all ranks share, and give the whole stream back."""
@@ -95,7 +181,7 @@ class StreamFeed(Feed):
             newest = list(itertools.islice(loaded, 1))
             drew = drew or random_state() != untouched
             seen += newest
-            alike = self._all_read([length_of(self.loader), newest])
+            alike = self._all_read([length_of(self.loader), [item[:2] for item in newest]])
             if not newest:
                 break
         self._decide(not alike, f"the ranks' first batches {'match' if alike else 'differ'}")
@@ -105,7 +191,7 @@ class StreamFeed(Feed):
         restarts = self._workers is not None and self.loader.num_workers > 0
         if not restarts and drew and self._seems_restartable(attributes):
             again = list(itertools.islice(self._read(epoch, lane=0), 1))
-            restarts = not differences(fingerprint(seen[:1]), fingerprint(again))
+            restarts = not differences(*(fingerprint([item[:2] for item in read[:1]]) for read in (seen, again)))
             seen += [] if restarts else again
         if restarts:
             self.close()
@@ -128,6 +214,7 @@ class StreamFeed(Feed):
         for number, group in enumerate(itertools.chain(groups_of(micro_batches, size), [[]]), start=1):
             if topology.world_size > 1:
                 self._require_same(number, group)
+            self._note_cursors(group)
             if group:
                 yield dealt(group[topology.data_rank :: topology.data_size], len(group), topology)
 
@@ -145,3 +232,10 @@ class StreamFeed(Feed):
             f"The {self.name} stream was taken to be the same on all ranks, but {evidence}. If each rank has "
             "its own share, pass abreast.data.split_by_user(loader); if not, make the stream deterministic."
         )
+
+
+def _without_passes(loaded: Iterator[Any]) -> Iterator[Any]:
+    for item in loaded:
+        pulse.beats += 1
+        if item is not None:
+            yield item

@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,19 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from abreast.launch.supervisor import die_with_parent
 
+# The ranks save at the next step boundary, for which they need their workers, and then end them.
+_THE_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+
+
+@contextmanager
+def signals_held_back(wanted: bool = True) -> Iterator[None]:
+    """Workers that are started in here inherit it, and so outlive a signal to the whole process group."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS if wanted else ())
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
 
 @dataclass
 class _StartWorker:
@@ -17,8 +31,10 @@ class _StartWorker:
 
     def __call__(self, worker_id: int) -> None:
         die_with_parent()
-        # The ranks handle an interrupt, and then end their workers.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # A handler, and not SIG_IGN, which the programs that a dataset starts would inherit.
+        for signum in _THE_RANKS_SIGNALS:
+            signal.signal(signum, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _THE_RANKS_SIGNALS)
         info: Any = get_worker_info()
         # The user's code expects its own dataset there, not our wrapper.
         object.__setattr__(info, "dataset", info.dataset.dataset)
@@ -57,12 +73,16 @@ class Workers:
         if not self._loader.persistent_workers:
             self.close()
         self._generator.manual_seed(seed)
-        running = self._running = iter(self._loader)
+        with signals_held_back():
+            running = self._running = iter(self._loader)
         return running
 
     def close(self) -> None:
         if hasattr(self._running, "_shutdown_workers"):
             self._running._shutdown_workers()
+            # One that is stuck has just been sent SIGTERM, which it ignores.
+            for worker in self._running._workers:
+                worker.kill()
         self._running = self._loader._iterator = None
 
 

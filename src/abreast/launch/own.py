@@ -6,6 +6,7 @@ them, and rank 0 needs no thread.
 """
 
 import atexit
+import contextlib
 import json
 import os
 import signal
@@ -14,6 +15,7 @@ import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 from abreast.core.environment import LOOPBACK
 from abreast.core.errors import ConfigurationError
@@ -28,6 +30,7 @@ class OwnJob:
     rank: int
     world_size: int
     joined: bool = False
+    supervisor: "subprocess.Popen[bytes] | None" = None
 
     @property
     def store_file(self) -> str:
@@ -92,6 +95,25 @@ def allow_exit_codes() -> None:
         _current.board.mark(supervisor.AGREED_EXIT)
 
 
+def has_failed() -> bool:
+    """Whether a rank's failure is ending the job."""
+    return _current is not None and _current.board.has("failure")
+
+
+def quit_job(code: int) -> NoReturn:
+    """Leave at once, from any thread and whatever the main one is doing, and take the other ranks along."""
+    flush_output()
+    if _current is not None:
+        _current.board.claim_failure()
+        _current.board.mark(supervisor.QUIT)
+        if _current.supervisor is not None:
+            _current.board.mark(supervisor.LEAVING)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                _current.supervisor.wait(2)
+            _current.board.remove()
+    os._exit(code)
+
+
 def note_exit(code: object) -> None:
     """End the job because `sys.exit` was called in the middle of a run."""
     if _current is None or not _current.joined or _current.board.has(supervisor.AGREED_EXIT):
@@ -125,7 +147,7 @@ def _start(world_size: int) -> OwnJob:
     # Registered before the process group's handler, so run after it: a rank that still waits for rank 0
     # then gets an error, and cannot hang.
     atexit.register(_wait_for_ranks, process, board, os.getpid())
-    return OwnJob(board, 0, world_size)
+    return OwnJob(board, 0, world_size, supervisor=process)
 
 
 def _wait_for_ranks(process: "subprocess.Popen[bytes]", board: Board, pid: int) -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 TICKET = "ABREAST_JOB"
 AGREED_EXIT = "agreed-exit"
+QUIT = "quit"
 LEAVING = "rank-0-leaving"
 
 _POLL_SECONDS = 0.03
@@ -127,10 +128,13 @@ class Supervisor:
                 return f"rank {rank} exited with code {code}"
             if not self.board.has(f"joined-{rank}"):
                 return f"rank {rank} reached the end of the script without calling the Trainer"
-        return "a rank failed" if self.board.has("reported") else None
+        return "a rank failed" if self.board.has("reported") or self.board.has(QUIT) else None
 
     def _end_job(self) -> None:
-        if self._rank_zero_lives():
+        if self.board.has(QUIT):
+            _send(self._running(), signal.SIGKILL)
+            self._wait_until(self._all_leaving)
+        elif self._rank_zero_lives():
             # An interrupt lets a rank run its `finally` blocks and flush its files.
             if not self._wait_until(self._all_leaving):
                 _send(self._running() + ([self.rank_zero] if self._rank_zero_stays() else []), signal.SIGINT)
@@ -172,9 +176,12 @@ def main() -> None:
     # Orphans of a dead rank, such as its loader's workers, become ours to end.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # The ranks decide what a signal means. A handler, unlike SIG_IGN, is not inherited by them.
-    for signum in signal.SIGINT, signal.SIGTERM:
-        signal.signal(signum, lambda *_: None)
-    sys.exit(Supervisor(Board(Path(folder)), rank_zero, world_size, command, start_folder).run())
+    signal.signal(signal.SIGINT, lambda *_: None)
+    for signum in signal.SIGTERM, signal.SIGUSR1:
+        signal.signal(signum, lambda signum, _: _send([rank_zero], signum))
+    code = Supervisor(Board(Path(folder)), rank_zero, world_size, command, start_folder).run()
+    # An ordinary exit would first take the handlers away, and a repeated signal would then change the code.
+    os._exit(code)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -18,10 +18,13 @@ from abreast.loop.steps import EvaluationSteps, PredictionSteps
 
 # How many logged values may wait before they are added up, which keeps memory flat.
 _BUFFERED_VALUES = 4096
+_ROUNDS_BETWEEN_CHECKS = 16
 
 
-def evaluate(run: Run, stage: Literal["validation", "test"], feeds: list[Feed]) -> list[dict[str, float]]:
-    """Each loader's metrics. What the hooks log is in every loader's dict."""
+def evaluate(
+    run: Run, stage: Literal["validation", "test"], feeds: list[Feed], check: Callable[[], None] | None = None
+) -> list[dict[str, float]]:
+    """Each loader's metrics. What the hooks log is in every loader's dict. All ranks call `check` now and then."""
     book, objects = run.book, run.book.objects
     results = []
     in_hooks = book.new_ledger()
@@ -30,7 +33,7 @@ def evaluate(run: Run, stage: Literal["validation", "test"], feeds: list[Feed]) 
         for index, feed in enumerate(feeds):
             ledger = book.new_ledger()
             with run.logging_to(ledger):
-                _run_pass(run, stage, feed, EvaluationSteps(run, stage, feed.seeds, index))
+                _run_pass(run, stage, feed, EvaluationSteps(run, stage, feed.seeds, index), check)
             results.append(book.conclude(ledger))
             if feed is not feeds[-1]:
                 objects.reset(ledger.metric_paths().values())
@@ -61,14 +64,22 @@ def predict(run: Run, feeds: list[Feed]) -> list[list[Any]]:
 
 @contextmanager
 def _stage(run: Run, stage: Stage) -> Iterator[None]:
-    with evaluating(run.module), torch.no_grad():
+    run.training_modes = {name: layer.training for name, layer in run.module.named_modules()}
+    with ExitStack() as stack, evaluating(run.module), torch.no_grad():
+        stack.callback(setattr, run, "training_modes", None)
         run.call_hooks(f"on_{stage}_start")
         run.call_hooks(f"on_{stage}_epoch_start")
         run.book.objects.find()
         yield
 
 
-def _run_pass(run: Run, stage: Stage, feed: Feed, steps: EvaluationSteps | PredictionSteps) -> None:
+def _run_pass(
+    run: Run,
+    stage: Stage,
+    feed: Feed,
+    steps: EvaluationSteps | PredictionSteps,
+    check: Callable[[], None] | None = None,
+) -> None:
     size = run.comm.topology.data_size
     ledger = run.book.ledger
     # Always epoch 0: two evaluations of the same weights then give the same figures.
@@ -83,7 +94,9 @@ def _run_pass(run: Run, stage: Stage, feed: Feed, steps: EvaluationSteps | Predi
         for watcher in run.watchers:
             watcher.pass_started(stage, total)
         run.book.objects.in_step = True
-        for update in itertools.chain(first, updates):
+        for count, update in enumerate(itertools.chain(first, updates), start=1):
+            if check is not None and count % _ROUNDS_BETWEEN_CHECKS == 0:
+                check()
             if ledger is not None:
                 steps.weigh(update)
                 if len(ledger.entries) > _BUFFERED_VALUES:

@@ -1,14 +1,16 @@
 """The training loop."""
 
+import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
+from typing import Any
 
 from abreast.core.errors import ConfigurationError, inform, warn
-from abreast.core.progress import Status, Update
+from abreast.core.progress import Signal, Status, Update
 from abreast.data.feed import Feed
 from abreast.loop.evaluate import evaluate
-from abreast.loop.modes import enter_training
 from abreast.loop.non_finite import NonFiniteGuard
 from abreast.loop.run import Run
 from abreast.loop.schedules import Schedules
@@ -17,6 +19,12 @@ from abreast.metrics.ledger import Tally
 
 # Hooks that run after an update's votes have been counted, and so need a vote of their own.
 _LATE_HOOKS = ("on_before_optimizer_step", "on_train_batch_end", "on_update_end")
+# How far the work between two updates has got, so that a resumed run does the rest of it and no more.
+_MARKS = ("reported_at", "validated_at", "paused_at", "in_epoch", "epoch_closed")
+
+
+class _Preempted(Exception):
+    """Leaves a validation, which a resumed run does again."""
 
 
 class FitLoop:
@@ -28,7 +36,7 @@ class FitLoop:
         self._feed = feed
         self._val_feeds = val_feeds
         self._update_size = update_size
-        self._plan = plan
+        self._plan: Callable[[int | None], str] | None = plan
         self._steps = TrainingSteps(run, feed.seeds)
         self._schedules = Schedules(run)
         self._guard = NonFiniteGuard(run)
@@ -36,12 +44,17 @@ class FitLoop:
         self._in_hooks = run.book.new_ledger()
         self._epoch_tallies: dict[str, Tally] = {}
         self._metric_counts: dict[str, int] = {}
+        # While a validation runs: the state of the torchmetrics objects that training has fed.
+        self._training_metrics: dict[str, Any] | None = None
         self._has_late_hooks = any(map(run.hooks.has, _LATE_HOOKS))
         self._reported_at = 0
         self._validated_at: int | None = None
+        self._paused_at = 0
+        # Whether the current epoch's start hook has run, and its end hook.
+        self._in_epoch = self._epoch_closed = False
         # What the ranks have agreed on.
         self._stopping = False
-        self.terminated = False
+        self.signal: Signal | None = None
 
     @property
     def dropped_updates(self) -> int:
@@ -50,50 +63,96 @@ class FitLoop:
     def fit(self) -> None:
         run = self._run
         with run.logging_to(self._in_hooks):
-            enter_training(run.module)
             run.module._trained = True
             run.call_hooks("on_fit_start")
             run.call_hooks("on_train_start")
             self._agree()
-            while not self._out_of_steps() and run.progress.epoch != run.settings.max_epochs:
-                self._train_epoch()
-            if self.terminated:
-                return
-            run.call_hooks("on_train_end")
-            run.call_hooks("on_fit_end")
-            if logged := run.book.conclude(self._in_hooks):
-                run.report("epoch", logged)
+            if not self._in_epoch or self._is_done():
+                run.keeper.finish_resuming()
+            with suppress(_Preempted):
+                while not self._is_done():
+                    self._train_epoch()
+            run.keeper.reached("end")
+            if self.signal is None:
+                run.call_hooks("on_train_end")
+                run.call_hooks("on_fit_end")
+                if logged := run.book.conclude(self._in_hooks):
+                    run.report("epoch", logged)
+                self._agree()
+
+    def state_dict(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """What all ranks share, and what this one has logged and not yet sent."""
+        book = self._run.book
+        shared = {
+            **{name: getattr(self, f"_{name}") for name in _MARKS},
+            "tallies": {name: dataclasses.astuple(tally) for name, tally in self._epoch_tallies.items()},
+            "dropped": (self._guard.in_a_row, self._guard.dropped),
+            "times_noted": dict(book.times_noted),
+            "times_seen": list(self._schedules.times_seen),
+        }
+        own = {"steps": self._in_steps.state_dict(), "hooks": self._in_hooks.state_dict()}
+        return shared, own | (self._training_metrics or self._metric_objects())
+
+    def load_state_dict(self, shared: dict[str, Any], own: list[dict[str, Any]]) -> None:
+        """`own` holds the parts of those ranks whose place this one takes."""
+        book = self._run.book
+        for name in _MARKS:
+            setattr(self, f"_{name}", shared[name])
+        self._epoch_tallies = {name: Tally(*fields) for name, fields in shared["tallies"].items()}
+        self._guard.in_a_row, self._guard.dropped = shared["dropped"]
+        book.times_noted = Counter(shared["times_noted"])
+        book.names.update(book.latest)
+        self._schedules.times_seen = shared["times_seen"]
+        self._in_steps.load_state_dicts([part["steps"] for part in own])
+        self._in_hooks.load_state_dicts([part["hooks"] for part in own])
+        book.objects.find()
+        book.objects.load_states([part["objects"] for part in own])
+        fed = {path for part in own for path in part["fed"]}
+        self._metric_counts = {path: count for path, count in book.objects.counts().items() if path not in fed}
+
+    def _metric_objects(self) -> dict[str, Any]:
+        objects = self._run.book.objects
+        return {
+            "objects": objects.save(path for path, count in objects.counts().items() if count),
+            "fed": objects.updated_since(self._metric_counts) if self._in_epoch else [],
+        }
 
     def _train_epoch(self) -> None:
-        run, progress = self._run, self._run.progress
-        self._feed.announce_epoch(progress.epoch)
+        run, progress, feed = self._run, self._run.progress, self._feed
+        feed.announce_epoch(progress.epoch)
         self._steps.epoch = progress.epoch
         run.call_hooks("on_train_epoch_start")
         run.book.objects.find()
-        self._metric_counts = run.book.objects.counts()
+        if self._in_epoch:
+            run.keeper.finish_resuming()
+            self._pause_if_due()
+        else:
+            self._metric_counts = run.book.objects.counts()
         self._agree()
         if self._stopping:
             return
-        with closing(self._feed.updates(progress.epoch, self._update_size)) as updates:
-            first = next(updates, None)
-            if first is None:
+        self._in_epoch = True
+        with closing(feed.updates(progress.epoch, self._update_size)) as updates:
+            first = list(itertools.islice(updates, 1))
+            if not feed.updates_done:
                 self._end_on_empty_epoch()
                 return
-            total = self._feed.count_updates(self._update_size)
-            if progress.global_step == 0:
+            total = feed.count_updates(self._update_size)
+            if self._plan is not None:
                 inform(self._plan(total))
+                self._plan = None
             for watcher in run.watchers:
                 watcher.pass_started("train", total)
             complete = True
-            for count, update in enumerate(itertools.chain([first], updates), start=1):
+            for update in itertools.chain(first, updates):
                 self._train_update(update)
                 self._pause_if_due()
+                run.keeper.reached("step", more_follows=feed.updates_done == total or self._out_of_steps())
                 if self._out_of_steps():
-                    complete = count == total
+                    complete = feed.updates_done == total
                     break
-        self._report_steps()
-        if not self.terminated:
-            self._end_epoch(complete=complete)
+            if self.signal is None:
+                self._end_epoch(complete=complete)
 
     def _train_update(self, update: Update) -> None:
         run, ledger = self._run, self._in_steps
@@ -122,37 +181,47 @@ class FitLoop:
     def _pause_if_due(self) -> None:
         settings, step = self._run.settings, self._run.progress.global_step
         validate = settings.val_check_interval is not None and step % settings.val_check_interval == 0
-        plateau = self._schedules.wants_metrics("step", step)
-        if self.terminated or not (validate or plateau or step % settings.log_every_n_steps == 0):
+        wanted = validate or self._schedules.wants_metrics("step", step) or self._run.keeper.wants_metrics()
+        if self.signal is not None or self._paused_at == step or not (wanted or step % settings.log_every_n_steps == 0):
             return
         self._report_steps()
         if validate:
             self._run.engine.settle()
             self._validate()
         self._schedules.step_on_plateau("step", step, validation_pending=self._validation_pending)
+        self._paused_at = step
         self._agree()
 
     def _end_epoch(self, *, complete: bool) -> None:
         run, progress, book = self._run, self._run.progress, self._run.book
+        if not complete:
+            run.keeper.freeze()
+        self._report_steps()
         run.engine.settle()
         epochs = progress.epoch + 1
         metrics = {name: tally.value for name, tally in self._epoch_tallies.items()} | book.conclude(self._in_steps)
-        self._epoch_tallies = {}
         book.latest.update(metrics)
         by_epoch = run.settings.val_check_interval is None and epochs % (run.settings.check_val_every_n_epoch or 1) == 0
         # The last figures that a run shows are those of the weights that it ends with.
         if by_epoch or self._out_of_steps() or epochs == run.settings.max_epochs:
             self._validate()
         fed = book.objects.updated_since(self._metric_counts)
-        run.call_hooks("on_train_epoch_end")
+        if not self._epoch_closed:
+            self._epoch_closed = True
+            run.call_hooks("on_train_epoch_end")
         metrics |= book.conclude(self._in_hooks)
-        book.objects.reset(fed)
         run.report("epoch", metrics)
+        book.objects.reset(fed)
+        self._epoch_tallies = {}
         if complete:
             self._schedules.step("epoch", epochs)
             self._schedules.step_on_plateau("epoch", epochs, validation_pending=self._validation_pending)
             progress.epoch = epochs
+            self._in_epoch = self._epoch_closed = False
+            self._feed.end_epoch()
         self._agree()
+        if complete:
+            run.keeper.reached("epoch")
 
     def _end_on_empty_epoch(self) -> None:
         epoch = self._run.progress.epoch
@@ -165,7 +234,7 @@ class FitLoop:
             f"Training ends early: the loader gave no batches in epoch {epoch}. A generator can be read only "
             "once; for more epochs, use a DataLoader or another object that starts again in __iter__."
         )
-        self._stopping = True
+        self._stopping, self._in_epoch = True, False
 
     def _report_steps(self) -> None:
         run, ledger = self._run, self._in_steps
@@ -184,26 +253,47 @@ class FitLoop:
         run, objects = self._run, self._run.book.objects
         if not self._val_feeds or self._validated_at == run.progress.global_step:
             return
-        self._validated_at = run.progress.global_step
+        before, self._validated_at = self._validated_at, run.progress.global_step
         # Training and validation may share a torchmetrics object, and must not share its samples.
-        training_state = objects.save(objects.updated_since(self._metric_counts))
-        objects.reset(training_state)
-        evaluate(run, "validation", self._val_feeds)
-        objects.restore(training_state)
-        self._metric_counts = {path: n for path, n in objects.counts().items() if path not in training_state}
+        self._training_metrics = self._metric_objects()
+        untouched, fed = self._training_metrics["objects"], self._training_metrics["fed"]
+        objects.reset(fed)
+        try:
+            evaluate(run, "validation", self._val_feeds, self._leave_if_preempted)
+        except _Preempted:
+            self._validated_at = before
+            objects.reset(objects.counts())
+            objects.restore(untouched)
+            objects.in_step = False
+            raise
+        finally:
+            self._training_metrics = None
+        objects.restore({path: state for path, state in untouched.items() if path in fed})
+        self._metric_counts = {path: n for path, n in objects.counts().items() if path not in fed}
+
+    def _leave_if_preempted(self) -> None:
+        self._agree()
+        if self.signal is not None:
+            raise _Preempted
 
     @property
     def _validation_pending(self) -> bool:
         return bool(self._val_feeds) and self._validated_at is None
 
     def _out_of_steps(self) -> bool:
-        return self._stopping or self._run.progress.global_step == self._run.settings.max_steps
+        limit = self._run.settings.max_steps
+        return self._stopping or (limit is not None and self._run.progress.global_step >= limit)
+
+    def _is_done(self) -> bool:
+        limit = self._run.settings.max_epochs
+        return self._out_of_steps() or (limit is not None and self._run.progress.epoch >= limit)
 
     def _agree(self) -> None:
         self._count(self._run.comm.reduce_values(self._steps.votes()))
 
     def _count(self, votes: list[float]) -> None:
-        should_stop, terminated = votes
-        self.terminated = self.terminated or terminated > 0
-        if should_stop > 0 or self.terminated:
+        should_stop, terminated, interrupted, *keepers = votes
+        self._run.keeper.count(keepers)
+        self.signal = self.signal or ("termination" if terminated else "interrupt" if interrupted else None)
+        if should_stop > 0 or self.signal is not None:
             self._stopping = self._run.progress.should_stop = True

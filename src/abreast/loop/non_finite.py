@@ -11,23 +11,23 @@ from abreast.loop.run import Run
 class NonFiniteGuard:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._in_a_row = 0
+        self.in_a_row = 0
         self.dropped = 0
 
     def record(self, outcome: Outcome) -> None:
         """Call before `global_step` advances."""
         if outcome.status is Status.STEPPED:
-            self._in_a_row = 0
+            self.in_a_row = 0
         if outcome.status is not Status.NON_FINITE:
             return
-        self._in_a_row += 1
+        self.in_a_row += 1
         self.dropped += 1
         progress = self._run.progress
         place = f"step {progress.global_step} (epoch {progress.epoch})"
         cause = self._cause(outcome)
-        if self._in_a_row >= self._run.settings.max_non_finite_steps:
+        if self.in_a_row >= self._run.settings.max_non_finite_steps:
             raise TrainingError(
-                f"The gradient was non-finite in {self._in_a_row} update(s) in a row, the last at {place}: "
+                f"The gradient was non-finite in {self.in_a_row} update(s) in a row, the last at {place}: "
                 f"{cause}. None of them reached the weights. Check the data and the learning rate, or raise "
                 "max_non_finite_steps."
             )

@@ -8,9 +8,11 @@ from typing import Any
 from abreast.core.communicator import Communicator
 from abreast.core.engine import Engine
 from abreast.core.hooks import Hooks
+from abreast.core.keeper import Keeper
 from abreast.core.module import Module
 from abreast.core.optimizers import Optimization
 from abreast.core.progress import Progress
+from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds
 from abreast.core.settings import Settings
 from abreast.core.watcher import Span, Watcher
@@ -30,6 +32,9 @@ class Run:
     book: MetricBook
     watchers: list[Watcher] = field(default_factory=list)
     optimization: Optimization = field(default_factory=Optimization)
+    keeper: Keeper = field(default_factory=Keeper)
+    # While a stage of evaluation runs: each layer's mode before it.
+    training_modes: dict[str, bool] | None = None
 
     def log(self, name: str, value: Any, options: tuple[Any, ...], weight: float | None) -> None:
         self.book.log(name, value, options, weight)
@@ -41,7 +46,9 @@ class Run:
                 name, self.progress.epoch, self.progress.global_step, device=self.engine.device
             )
             self.book.weight = 1.0
+            pulse.beats += 1
             self.hooks(name, *args)
+            pulse.beats += 1
             self.engine.rejoin()
 
     def report(self, span: Span, metrics: dict[str, float]) -> None:

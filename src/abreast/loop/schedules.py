@@ -9,7 +9,8 @@ class Schedules:
     def __init__(self, run: Run) -> None:
         self._book = run.book
         self._schedules = run.optimization.schedules
-        self._times_seen: dict[int, int] = {}
+        # For each, how many values of its metric there had been when it last saw one.
+        self.times_seen = [0] * len(self._schedules)
         for optimizer in run.optimization.optimizers:
             # A schedule also advances past a dropped first update, which torch would take for a mistake.
             optimizer._opt_called = True  # type: ignore[attr-defined]
@@ -31,8 +32,8 @@ class Schedules:
             times = self._book.times_noted[schedule.monitor]
             if not times and not validation_pending and schedule.monitor not in self._book.names:
                 raise never_logged(type(schedule.scheduler).__name__, schedule.monitor, self._book.latest)
-            if times > self._times_seen.get(id(schedule), 0):
-                self._times_seen[id(schedule)] = times
+            if times > self.times_seen[place := self._schedules.index(schedule)]:
+                self.times_seen[place] = times
                 schedule.scheduler.step(self._book.latest[schedule.monitor])
 
     def _due(self, interval: str, count: int) -> list[Schedule]:

@@ -12,6 +12,7 @@ from abreast.core.errors import ConfigurationError
 from abreast.core.module import Module, overrides
 from abreast.core.nested import on_host
 from abreast.core.progress import MicroBatch, Stage, Update
+from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds, seed_torch
 from abreast.core.samples import count_samples
 from abreast.loop.run import Run
@@ -86,6 +87,7 @@ class _Steps:
 
     def _call(self, micro: MicroBatch) -> Any:
         run = self._run
+        pulse.beats += 1
         self._seeds.apply("step", self.epoch, micro.index, micro.lane, device=run.engine.device)
         batch = run.engine.prepare_batch(micro.batch)
         if micro.muted:
@@ -128,7 +130,8 @@ class TrainingSteps(_Steps):
 
     def votes(self) -> list[float]:
         progress = self._run.progress
-        return [float(progress.should_stop), float(progress.terminated)]
+        wishes = progress.should_stop, "termination" in progress.signals, "interrupt" in progress.signals
+        return [*map(float, wishes), *self._run.keeper.votes()]
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         run = self._run

@@ -96,6 +96,24 @@ class Ledger:
         self._settle_extremes(local, tallies)
         return tallies
 
+    def state_dict(self) -> dict[str, Any]:
+        """What this rank has logged and not yet sent."""
+        self.fold()
+        tallies = {name: (tally.total, tally.weight) for name, tally in self._tallies.items()}
+        return {"declared": {name: tuple(options) for name, options in self.declared.items()}, "tallies": tallies}
+
+    def load_state_dicts(self, states: list[dict[str, Any]]) -> None:
+        """Take over those of any number of ranks."""
+        self.entries.clear()
+        self._tallies = {}
+        for state in states:
+            for name, options in state["declared"].items():
+                # One that nothing is waiting under may be logged otherwise by now.
+                if name in state["tallies"] or options[-1] is not None:
+                    self.declared.setdefault(name, Options(*options))
+            for name, (total, weight) in state["tallies"].items():
+                self._tally(name).merge(total, weight)
+
     def metric_paths(self) -> dict[str, str]:
         return {name: options.metric_path for name, options in self.options.items() if options.metric_path}
 

@@ -97,6 +97,19 @@ class MetricObjects:
             for name, value in state.items():
                 setattr(self._metrics[path], name, value)
 
+    def load_states(self, saved: list[dict[str, dict[str, Any]]]) -> None:
+        """Take over what `save` gave on any number of ranks."""
+        for path, metric in self._metrics.items():
+            states = [moved(each[path], metric.device) for each in saved if path in each]
+            states = [state for state in states if state["_update_count"] and set(metric.metric_state) < set(state)]
+            if len(states) == 1:
+                self.restore({path: states[0]})
+            elif states:
+                _merge(metric, states, for_good=True)
+                metric._update_count = sum(state["_update_count"] for state in states)
+            else:
+                metric.reset()
+
     def _adopt(self, metric: Any) -> None:
         self._adopted.append(metric)
         if self._comm.topology.world_size > 1 and metric.dist_sync_on_step:
@@ -120,13 +133,19 @@ class MetricObjects:
     def _join(self, metric: Any) -> None:
         own = on_host(metric.metric_state) if self._comm.topology.reports else None
         states = [moved(state, metric.device) for state in self._comm.all_gather_object(own) if state is not None]
-        for name, reduce in metric._reductions.items():
-            values = [state[name] for state in states]
-            if isinstance(values[0], list):
-                joined: Any = [item for value in values for item in value]
-            elif all(value.shape == values[0].shape for value in values):
-                joined = torch.stack(values)
-            else:
-                # A state may take its shape from the first update, which an idle rank has not had.
-                joined = torch.stack(torch.broadcast_tensors(*values))
-            setattr(metric, name, reduce(joined) if reduce is not None and len(joined) else joined)
+        _merge(metric, states)
+
+
+def _merge(metric: Any, states: list[dict[str, Any]], *, for_good: bool = False) -> None:
+    for name, reduce in metric._reductions.items():
+        values = [state[name] for state in states]
+        if isinstance(values[0], list):
+            joined: Any = [item for value in values for item in value]
+        elif all(value.shape == values[0].shape for value in values):
+            joined = torch.stack(values)
+        else:
+            # A state may take its shape from the first update, which an idle rank has not had.
+            joined = torch.stack(torch.broadcast_tensors(*values))
+        # A list that is to be added to must stay one.
+        stays = reduce is None or not len(joined) or (for_good and isinstance(joined, list))
+        setattr(metric, name, joined if stays else reduce(joined))

@@ -22,6 +22,7 @@ from abreast.strategies.lockstep import Lockstep
 from abreast.strategies.manual import ManualUpdates
 from abreast.strategies.passes import BufferSnapshot, buffers_kept, running_statistics
 from abreast.strategies.precision import Precision
+from abreast.strategies.state import TorchState
 from abreast.strategies.transforms import checkpoint_blocks, compile_blocks, compiler_for
 from abreast.strategies.updates import AutomaticUpdates, Updates
 
@@ -52,6 +53,9 @@ class TorchEngine(Engine):
         self.lockstep = Lockstep(self.peers)
         self.patches = Patches()
         self.gradients = Gradients([])
+        self.state = TorchState(self)
+        # What weights are divided by before backward, once the ranks have agreed on it.
+        self.weight_unit: float | None = None
         self._sync_batchnorm = sync_batchnorm
         self._norms: SyncedBatchNorm | None = None
         self._updates: Updates | None = None

@@ -1,7 +1,9 @@
 """Moving a model, and leaving alone one that its user has already spread over devices."""
 
+from collections.abc import Callable
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from abreast.core.errors import ConfigurationError, listed
 from abreast.strategies.blocks import holders_of
@@ -15,6 +17,11 @@ def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | No
     for (first, first_name), *others in ties:
         for layer, name in others:
             layer._parameters[name] = first._parameters[first_name]
+
+
+def move_all_but(module: nn.Module, device: torch.device, stays: Callable[[Tensor], bool]) -> None:
+    # As `module.to` does, which also moves the states of torchmetrics objects.
+    module._apply(lambda tensor: tensor if stays(tensor) else tensor.to(device))
 
 
 def how_spread(module: nn.Module) -> str | None:
@@ -31,6 +38,13 @@ def how_spread(module: nn.Module) -> str | None:
         return None
     devices = sorted({str(parameter.device) for parameter in module.parameters() if not parameter.is_meta})
     return f"its parameters are on {listed(devices)}" if len(devices) > 1 else None
+
+
+def offloaded_value(module: nn.Module, name: str) -> Tensor | None:
+    """A weight that a device_map has offloaded lives in its layer's hook."""
+    path, _, own_name = name.rpartition(".")
+    weights = getattr(getattr(module.get_submodule(path), "_hf_hook", None), "weights_map", None)
+    return None if weights is None else weights[own_name]
 
 
 def first_device(module: nn.Module, fallback: torch.device) -> torch.device:

@@ -13,7 +13,7 @@ from abreast.strategies.buckets import Bucket, Bucketing, plan_buckets, start_se
 from abreast.strategies.gradients import Gradients
 
 # Room for the loss, the flag for leftovers and the caller's numbers.
-_NUMBERS = 8
+_NUMBERS = 10
 # In the exchange about leftovers: above any count of sparse dimensions, so that dense wins.
 _DENSE = 1000
 

@@ -23,7 +23,6 @@ class Updates:
     def __init__(self, engine: "TorchEngine", optimizers: list[Optimizer]) -> None:
         self.engine = engine
         self.optimizers = optimizers
-        self._unit: float | None = None
 
     def run(self, update: Update, steps: TrainingSteps) -> Outcome:
         raise NotImplementedError
@@ -43,14 +42,14 @@ class Updates:
         own = sum(micro.weight for micro in update.micro_batches)
         if self.engine.comm.topology.world_size == 1:
             return own or 1.0
-        if self._unit is None:
-            self._unit = 1.0
+        if self.engine.weight_unit is None:
+            self.engine.weight_unit = 1.0
             self.note_total(self.engine.comm.reduce_values([own * self.engine.comm.topology.reports])[0])
-        return self._unit
+        return self.engine.weight_unit
 
     def note_total(self, weight: float) -> None:
         if weight > 0:
-            self._unit = 2.0 ** round(math.log2(weight))
+            self.engine.weight_unit = 2.0 ** round(math.log2(weight))
 
     def check_and_clip(self, parameters: Sequence[Tensor], loss: Tensor | float | None) -> Status:
         engine = self.engine

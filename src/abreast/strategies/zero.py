@@ -13,6 +13,7 @@ from abreast.core.optimizers import Optimization, parameters_of
 from abreast.strategies.ddp import DDPStrategy
 from abreast.strategies.replicas import copy_from_rank
 from abreast.strategies.replicated import ReplicatedEngine
+from abreast.strategies.state import TorchState
 
 
 def assign_owners(sizes: list[int], loads: list[int]) -> list[int]:
@@ -51,6 +52,12 @@ class _ShardedSteps:
         while self._handles:
             self._handles.pop().remove()
 
+    def share_out(self, parameters: list[Tensor]) -> list[Tensor]:
+        """Give each an owner unless it has one, and return this rank's."""
+        new = [parameter for parameter in parameters if parameter not in self._owners]
+        self._owners.update(zip(new, assign_owners([p.numel() for p in new], self._loads), strict=True))
+        return [parameter for parameter in parameters if self._owners[parameter] == self._comm.topology.rank]
+
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         closure: Callable[[], Any] | None = kwargs.get("closure")
         if closure is None:
@@ -67,8 +74,7 @@ class _ShardedSteps:
     def _hide_others(self, optimizer: Optimizer) -> None:
         self._stepped = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
         # Owners are chosen when a parameter first has a gradient, so frozen ones weigh on no rank.
-        new = [parameter for parameter in self._stepped if parameter not in self._owners]
-        self._owners.update(zip(new, assign_owners([p.numel() for p in new], self._loads), strict=True))
+        self.share_out(self._stepped)
         for parameter in self._stepped:
             if self._owners[parameter] != self._comm.topology.rank and parameter.grad is not None:
                 self._hidden[parameter], parameter.grad = parameter.grad, None
@@ -86,6 +92,15 @@ class _ShardedSteps:
             copy_from_rank(parameters, self._comm, owner)
 
 
+class _OwnedState(TorchState):
+    def __init__(self, engine: ReplicatedEngine, steps: _ShardedSteps) -> None:
+        super().__init__(engine)
+        self._steps = steps
+
+    def claim(self, parameters: list[Tensor]) -> list[Tensor]:
+        return self._steps.share_out(parameters)
+
+
 class ShardedOptimizerEngine(ReplicatedEngine):
     _sharded: _ShardedSteps | None = None
 
@@ -93,6 +108,7 @@ class ShardedOptimizerEngine(ReplicatedEngine):
         super().start_training(optimization, micro_batches_per_update)
         if self.comm.topology.world_size > 1:
             self._sharded = _ShardedSteps(optimization.optimizers, self.comm)
+            self.state = _OwnedState(self, self._sharded)
 
     def close(self) -> None:
         if self._sharded is not None:

@@ -62,7 +62,15 @@ def _run_case(strategy: str | Strategy, name: str, options: dict[str, Any]) -> t
 
 
 def _trainer(case: Case, **options: Any) -> Trainer:
-    return Trainer(max_epochs=_EPOCHS, seed=0, logger=False, enable_progress_bar=False, **case.options, **options)
+    return Trainer(
+        max_epochs=_EPOCHS,
+        seed=0,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        **case.options,
+        **options,
+    )
 
 
 def _run_trainer(trainer: Trainer, task: Regression, train: Iterable[Any], validation: Iterable[Any]) -> Result:

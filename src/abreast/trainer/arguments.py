@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import nn
 
+from abreast.callbacks import Callback, ModelCheckpoint
 from abreast.core.communicator import Communicator
 from abreast.core.datamodule import DataModule
 from abreast.core.errors import ConfigurationError
@@ -54,17 +54,18 @@ def refuse_nested_call() -> ConfigurationError:
     )
 
 
-def local_folder(given: str | os.PathLike[str] | None) -> Path:
-    if "://" in str(given):
-        raise ConfigurationError(f"default_root_dir={given!r} is a URL, but this version writes to local folders only.")
-    return Path(given or ".").expanduser().absolute()
+def with_checkpointing(callbacks: list[Callback], enabled: bool | None) -> list[Callback]:
+    identities = [callback.identity for callback in callbacks if isinstance(callback, ModelCheckpoint)]
+    if identities and enabled is False:
+        raise ConfigurationError("enable_checkpointing=False contradicts the ModelCheckpoint in callbacks. Remove one.")
+    if len(set(identities)) < len(identities):
+        raise ConfigurationError("Two ModelCheckpoints have the same monitor and intervals. Keep one.")
+    return callbacks if identities or enabled is False else [*callbacks, ModelCheckpoint()]
 
 
-def refuse_checkpoints(option: str) -> ConfigurationError:
-    return ConfigurationError(
-        f"This version has no checkpoints, so it cannot honour {option}. Leave it out, and keep weights with "
-        "trainer.full_state_dict()."
-    )
+def require_location(name: str, given: object) -> None:
+    if given is not None and (not isinstance(given, str | os.PathLike) or given == ""):
+        raise ConfigurationError(f"{name} must be a path or a URL, not {given!r}.")
 
 
 def makes_loaders(given: object) -> bool:

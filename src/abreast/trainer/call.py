@@ -1,72 +1,101 @@
 """One call of `fit`, `validate`, `test` or `predict`: all that it sets up, and takes down again."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, closing
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from abreast.callbacks.dispatch import collect_hooks, warn_of_unknown_hooks
+from abreast.callbacks.model_checkpoint import ModelCheckpoint
 from abreast.callbacks.progress import ProgressDisplay
+from abreast.checkpoint.choice import open_meant
+from abreast.checkpoint.folder import Location
+from abreast.checkpoint.reader import Checkpoint
+from abreast.checkpoint.writer import Writer
+from abreast.comm.noticeboard import ensure_noticeboard, noticeboard
 from abreast.core.communicator import Communicator
 from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError
+from abreast.core.errors import TrainingError
+from abreast.core.hooks import Hooks
 from abreast.core.module import Module
 from abreast.core.progress import Progress
 from abreast.core.randomness import Seeds, preserved_random_state
-from abreast.core.settings import Settings
 from abreast.data.feed import Feed
 from abreast.data.loaders import open_feed
 from abreast.launch import own
-from abreast.loggers.folder import new_run_folder
 from abreast.loggers.watcher import LoggerWatcher
 from abreast.loop.run import Run
 from abreast.metrics.book import MetricBook
 from abreast.trainer.arguments import require_agreement
 from abreast.trainer.out_of_memory import explain_out_of_memory, is_out_of_memory
+from abreast.trainer.run_folder import RunFolder
+from abreast.trainer.saving.keeper import RunKeeper
+from abreast.trainer.saving.weights import load_weights
+from abreast.trainer.signals import Preempted
 from abreast.trainer.terminal import notices_shown, warnings_shown_once
+from abreast.trainer.watchdog.watch import Watchdog
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
 
+# After an error, how long a checkpoint that is being written may wait for the other ranks' parts.
+_WRITE_GRACE_SECONDS = 1.0
+
+
+@contextmanager
+def watched(comm: Communicator, timeout: float, progress: Progress) -> Iterator[None]:
+    ensure_noticeboard(comm)
+    with closing(Watchdog(comm.topology, timeout, progress)) as watchdog:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if watchdog.report is None:
+                raise
+            raise TrainingError(watchdog.report) from None
+
 
 class Call:
-    def __init__(
-        self,
-        trainer: "Trainer",
-        module: Module,
-        name: str,
-        comm: Communicator,
-        settings: Settings,
-        progress: Progress,
-    ) -> None:
-        assert settings.seed is not None
+    def __init__(self, trainer: "Trainer", module: Module, name: str, comm: Communicator) -> None:
         self._trainer = trainer
-        self._module = module
+        self.module = module
         self._name = name
-        self._comm = comm
-        self._settings = settings
-        self._seed = settings.seed
-        self._progress = progress
+        self.comm = comm
+        self.settings = trainer._settings
+        self._progress = trainer._progress
         self._speaks = comm.topology.rank == 0 and not own.is_catching_up()
+        self._hooks = Hooks({})
+        self._initial_seed = torch.initial_seed()
         self.stack = ExitStack()
         self.display: ProgressDisplay | None = None
+        self.keeper: RunKeeper | None = None
 
     def __enter__(self) -> "Call":
         with self.stack:
             self.stack.push(self._after_error)
             self.stack.enter_context(notices_shown(self._speaks))
-            self.stack.enter_context(warnings_shown_once(self._comm, not own.is_catching_up()))
-            self.stack.enter_context(preserved_random_state(self._comm.device))
-            require_agreement({"the call": self._name, **self._description()}, self._comm)
-            self.stack.enter_context(self._trainer.strategy.session(self._comm, self._settings))
-            self._module._trainer = self._trainer
-            self._hooks = collect_hooks(self._trainer, self._module, self._trainer.callbacks)
-            self.reseed("setup")
-            self._hooks("setup", self._name)
+            self.stack.enter_context(warnings_shown_once(self.comm, not own.is_catching_up()))
+            self.stack.enter_context(watched(self.comm, self.settings.hang_timeout, self._progress))
+            self.stack.enter_context(preserved_random_state(self.comm.device))
+            require_agreement({"the call": self._name, **self._description()}, self.comm)
             self.stack = self.stack.pop_all()
         return self
+
+    def begin(self, seed: int | None = None) -> None:
+        """Settle the seed, and call the `setup` hooks."""
+        trainer = self._trainer
+        if seed is not None or trainer.seed is None:
+            trainer.seed = self.comm.broadcast_object(self._initial_seed) if seed is None else seed
+        self._seed = trainer.seed
+        self.settings = dataclasses.replace(self.settings, seed=self._seed)
+        self.stack.enter_context(trainer.strategy.session(self.comm, self.settings))
+        self.module._trainer = trainer
+        self._hooks = collect_hooks(trainer, self.module, trainer.callbacks)
+        self.reseed("setup")
+        self._hooks("setup", self._name)
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is None:
@@ -79,26 +108,48 @@ class Call:
 
     def _after_error(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         """Runs last. The script may catch the error and go on, so the other ranks cannot wait for this one to exit."""
-        if error is None:
+        if error is None or isinstance(error, Preempted):
             return
-        lost = self._comm.explain(error)
-        self._comm.abandon(f"{type(error).__name__}: {error}")
+        lost = self.comm.explain(error)
+        self.comm.abandon(f"{type(error).__name__}: {error}")
         if lost is not None:
             raise lost from error
         if is_out_of_memory(error):
-            raise explain_out_of_memory(error, self._trainer.strategy.name, self._comm, self._settings) from error
+            raise explain_out_of_memory(error, self._trainer.strategy.name, self.comm, self.settings) from error
+
+    @cached_property
+    def writer(self) -> Writer:
+        writer = Writer(self.comm, noticeboard() if self.comm.topology.world_size > 1 else None)
+        self.stack.callback(writer.close, _WRITE_GRACE_SECONDS)
+        return writer
+
+    def open_checkpoint(self, given: Location) -> Checkpoint:
+        trainer = self._trainer
+        return open_meant(given, trainer._root, trainer._run_folder, self.comm, self.is_monitored)
+
+    def is_monitored(self, name: str) -> bool:
+        """Whether "best" may go by this metric: the first ModelCheckpoint's, or any if none names one."""
+        monitors = [c.monitor for c in self._trainer.callbacks if isinstance(c, ModelCheckpoint) and c.monitor]
+        return name in monitors[:1] or not monitors
+
+    def load_for_evaluation(self, checkpoint: Checkpoint, run: Run) -> None:
+        load_weights(checkpoint, run.engine, strict=True, way_out="Build the model as that run did.")
+        # The weights are no longer those that the latest fit's optimizers belong to.
+        self._trainer._fit = None
+        if self._hooks.has("on_load_checkpoint") and "user" in checkpoint.manifest:
+            self._hooks("on_load_checkpoint", checkpoint.decode(checkpoint.manifest["user"]))
 
     def reseed(self, purpose: str) -> None:
         """Give every rank the same random state."""
-        Seeds(self._seed, "call").apply(purpose, device=self._comm.device)
+        Seeds(self._seed, "call").apply(purpose, device=self.comm.device)
 
     def set_up_data(self, *given: object) -> None:
         """Call the hooks of those among `given` that are DataModules, and seed the making of loaders."""
         for data in {id(item): item for item in given if isinstance(item, DataModule)}.values():
             warn_of_unknown_hooks(data, ["prepare_data", "setup"])
-            if self._trainer.local_rank == 0 or self._comm.topology.world_size == 1:
+            if self._trainer.local_rank == 0 or self.comm.topology.world_size == 1:
                 data.prepare_data()
-            self._comm.reduce_values([0])
+            self.comm.reduce_values([0])
             self.reseed("data setup")
             data.setup(self._name)
         self.reseed("data")
@@ -107,58 +158,44 @@ class Call:
         feeds = []
         for index, loader in enumerate(loaders):
             label = name if len(loaders) == 1 else f"{name} {index}"
-            feed = open_feed(loader, label, self._comm, Seeds(self._seed, f"{name}/{index}"))
+            feed = open_feed(loader, label, self.comm, Seeds(self._seed, f"{name}/{index}"))
             feeds.append(self.stack.enter_context(closing(feed)))
         return feeds
 
     def build_run(self) -> Run:
         """Call `configure_model`, and hand the module to an engine."""
-        module, strategy = self._module, self._trainer.strategy
+        module, strategy = self.module, self._trainer.strategy
         self.reseed("configure_model")
-        with strategy.construction(module, self._comm, self._settings):
-            strategy.configure_model(module, self._comm, self._settings)
-            engine = self.stack.enter_context(closing(strategy.build_engine(module, self._comm, self._settings)))
+        with strategy.construction(module, self.comm, self.settings):
+            strategy.configure_model(module, self.comm, self.settings)
+            engine = self.stack.enter_context(closing(strategy.build_engine(module, self.comm, self.settings)))
         if self._name != "fit":
             engine.start_evaluating()
-        book = MetricBook(module, self._comm, self._trainer.callback_metrics, self._trainer.metric_names)
+        book = MetricBook(module, self.comm, self._trainer.callback_metrics, self._trainer.metric_names)
         self.stack.enter_context(closing(book.objects)).find()
-        run = Run(module, engine, self._comm, self._settings, self._seed, self._progress, self._hooks, book)
-        module._services = run
+        run = Run(module, engine, self.comm, self.settings, self._seed, self._progress, self._hooks, book)
+        module._services, self._trainer._engine = run, engine
         self.stack.callback(setattr, module, "_services", None)
         if self._speaks and self._trainer.enable_progress_bar:
             self.display = self.stack.enter_context(
-                closing(ProgressDisplay(self._progress, self._settings, book.bar_names))
+                closing(ProgressDisplay(self._progress, self.settings, book.bar_names))
             )
             run.watchers.append(self.display)
         return run
 
-    def start_loggers(self, run: Run, folder: Path | None, **extras: object) -> Path | None:
-        """Returns the run's folder, which is made unless one is given or there are no loggers."""
-        loggers = self._trainer.loggers
-        if not loggers or own.is_catching_up():
-            return None
-        made: Path | ConfigurationError | None = folder
-        if folder is None and self._speaks:
-            try:
-                made = new_run_folder(self._trainer.default_root_dir)
-            except ConfigurationError as error:
-                made = error
-        made = self._comm.broadcast_object(made)
-        if isinstance(made, ConfigurationError):
-            raise made
-        if self._speaks and made is not None:
-            watcher = LoggerWatcher(loggers, self._progress)
-            watcher.start(made, {**self._description(), **extras})
+    def start_loggers(self, run: Run, folder: RunFolder | None, **extras: object) -> None:
+        if self._speaks and folder is not None and self._trainer.loggers:
+            watcher = LoggerWatcher(self._trainer.loggers, self._progress)
+            watcher.start(folder.for_loggers(), {**self._description(), **extras})
             self.stack.callback(watcher.finish)
             run.watchers.append(watcher)
-        return made
 
     def _description(self) -> dict[str, Any]:
         strategy = self._trainer.strategy
         return {
             "strategy": strategy.name,
-            "world_size": self._comm.topology.world_size,
+            "world_size": self.comm.topology.world_size,
             "sync_batchnorm": strategy.sync_batchnorm,
-            "find_unused_parameters": not strategy.is_strict(self._module),
-            **dataclasses.asdict(self._settings),
+            "find_unused_parameters": not strategy.is_strict(self.module),
+            **dataclasses.asdict(self.settings),
         }

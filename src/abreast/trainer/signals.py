@@ -1,28 +1,111 @@
-"""SIGTERM during a fit."""
+"""Signals during a fit. Each becomes a vote, so that all ranks save and leave at the same step boundary."""
 
+import functools
+import os
 import signal
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from abreast.core.progress import Progress
+from abreast.core.communicator import Communicator
+from abreast.core.progress import Progress, Signal
+from abreast.core.pulse import pulse
+from abreast.launch import own
 
-TERMINATED_EXIT_CODE = 128 + signal.SIGTERM
+_SIGNALS: dict[int, Signal] = {signal.SIGTERM: "termination", signal.SIGUSR1: "termination", signal.SIGINT: "interrupt"}
+_EXIT_CODES = {"termination": 128 + signal.SIGTERM, "interrupt": 128 + signal.SIGINT}
+
+
+class Preempted(SystemExit):
+    """While it is on its way out, a scheduler's repeated signals are ignored, and so cannot change the exit code."""
+
+    def __init__(self, cause: Signal) -> None:
+        super().__init__(_EXIT_CODES[cause])
+        self.handlers: dict[int, Any] = {}
+
+    def __del__(self) -> None:
+        # With no frame above this one, the interpreter is exiting. Otherwise the script has caught it and goes on.
+        if sys._getframe().f_back is not None:
+            with suppress(ValueError):
+                _install(self.handlers)
+
+
+def _install(handlers: dict[int, Any]) -> None:
+    for signum, handler in handlers.items():
+        signal.signal(signum, handler)
 
 
 @contextmanager
-def termination_noted(progress: Progress) -> Iterator[None]:
-    """Turn SIGTERM into a vote, so that all ranks stop at the same step boundary."""
-    before = signal.getsignal(signal.SIGTERM)
-    if threading.current_thread() is not threading.main_thread() or before is None:
+def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
         yield
         return
+    # A handler that was not set from Python cannot be put back, and a job in the background ignores Ctrl-C.
+    before = {n: handler for n in _SIGNALS if (handler := signal.getsignal(n)) is not None}
+    pid = os.getpid()
+    action = "saving" if saves else "stopping"
+    notice = f"\nabreast: {action} at the end of this step. Press Ctrl-C again to quit at once.\n".encode()
 
     def note(signum: int, frame: object) -> None:
-        progress.terminated = True
+        if os.getpid() != pid:
+            # A process that the user's code has forked must stay as easy to end as it was.
+            signal.signal(signum, signal.SIG_DFL)
+            signal.raise_signal(signum)
+        if signum == signal.SIGINT:
+            if "interrupt" in progress.signals or pulse.hung or own.has_failed():
+                raise KeyboardInterrupt
+            if comm.topology.world_size == 1:
+                os.write(2, notice)
+        progress.signals.add(_SIGNALS[signum])
 
-    signal.signal(signal.SIGTERM, note)
+    _install(dict.fromkeys(before, note))
+    try:
+        with _second_interrupt_quits(comm, notice):
+            yield
+    except Preempted as leaving:
+        leaving.handlers = {signum: handler for signum, handler in before.items() if handler is signal.SIG_DFL}
+        before |= dict.fromkeys(leaving.handlers, signal.SIG_IGN)
+        raise
+    finally:
+        _install(before)
+
+
+@contextmanager
+def _second_interrupt_quits(comm: Communicator, notice: bytes) -> Iterator[None]:
+    """Python runs no handler while this rank waits in a collective, but it does tell a pipe of each signal."""
+    if comm.topology.world_size == 1:
+        yield
+        return
+    source, sink = os.pipe()
+    os.set_blocking(sink, False)
+
+    def listen() -> None:
+        interrupts = 0
+        while (signum := os.read(source, 1)) != b"\0":
+            if signum[0] == signal.SIGINT and not own.has_failed():
+                interrupts += 1
+                if interrupts == 2:
+                    own.quit_job(_EXIT_CODES["interrupt"])
+                if comm.topology.rank == 0:
+                    os.write(2, notice)
+
+    _keep_forks_off_the_pipe()
+    earlier = signal.set_wakeup_fd(sink, warn_on_full_buffer=False)
+    listener = threading.Thread(target=listen, name="abreast-signals", daemon=True)
+    listener.start()
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.set_wakeup_fd(earlier)
+        os.write(sink, b"\0")
+        listener.join()
+        os.close(source)
+        os.close(sink)
+
+
+@functools.cache
+def _keep_forks_off_the_pipe() -> None:
+    """A loader's workers get the same Ctrl-C, which would be counted again."""
+    os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))

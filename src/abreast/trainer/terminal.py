@@ -67,6 +67,8 @@ def warnings_shown_once(comm: Communicator, shown: bool) -> Iterator[None]:
         with warnings.catch_warnings():
             # True of an idle rank, and harmless: the others' samples are joined in.
             warnings.filterwarnings("ignore", r"The ``compute`` method of metric .* before the ``update``")
+            # Each rank makes its own call of Distributed Checkpoint, on purpose.
+            warnings.filterwarnings("ignore", r"torch\.distributed is .* assuming the intent is to")
             yield
     finally:
         warnings.showwarning, warnings.formatwarning = show, format_warning

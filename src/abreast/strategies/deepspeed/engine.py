@@ -1,7 +1,6 @@
 """The engine on DeepSpeed's."""
 
 import math
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
@@ -23,18 +22,17 @@ from abreast.strategies.deepspeed import partitions
 from abreast.strategies.deepspeed.config import for_deepspeed, half_type, offloads_to_host, stated
 from abreast.strategies.deepspeed.gathering import ServedGathers
 from abreast.strategies.deepspeed.handover import Handover
-from abreast.strategies.deepspeed.partitions import Piece, is_partitioned, shape_of
+from abreast.strategies.deepspeed.partitions import is_partitioned, shape_of
+from abreast.strategies.deepspeed.state import ZeroState
 from abreast.strategies.deepspeed.updates import AlreadyStepped, PieceGradients, ZeroUpdates, give_pieces
 from abreast.strategies.engine import TorchEngine
 from abreast.strategies.gradients import Gradients
 from abreast.strategies.mesh.whole import copied_state_dict, make_whole
-from abreast.strategies.placement import move, refuse_to_replicate
+from abreast.strategies.placement import move, move_all_but, refuse_to_replicate
 from abreast.strategies.precision import LossScale
 from abreast.strategies.replicated import sparse_weights
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}
-# Under half precision, each module's float32 weights, which outlast the call that trained them.
-_masters: weakref.WeakKeyDictionary[nn.Module, dict[Tensor, Piece]] = weakref.WeakKeyDictionary()
 
 
 class _Root(nn.Module):
@@ -51,9 +49,10 @@ class _Root(nn.Module):
 class DeepSpeedEngine(TorchEngine):
     wrapped: Any
     handover: Handover
+    state: ZeroState
 
     def __init__(
-        self, module: Module, comm: Communicator, settings: Settings, config: Mapping[str, Any], **options: bool
+        self, module: Module, comm: Communicator, settings: Settings, config: Mapping[str, Any], **options: Any
     ) -> None:
         super().__init__(module, comm, settings, **options)
         refuse_to_replicate(module, max(2, comm.topology.world_size))
@@ -64,8 +63,9 @@ class DeepSpeedEngine(TorchEngine):
             )
         self._config = config
         self._partitions_weights = config["zero_optimization"]["stage"] == 3
-        self._pieces: dict[Tensor, Tensor] = {}
         self._trainable: set[Tensor] = set()
+        # Whether hooks have run since the last step, and so may have written to the weights.
+        self._maybe_edited = False
         self._undo = ExitStack()
         half = half_type(config, settings.precision)
         self._dtype = _HALF_TYPES[half]
@@ -74,10 +74,11 @@ class DeepSpeedEngine(TorchEngine):
         if half == "fp16":
             if not deepspeed.get_accelerator().is_fp16_supported():
                 raise ConfigurationError(
-                    'DeepSpeed has no fp16 on this device. Write "auto" for fp16.enabled, and the steps run under autocast.'
+                    'DeepSpeed has no fp16 on this device. Write "auto" for fp16.enabled, which uses autocast.'
                 )
             self.precision.loss_scale = _loss_scale(config["fp16"])
         self._prepare_weights()
+        self.state = ZeroState(self, partitions_weights=self._partitions_weights)
         self.transform()
 
     @property
@@ -94,27 +95,19 @@ class DeepSpeedEngine(TorchEngine):
         optimized = set(parameters_of(*optimization.optimizers))
         if not optimized <= set(self.module.parameters()):
             raise ConfigurationError("Under DeepSpeed, the optimizers may hold only parameters of the Module.")
-        trained = [p for p in self.module.parameters() if p in optimized and p.requires_grad]
+        trained: list[Tensor] = [p for p in self.module.parameters() if p in optimized and p.requires_grad]
         if not trained:
             raise ConfigurationError("All of the optimizers' parameters are frozen, so DeepSpeed has nothing to train.")
-        earlier = {p: piece for p in trained if (piece := self._exact_value(p)) is not None}
         self._initialize(AlreadyStepped(trained), math.ceil(micro_batches_per_update / self.comm.topology.world_size))
         self.handover = Handover(self.wrapped, trained, self.lockstep, self.patches)
         self._undo.callback(self.handover.close)
-        masters = {parameter: self.handover.master_of(parameter) for parameter in trained}
-        for parameter, piece in earlier.items():
-            if (piece.start, len(piece.values)) == (masters[parameter].start, len(masters[parameter].values)):
-                masters[parameter].values.copy_(piece.values)
-        self.masters = masters
-        if self._dtype != torch.float32:
-            _masters[self.module] = _masters.get(self.module, {}) | masters
-        self._pieces = {parameter: nn.Parameter(piece.values) for parameter, piece in masters.items()}
+        self.state.adopt({parameter: self.handover.master_of(parameter) for parameter in trained})
         for optimizer in optimization.optimizers:
-            give_pieces(optimizer, self._pieces)
-        self._trainable = set(self._pieces.values())
+            give_pieces(optimizer, self.state.pieces)
+        self._trainable = set(self.state.pieces.values())
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
-        return PieceGradients(self._pieces, self.handover, self.comm)
+        return PieceGradients(self.state.pieces, self.handover, self.comm)
 
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
         call = partial(super().call_step, step, batch, index)
@@ -139,6 +132,9 @@ class DeepSpeedEngine(TorchEngine):
                 "ZeRO has divided the parameters for the whole fit, so none can be unfrozen or added to an optimizer "
                 "during it. Call fit again for the next stage of training, or use strategy='fsdp'."
             )
+        if self._maybe_edited:
+            self.state.absorb_edits()
+            self._maybe_edited = False
         return super().train(update, steps)
 
     def evaluate(self, update: Update, steps: Steps) -> None:
@@ -146,6 +142,7 @@ class DeepSpeedEngine(TorchEngine):
         self.rejoin()
 
     def rejoin(self) -> None:
+        self._maybe_edited = True
         if self._partitions_weights:
             self.lockstep.finish_round()
 
@@ -153,13 +150,13 @@ class DeepSpeedEngine(TorchEngine):
         replicas.share_buffers(self.module.named_buffers(), self.comm)
 
     def full_state_dict(self) -> dict[str, Any]:
+        self.state.absorb_edits()
         return copied_state_dict(self.module, self.comm, self._in_float32)
 
     def close(self) -> None:
         self.lockstep.servers.clear()
         super().close()
         self._undo.close()
-        self._pieces, self._trainable = {}, set()
         if self.comm.topology.world_size == 1:
             partitions.unpartition(self.module, self.comm)
 
@@ -172,7 +169,7 @@ class DeepSpeedEngine(TorchEngine):
         whole = {name: p for name, p in module.named_parameters() if not is_partitioned(p)}
         # A model that is about to be partitioned may not fit on the device whole.
         move(module, None if self._partitions_weights else self.device, self._dtype)
-        module._apply(lambda tensor: tensor if isinstance(tensor, nn.Parameter) else tensor.to(self.device))
+        move_all_but(module, self.device, lambda tensor: isinstance(tensor, nn.Parameter))
         replicas.require_same_layout(whole, comm)
         if not self._partitions_weights:
             replicas.copy_from_rank(list(whole.values()), comm)
@@ -214,23 +211,8 @@ class DeepSpeedEngine(TorchEngine):
                 # Out of ZeRO's flat buffer, which pickles and safetensors would take for shared memory.
                 parameter.data = parameter.data.clone()
 
-    def _exact_value(self, parameter: Any) -> Piece | None:
-        """The float32 piece from an earlier fit, unless the model's weight has been changed since."""
-        master = _masters.get(self.module, {}).get(parameter)
-        if master is None:
-            return None
-        if is_partitioned(parameter):
-            start, values = partitions.piece_within(parameter, parameter.ds_tensor)
-        else:
-            start, values = 0, parameter.detach().reshape(-1)
-        current = values[master.start - start :][: len(master.values)] if master.start >= start else values[:0]
-        same = current.shape == master.values.shape and torch.equal(master.values.to(current), current)
-        return master if not self.comm.reduce_values([not same])[0] else None
-
     def _in_float32(self, tensor: Tensor) -> Tensor:
-        if (master := self._exact_value(tensor)) is not None:
-            return partitions.joined(master, shape_of(tensor), self.comm)
-        whole = partitions.whole_value(tensor, self.comm)
+        whole = self.state.whole(tensor)
         return whole.float() if whole.dtype == self._dtype else whole
 
 

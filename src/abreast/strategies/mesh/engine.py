@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor.experimental import implicit_replication
 
 from abreast.core.engine import Steps, TrainingSteps
 from abreast.core.errors import ConfigurationError
+from abreast.core.held import Held
 from abreast.core.module import Module
 from abreast.core.optimizers import Optimization
 from abreast.core.progress import Outcome, Update
@@ -21,6 +22,27 @@ from abreast.strategies.mesh.gradients import MeshGradients
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.lay_out import Recipe, lay_out
 from abreast.strategies.mesh.whole import whole_state_dict
+from abreast.strategies.state import TorchState
+
+
+class _MeshState(TorchState):
+    engine: "MeshEngine"
+
+    def weights(self) -> dict[str, Any]:
+        self.engine.layout.rest()
+        return super().weights()
+
+    def held_weight(self, name: str, tensor: Tensor) -> Held:
+        held = super().held_weight(name, tensor)
+        layout, grid = self.engine.layout, self.engine.grid
+        stages = (stage for layer, stage in layout.chain.items() if name.startswith(f"{layer}."))
+        # A buffer is right only on the stage that runs its layer. Only the last runs all those outside the chain.
+        if not isinstance(tensor, nn.Parameter) and next(stages, grid.shape.pipeline - 1) != grid.stage:
+            held.boxes = []
+        return held
+
+    def weights_loaded(self) -> None:
+        self.engine.share_among_stages()
 
 
 class MeshEngine(TorchEngine):
@@ -31,6 +53,7 @@ class MeshEngine(TorchEngine):
         self.grid = grid
         self.layout = lay_out(module, grid, recipe, self.precision.dtype)
         self.units = self.layout.units
+        self.state = _MeshState(self)
         self.transform()
         if self.units is not None:
             self.wrapped = self.units.root
@@ -86,6 +109,9 @@ class MeshEngine(TorchEngine):
         if self.grid.shape.pipeline == 1:
             replicas.repair_drift(whole, self.comm)
         replicas.share_buffers(self.module.named_buffers(), self.grid.data)
+
+    def share_among_stages(self) -> None:
+        """Give every pipeline stage the buffers of the others."""
 
     def full_state_dict(self) -> dict[str, Any]:
         return whole_state_dict(self.module, self.comm)

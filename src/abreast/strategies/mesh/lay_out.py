@@ -21,7 +21,7 @@ from abreast.strategies.mesh.paging import RESIDENT_BYTES, release
 from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan, torch_style
 from abreast.strategies.mesh.whole import make_whole
 from abreast.strategies.mesh.wrapping import WrapPolicy, choose_units
-from abreast.strategies.placement import refuse_to_replicate
+from abreast.strategies.placement import move_all_but, refuse_to_replicate
 from abreast.strategies.replicated import sparse_weights
 
 
@@ -79,7 +79,7 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
             reshard_after_forward=recipe.reshard_after_forward,
         )
         layout.hooks += layout.units.add_lasting_hooks()
-    _move_the_rest(module, world.device)
+    move_all_but(module, world.device, lambda tensor: tensor.is_meta or is_distributed(tensor))
     for name, stage in stages.items():
         parameter = module.get_parameter(name)
         layout.stage_of[parameter] = vars(parameter)["_abreast_stage"] = stage
@@ -151,8 +151,3 @@ def _cut(module: nn.Module, layout: Layout, styles: dict[str, Any]) -> None:
             parallelize_module(layer, layout.grid.mesh["tensor"], torch_style(style, layer), src_data_rank=None)
             for parameter, requires_grad in zip(layer.parameters(), trainable, strict=True):
                 parameter.requires_grad_(requires_grad)
-
-
-def _move_the_rest(module: nn.Module, device: torch.device) -> None:
-    # As `module.to` does, which also moves the states of torchmetrics objects.
-    module._apply(lambda tensor: tensor if tensor.is_meta or is_distributed(tensor) else tensor.to(device))

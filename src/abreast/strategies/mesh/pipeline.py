@@ -183,6 +183,9 @@ class PipelineEngine(MeshEngine):
 
     def settle(self) -> None:
         super().settle()
+        self.share_among_stages()
+
+    def share_among_stages(self) -> None:
         layers = {
             layer: stage
             for name, stage in self.layout.chain.items()

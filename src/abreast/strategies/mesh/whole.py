@@ -12,6 +12,7 @@ from abreast.strategies.blocks import class_of, holders_of
 from abreast.strategies.deepspeed.partitions import is_partitioned, unpartition, whole_value
 from abreast.strategies.gradients import is_distributed
 from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, is_sharded, layout_of
+from abreast.strategies.placement import offloaded_value
 
 _HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -90,11 +91,8 @@ def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
 
 
 def _on_host(tensor: Tensor, module: nn.Module, key: str) -> Tensor:
-    if tensor.is_meta:
-        # A weight that a device_map offloaded lives in its layer's hook.
-        path, _, name = key.rpartition(".")
-        tensor = module.get_submodule(path)._hf_hook.weights_map[name]  # type: ignore[union-attr, index]
-    return tensor.to("cpu", copy=True)
+    offloaded = offloaded_value(module, key) if tensor.is_meta else None
+    return (tensor if offloaded is None else offloaded).to("cpu", copy=True)
 
 
 def _remove_torchs_traces(layer: nn.Module) -> None:

@@ -18,6 +18,7 @@ from torch_xla.distributed import spmd
 from abreast.core.communicator import Communicator
 from abreast.core.engine import Steps, TrainingSteps
 from abreast.core.errors import ConfigurationError, listed
+from abreast.core.held import Held
 from abreast.core.module import Module
 from abreast.core.nested import leaves, map_leaves, moved
 from abreast.core.optimizers import Optimization
@@ -27,6 +28,7 @@ from abreast.strategies.blocks import repeated_blocks
 from abreast.strategies.gradients import Gradients, values_of
 from abreast.strategies.placement import refuse_to_replicate
 from abreast.strategies.replicated import ReplicatedEngine, sparse_weights
+from abreast.strategies.state import TorchState
 
 _AXIS = "data"
 _HOST = torch.device("cpu")
@@ -55,6 +57,31 @@ class _LazyGradients(Gradients):
         return float(total.cpu().sqrt())
 
 
+class _HostState(TorchState):
+    """Through copies on the host, since each write to a part of an XLA tensor would be a graph of its own."""
+
+    engine: "XLAEngine"
+
+    def weights(self) -> dict[str, Any]:
+        self._copies: dict[Tensor, Held] = {}
+        return super().weights()
+
+    def held_weight(self, name: str, tensor: Tensor) -> Held:
+        return self._copies.setdefault(tensor, self.held(tensor))
+
+    @torch.no_grad()
+    def weights_loaded(self) -> None:
+        for tensor, held in self._copies.items():
+            tensor.copy_(held.boxes[0].values.to(tensor.device))
+        self.engine.share_out_weights()
+
+    def held(self, tensor: Tensor, parameter: Tensor | None = None) -> Held:
+        return Held.whole(tensor.cpu())
+
+    def blank(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(parameter.shape, dtype=dtype, device=_HOST)
+
+
 class XLAEngine(ReplicatedEngine):
     def __init__(
         self, module: Module, comm: Communicator, settings: Settings, devices: int, *, shard: bool, strict: bool
@@ -68,8 +95,9 @@ class XLAEngine(ReplicatedEngine):
         super().__init__(module, comm, settings, sync_batchnorm=False, strict=strict)
         self._mesh = spmd.Mesh(list(range(devices)), (devices,), (_AXIS,)) if devices > 1 else None
         self._shard = shard
+        self.state = _HostState(self)
         self._handles: list[Any] = []
-        self._share_out_weights()
+        self.share_out_weights()
         if shard and self._mesh is not None:
             blocks = repeated_blocks(module).values()
             self._handles = [block.register_forward_hook(self._keep_split_by_sample) for block in blocks]
@@ -116,11 +144,13 @@ class XLAEngine(ReplicatedEngine):
         """Without one, the compiler would merge a block's second pass with its first, and keep the activations."""
         if self._norms is not None and self._norms.repeating:
             with torch.no_grad():
-                inputs = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.is_xla]
+                inputs = [
+                    leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, Tensor) and leaf.device.type == "xla"
+                ]
                 xla_model.optimization_barrier_(inputs)
         return forward(*args, **kwargs)
 
-    def _share_out_weights(self) -> None:
+    def share_out_weights(self) -> None:
         torch_xla.sync()
         if not self._shard or self._mesh is None:
             return

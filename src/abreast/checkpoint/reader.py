@@ -1,0 +1,65 @@
+"""A checkpoint that has been checked, and can be read from."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.checkpoint import tree
+from abreast.checkpoint.folder import Folder, reason
+from abreast.checkpoint.manifest import DamagedError, Manifest, damage_in, read_manifest
+from abreast.checkpoint.tensor_file import dtype_named
+from abreast.core.communicator import Communicator
+from abreast.core.errors import CheckpointError, listed
+from abreast.core.held import Held
+from abreast.core.pulse import pulse
+
+
+class Checkpoint:
+    def __init__(self, folder: Folder, manifest: Manifest) -> None:
+        self.folder = folder
+        self.manifest = manifest
+
+    def kind_of(self, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
+        entry = self.manifest["tensors"][key]
+        return dtype_named(entry["dtype"]), tuple(entry["shape"])
+
+    def read_into(self, targets: Mapping[str, Held]) -> None:
+        from abreast.checkpoint import dcp
+
+        try:
+            with pulse.busy("loading a checkpoint"):
+                dcp.read_into(self.folder, self.manifest, targets)
+        except OSError as error:
+            raise CheckpointError(f"Cannot read {self.folder}: {reason(error)}.") from None
+
+    def decode(self, node: Any, given: Mapping[str, tuple[Tensor, Held]] | None = None) -> Any:
+        """A stored tree's value. Its tensors are made whole on the CPU, unless `given` has a place for them."""
+        places = dict(given or {})
+        for key in tree.keys_in(node):
+            if key not in places:
+                dtype, shape = self.kind_of(key)
+                tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                places[key] = tensor, Held.whole(tensor)
+        self.read_into({key: held for key, (_, held) in places.items()})
+        return tree.decode(node, {key: tensor for key, (tensor, _) in places.items()})
+
+
+def open_checkpoint(folder: Folder, comm: Communicator) -> Checkpoint:
+    """The ranks share the work of checking every file, and all raise the same error."""
+    manifest = comm.on_first_rank(lambda: read_manifest(folder))
+    problems: list[str] | str
+    try:
+        with pulse.busy("checking a checkpoint"):
+            problems = damage_in(folder, manifest, slice(comm.topology.rank, None, comm.topology.world_size))
+    except OSError as error:
+        problems = f"Cannot read {folder}: {reason(error)}."
+    findings = comm.all_gather_object(problems)
+    for finding in findings:
+        # A file that cannot be reached now may be sound, so this is no reason to fall back to an older one.
+        if isinstance(finding, str):
+            raise CheckpointError(finding)
+    if damage := [problem.removesuffix(".") for finding in findings for problem in finding]:
+        raise DamagedError(f"{listed(damage, 4)}.")
+    return Checkpoint(folder, manifest)

@@ -1,0 +1,108 @@
+"""Deciding which rank writes each part of a tensor, and copying those parts out of training's way."""
+
+import math
+import mmap
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.checkpoint.tensor_file import dtype_name
+from abreast.core.errors import CheckpointError
+from abreast.core.held import Box, Held
+
+_ALIGNMENT = 64
+
+# What a rank tells the others of a tensor: its type, its shape, whether all holders agree, and its boxes.
+Offer = tuple[str, tuple[int, ...], bool, list[tuple[tuple[int, ...], tuple[int, ...]]]]
+
+
+def offers_of(tensors: Mapping[str, Held]) -> dict[str, Offer]:
+    return {
+        key: (
+            dtype_name(held.dtype, key),
+            held.shape,
+            held.alike,
+            [(box.offsets, tuple(box.values.shape)) for box in held.boxes if box.values.numel()],
+        )
+        for key, held in tensors.items()
+    }
+
+
+def assign(offers: list[dict[str, Offer]], suffix: str) -> dict[str, Any]:
+    """The manifest's table of tensors. Every rank works out the same one."""
+    table: dict[str, Any] = {}
+    holders: dict[tuple[str, bool, tuple[int, ...], tuple[int, ...]], list[int]] = {}
+    for rank, offered in enumerate(offers):
+        for key, (dtype, shape, alike, boxes) in offered.items():
+            # State that is not divided is the first holder's, even where other ranks have some of another shape.
+            if table.setdefault(key, {"dtype": dtype, "shape": list(shape), "chunks": []})["shape"] == list(shape):
+                for offsets, sizes in boxes:
+                    holders.setdefault((key, alike, offsets, sizes), []).append(rank)
+    loads = [0] * len(offers)
+    for (key, alike, offsets, sizes), ranks in holders.items():
+        writer = min(ranks, key=loads.__getitem__) if alike else ranks[0]
+        loads[writer] += math.prod(sizes)
+        chunks = table[key]["chunks"]
+        # A file has room for one box of each tensor.
+        number = sum(rank_of(chunk["file"]) == writer for chunk in chunks)
+        name = f"shard-{writer:05}-{number}{suffix}.safetensors"
+        chunks.append({"file": name, "offsets": list(offsets), "sizes": list(sizes)})
+    for key, entry in table.items():
+        if sum(math.prod(chunk["sizes"]) for chunk in entry["chunks"]) != math.prod(entry["shape"]):
+            raise CheckpointError(f"{key} cannot be saved: the ranks' parts of it do not add up to the whole.")
+    return table
+
+
+def rank_of(file_name: str) -> int:
+    return int(file_name.split("-")[1])
+
+
+class Stage:
+    """One block of host memory, kept from save to save because touching new pages takes longer than the copy."""
+
+    def __init__(self) -> None:
+        self._block = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    @torch.no_grad()
+    def copy(self, tensors: Mapping[str, Held], table: Mapping[str, Any], rank: int) -> dict[str, dict[str, Held]]:
+        """What this rank is to write, by file."""
+        own = [
+            (
+                chunk["file"],
+                key,
+                next(b for b in tensors[key].boxes if list(b.offsets) == chunk["offsets"] and b.values.numel()),
+            )
+            for key, entry in table.items()
+            for chunk in entry["chunks"]
+            if rank_of(chunk["file"]) == rank
+        ]
+        sizes = [-(-box.values.numel() * box.values.element_size() // _ALIGNMENT) * _ALIGNMENT for *_, box in own]
+        gpus = {box.values.device for *_, box in own if box.values.is_cuda}
+        if sum(sizes) > len(self._block):
+            self._block = self._block[:0].clone()
+            self._block = _allocate(sum(sizes), pinned=bool(gpus))
+        files: dict[str, dict[str, Held]] = {}
+        for (name, key, box), room in zip(own, self._block[: sum(sizes)].split(sizes) if own else (), strict=True):
+            copy = room.view(box.values.dtype)[: box.values.numel()].view(box.values.shape)
+            copy.copy_(box.values, non_blocking=box.values.is_cuda)
+            held = tensors[key]
+            files.setdefault(name, {})[key] = Held(held.shape, held.dtype, [Box(box.offsets, copy)], held.alike)
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+        return files
+
+
+def _allocate(size: int, *, pinned: bool) -> Tensor:
+    if pinned:
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    # Loader workers would inherit the pages, and the next save would have to copy each of them first.
+    for advice in "MADV_DONTFORK", "MADV_HUGEPAGE":
+        if hasattr(mmap, advice):
+            try:
+                block.madvise(getattr(mmap, advice))
+            except OSError:
+                continue
+    return torch.frombuffer(block, dtype=torch.uint8)

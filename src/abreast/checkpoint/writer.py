@@ -1,0 +1,213 @@
+"""Writing a checkpoint in the background. Each rank writes its files, and rank 0 then makes them count."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from abreast.checkpoint import manifest as manifests
+from abreast.checkpoint.folder import Folder, reason
+from abreast.checkpoint.manifest import MANIFEST, UNFINISHED
+from abreast.checkpoint.staging import Stage, assign, offers_of
+from abreast.checkpoint.tensor_file import SLAB_BYTES
+from abreast.core.communicator import Communicator
+from abreast.core.errors import CheckpointError, listed
+from abreast.core.held import Held
+from abreast.core.pulse import pulse
+
+_POLL_SECONDS = 0.005
+WEIGHTS = "model/"
+
+
+@dataclass
+class Draft:
+    """One rank's part of a checkpoint."""
+
+    tensors: dict[str, Held]
+    # Sent to all ranks, and given in rank order to `compose`, which makes the manifest's content of them.
+    notes: Any
+    compose: Callable[[list[Any]], dict[str, Any]]
+
+
+@dataclass
+class _Write:
+    folder: Folder
+    key: str
+    # Whether a checkpoint is there already, which stays whole until the new manifest takes its place.
+    replaces: bool
+    files: dict[str, dict[str, Held]]
+    content: dict[str, Any]
+    afterwards: Callable[[bool], None] | None
+    verdict: dict[str, Any] = field(default_factory=dict)
+
+
+class Writer:
+    def __init__(self, comm: Communicator, board: dist.Store | None) -> None:
+        """The background threads talk through `board`, since the communicator is training's."""
+        self._comm = comm
+        self._rank, self._size = comm.topology.rank, comm.topology.world_size
+        self._board = board or dist.HashStore()
+        self._stage = Stage()
+        self._write: _Write | None = None
+        self._thread: threading.Thread | None = None
+        self._abandoned = threading.Event()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._write is not None and bool(self._write.verdict.get("errors"))
+
+    def start(self, folder: Folder, draft: Draft, afterwards: Callable[[bool], None] | None = None) -> None:
+        """A collective. `afterwards` runs on rank 0 once the checkpoint is durable, and is told if it is finite."""
+        # Here, so that no thread is in the middle of an import when a loader forks its workers.
+        from abreast.checkpoint import dcp
+
+        assert self._write is None
+        with pulse.busy("saving"):
+            found = _inspect(folder) if self._rank == 0 else None
+        offers, notes, findings = zip(
+            *self._comm.all_gather_object((offers_of(draft.tensors), draft.notes, found)), strict=True
+        )
+        if isinstance(findings[0], str):
+            raise CheckpointError(findings[0])
+        key, version = findings[0]
+        table = assign(list(offers), f"-v{version}" if version > 1 else "")
+        with pulse.busy("saving"):
+            files = self._stage.copy(draft.tensors, table, self._rank)
+        content = draft.compose(list(notes)) | {"tensors": table} if self._rank == 0 else {}
+        self._write = _Write(folder, key, version > 1, files, content, afterwards)
+        self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
+        self._thread.start()
+
+    def finish(self) -> bool | None:
+        """Wait until the latest checkpoint is durable, and say whether its weights are finite. All ranks agree."""
+        if self._thread is None or self._write is None:
+            return None
+        while self._thread.is_alive():
+            # In short waits, so that signals are handled.
+            self._thread.join(0.05)
+        write, self._write, self._thread = self._write, None, None
+        if write.verdict["errors"]:
+            raise CheckpointError(
+                f"The checkpoint {write.folder} could not be written: {listed(write.verdict['errors'], 3)}. "
+                "Earlier checkpoints are unharmed. Repair that, and resume with ckpt_path='last'."
+            )
+        return bool(write.verdict["finite"])
+
+    def close(self, patience: float) -> None:
+        """After an error: let a write finish, but wait only so long for ranks that may be gone."""
+        if self._thread is not None:
+            self._thread.join(patience)
+            self._abandoned.set()
+            self._thread.join()
+        self._write = self._thread = None
+
+    def _run(self, write: _Write, write_file: Callable[..., dict[str, Any]]) -> None:
+        try:
+            if self._rank == 0:
+                self._post(write, "open", self._attempt(lambda: _open(write)))
+            opened = self._await(write, "open")
+            part = opened if opened["errors"] else self._attempt(lambda: _write_files(write, write_file))
+            self._post(write, str(self._rank), part)
+            if self._rank == 0:
+                parts = [self._await(write, str(rank)) for rank in range(self._size)]
+                self._post(write, "verdict", self._conclude(write, parts))
+            write.verdict = self._await(write, "verdict")
+        except Exception as error:
+            write.verdict = {"errors": [f"rank {self._rank}: {reason(error)}"]}
+
+    def _conclude(self, write: _Write, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        errors = list(dict.fromkeys(error for part in parts for error in part["errors"]))
+        finite = all(part.get("finite") for part in parts)
+        if not errors:
+            files = {name: entry for part in parts for name, entry in part["files"].items()}
+            errors = self._attempt(lambda: _commit(write, files, finite))["errors"]
+        with contextlib.suppress(OSError, CheckpointError), pulse.busy("saving"):
+            if errors:
+                _discard(write)
+            elif write.afterwards is not None:
+                write.afterwards(finite)
+        return {"errors": errors, "finite": finite}
+
+    def _attempt(self, work: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
+        try:
+            with pulse.busy("saving"):
+                return {"errors": [], **(work() or {})}
+        except Exception as error:
+            return {"errors": [f"rank {self._rank}: {reason(error)}"]}
+
+    def _post(self, write: _Write, name: str, message: Mapping[str, Any]) -> None:
+        self._board.set(f"save/{write.key}/{name}", json.dumps(message))
+
+    def _await(self, write: _Write, name: str) -> dict[str, Any]:
+        key, delay = f"save/{write.key}/{name}", _POLL_SECONDS / 8
+        while not self._board.check([key]):
+            if self._abandoned.wait(delay := min(2 * delay, _POLL_SECONDS * self._size)):
+                raise OSError("another rank has left")
+        message: dict[str, Any] = json.loads(self._board.get(key))
+        return message
+
+
+def _inspect(folder: Folder) -> tuple[str, int] | str:
+    """A name for this write and the number that keeps its files apart from those there, or why it cannot be done."""
+    try:
+        names = folder.sizes()
+    except NotADirectoryError:
+        return f"{folder} is a file, and a checkpoint is a folder. Choose another path."
+    except OSError as error:
+        return f"The checkpoint {folder} could not be written: {reason(error)}."
+    if names and not any(map(manifests.is_ours, names)):
+        return f"{folder} holds other files ({listed(names, 3)}), and a checkpoint needs a folder of its own."
+    matches = filter(None, map(manifests.TENSOR_FILE.fullmatch, names))
+    newest = max((int(match[1][2:]) if match[1] else 1 for match in matches), default=1)
+    return str(time.time_ns()), newest + 1 if manifests.counts(names) else 1
+
+
+def _open(write: _Write) -> None:
+    if not write.replaces:
+        write.folder.make()
+        write.folder.write(UNFINISHED, [])
+
+
+def _write_files(write: _Write, write_file: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+    weights = (
+        held.boxes[0].values
+        for tensors in write.files.values()
+        for key, held in tensors.items()
+        if key.startswith(WEIGHTS) and held.alike and held.dtype.is_floating_point and held.dtype.itemsize > 1
+    )
+    finite = all(_is_finite(slab) for values in weights for slab in values.reshape(-1).split(SLAB_BYTES // 4))
+    files = {name: write_file(write.folder, name, tensors) for name, tensors in write.files.items()}
+    return {"files": files, "finite": finite}
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    return all(bound.isfinite() for bound in torch.aminmax(values))
+
+
+def _commit(write: _Write, files: dict[str, Any], finite: bool) -> None:
+    folder, present = write.folder, write.folder.sizes()
+    if unseen := [name for name, entry in files.items() if present.get(name) != entry["bytes"]]:
+        raise OSError(f"it cannot see {listed(unseen, 2)}; all ranks must share the folder")
+    if write.replaces and not finite:
+        with contextlib.suppress(CheckpointError):
+            finite_before = manifests.read_manifest(folder)["finite"]
+            if finite_before:
+                raise OSError("the weights are not finite, and those that it would replace are")
+    folder.replace(MANIFEST, [manifests.encode_manifest(write.content | {"finite": finite, "files": files})])
+    folder.remove(*(name for name in present if manifests.TENSOR_FILE.fullmatch(name) and name not in files))
+    folder.remove(UNFINISHED)
+
+
+def _discard(write: _Write) -> None:
+    """Give back the room that a failed write took."""
+    if not write.replaces:
+        manifests.remove_checkpoint(write.folder)
+        return
+    kept = manifests.read_manifest(write.folder)["files"]
+    write.folder.remove(*(n for n in write.folder.sizes() if manifests.TENSOR_FILE.fullmatch(n) and n not in kept))

@@ -1,0 +1,71 @@
+"""A torch engine's state, by parameter name and whichever way it is divided."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from abreast.core.engine import EngineState
+from abreast.core.held import Box, Held
+from abreast.strategies.gradients import is_distributed, local
+from abreast.strategies.placement import offloaded_value
+
+if TYPE_CHECKING:
+    from abreast.strategies.engine import TorchEngine
+
+
+class TorchState(EngineState):
+    def __init__(self, engine: "TorchEngine") -> None:
+        self.engine = engine
+
+    def weights(self) -> dict[str, Any]:
+        module = self.engine.module
+        state = module.state_dict(keep_vars=True)
+        own = {id(t) for t in (*module.parameters(), *module.buffers()) if not is_lazy(t) and t.layout == torch.strided}
+        found: dict[int, Held] = {}
+        for name, value in list(state.items()):
+            if id(value) in own:
+                if id(value) not in found:
+                    found[id(value)] = self.held_weight(name, value)
+                    found[id(value)].alike = isinstance(value, nn.Parameter)
+                state[name] = found[id(value)]
+        return dict(state)
+
+    def held_weight(self, name: str, tensor: Tensor) -> Held:
+        if tensor.is_meta and (value := offloaded_value(self.engine.module, name)) is not None:
+            return Held.whole(value)
+        # An expanded tensor, whose elements share memory, cannot be written to.
+        return self.held(tensor.clone() if 0 in tensor.stride() and tensor.numel() > 1 else tensor)
+
+    def held(self, tensor: Tensor, parameter: Tensor | None = None) -> Held:
+        if tensor.is_meta:
+            return Held(tuple(tensor.shape), tensor.dtype, [])
+        if not is_distributed(tensor):
+            return Held.whole(tensor)
+        (chunk,) = tensor.__create_chunk_list__()  # type: ignore[attr-defined]
+        return Held(tuple(tensor.shape), tensor.dtype, [Box(tuple(chunk.offsets), local(tensor).detach())])
+
+    def blank(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+        return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)
+
+    def names(self) -> dict[Tensor, str]:
+        return {parameter: name for name, parameter in self.engine.module.named_parameters()}
+
+    def claim(self, parameters: list[Tensor]) -> list[Tensor]:
+        return [parameter for parameter in parameters if not parameter.is_meta]
+
+    def numbers(self) -> dict[str, Any]:
+        scale = self.engine.precision.loss_scale
+        return {
+            "loss_scale": scale.value,
+            "good_steps": scale.good_steps,
+            "overflows": scale.overflows,
+            "weight_unit": self.engine.weight_unit,
+        }
+
+    def load_numbers(self, numbers: Mapping[str, Any]) -> None:
+        scale = self.engine.precision.loss_scale
+        scale.value, scale.good_steps, scale.overflows = (numbers[n] for n in ("loss_scale", "good_steps", "overflows"))
+        self.engine.weight_unit = numbers["weight_unit"]

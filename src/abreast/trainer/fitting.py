@@ -1,0 +1,176 @@
+"""Putting a fit together: its folder, its data, its engine, and what it resumes."""
+
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from abreast.callbacks.model_checkpoint import ModelCheckpoint
+from abreast.checkpoint import runs
+from abreast.checkpoint.choice import best_of, find_run, newest_intact
+from abreast.checkpoint.folder import Location
+from abreast.checkpoint.reader import Checkpoint
+from abreast.core.datamodule import DataModule
+from abreast.core.errors import ConfigurationError, inform
+from abreast.core.module import Module
+from abreast.core.settings import Settings
+from abreast.data.loaders import batch_size_of
+from abreast.launch import own
+from abreast.loop.fit import FitLoop
+from abreast.loop.modes import enter_training
+from abreast.loop.steps import bound_step
+from abreast.trainer import arguments
+from abreast.trainer.call import Call
+from abreast.trainer.plan import describe_plan
+from abreast.trainer.run_folder import RunFolder
+from abreast.trainer.saving.keeper import RunKeeper
+from abreast.trainer.saving.restore import Restorer, seed_to_resume, update_size_to_resume
+from abreast.trainer.saving.snapshot import Fit
+from abreast.trainer.saving.weights import load_weights
+from abreast.trainer.signals import Preempted, signals_noted
+
+if TYPE_CHECKING:
+    from abreast.trainer.trainer import Trainer
+
+
+def training_data(module: Module, given: Any, settings: Settings, data_size: int) -> tuple[Iterable[Any], int]:
+    """The loader, and how many of its batches make an update."""
+    loader, *more = arguments.loaders_from(given, module, "train_dataloader", "training", required=True)
+    if more:
+        raise ConfigurationError(
+            "fit takes one training loader, not a list. Join the datasets with ConcatDataset, or pass an "
+            "iterable that draws from each."
+        )
+    return loader, settings.micro_batches_per_update(batch_size_of(loader), data_size)
+
+
+def _validation_data(module: Module, given: Any, settings: Settings) -> list[Iterable[Any]]:
+    loaders = arguments.loaders_from(given, module, "val_dataloader", "validation", required=False)
+    if loaders:
+        bound_step(module, "validation")
+    for name in "val_check_interval", "check_val_every_n_epoch":
+        if not loaders and getattr(settings, name) is not None:
+            raise ConfigurationError(f"{name} is set, but fit has no validation data. Pass some, or leave it out.")
+    return loaders
+
+
+class Fitting:
+    def __init__(self, trainer: "Trainer", call: Call) -> None:
+        self._trainer = trainer
+        self._call = call
+        self._started = time.monotonic()
+        # A rank that is repeating what rank 0 did before it started the others writes nothing.
+        policies = [] if own.is_catching_up() else trainer.callbacks
+        self._policies = [callback for callback in policies if isinstance(callback, ModelCheckpoint)]
+        self._writes = not own.is_catching_up() and bool(self._policies or trainer.loggers)
+        self._folder: RunFolder | None = None
+
+    def run(self, train: Any, val: Any, ckpt_path: Location | None, *, weights_only: bool) -> None:
+        trainer, call = self._trainer, self._call
+        call.stack.enter_context(signals_noted(trainer._progress, call.comm, saves=bool(self._policies)))
+        start_from = call.open_checkpoint(ckpt_path) if ckpt_path is not None and weights_only else None
+        resumed = self._find_resumed(ckpt_path) if ckpt_path is not None and not weights_only else None
+        call.begin(None if resumed is None else seed_to_resume(resumed, trainer._settings.seed))
+        fit = self._assemble(train, val, resumed, start_from)
+        continues, trainer._run_folder = self._folder is not None, None
+        if self._writes:
+            self._open_folder()
+        keeper = fit.run.keeper = RunKeeper(
+            fit,
+            call.writer,
+            self._folder.folder if self._folder else None,
+            self._policies,
+            self._folder.upload if self._folder else lambda: None,
+        )
+        if resumed is not None:
+            keeper.resume(Restorer(resumed, fit), in_the_same_folder=continues)
+            inform(
+                f"abreast: resuming at step {trainer.global_step} (epoch {trainer.current_epoch}) from {resumed.folder}"
+            )
+        extras = fit.facts | ({"resumed_at_step": trainer.global_step} if continues else {})
+        call.start_loggers(fit.run, self._folder, **extras)
+        trainer._fit, call.keeper = fit, keeper
+        fit.loop.fit()
+        self._conclude(fit, keeper)
+
+    def _find_resumed(self, ckpt_path: Location) -> Checkpoint | None:
+        trainer, call = self._trainer, self._call
+        root = trainer._root
+        run, named = call.comm.on_first_rank(lambda: find_run(ckpt_path, root, trainer._run_folder))
+        if ckpt_path == "best" and run is not None:
+            named = call.comm.on_first_rank(lambda: best_of(run, call.is_monitored))
+        # From an older checkpoint, a new run branches off, so that the later ones stay.
+        at_its_end = run is not None and (
+            named is None or call.comm.on_first_rank(lambda: runs.checkpoints_in(run)[-1:]) == [named]
+        )
+        if run is not None and at_its_end and self._writes and run.parent.parent == root:
+            self._folder = RunFolder(run, call.comm, call.stack)
+            self._folder.lock()
+            call.comm.on_first_rank(lambda: runs.adopt_run(run))
+        if named is not None:
+            return call.open_checkpoint(str(named))
+        checkpoint = None if run is None else newest_intact(run, call.comm)
+        if checkpoint is None and ckpt_path != "last":
+            return call.open_checkpoint(ckpt_path)
+        if checkpoint is None:
+            inform(f"abreast: no checkpoint has been written under {root}, so this run starts afresh.")
+        return checkpoint
+
+    def _assemble(self, train: Any, val: Any, resumed: Checkpoint | None, start_from: Checkpoint | None) -> Fit:
+        trainer, call = self._trainer, self._call
+        module, settings, topology = call.module, call.settings, call.comm.topology
+        call.set_up_data(train, val)
+        loader, update_size = training_data(module, train, settings, topology.data_size)
+        batch_size = batch_size_of(loader)
+        if resumed is not None:
+            update_size = update_size_to_resume(resumed, settings, batch_size, update_size)
+        trainer.val_dataloaders = _validation_data(module, val, settings)
+        (feed,) = call.open_feeds([loader], "training")
+        feed.keeps_position = True
+        val_feeds = call.open_feeds(trainer.val_dataloaders, "validation")
+        trainer.estimated_stepping_batches = settings.total_steps(feed.count_updates(update_size))
+        run = call.build_run()
+        if start_from is not None:
+            load_weights(start_from, run.engine, strict=False)
+        call.reseed("configure_optimizers")
+        run.optimization = trainer.strategy.optimization_for(module, batch_size, update_size)
+        trainer._optimizers = run.optimization.optimizers
+        run.engine.start_training(run.optimization, update_size)
+        enter_training(module)
+        plan = partial(describe_plan, trainer.strategy, topology, settings, run.seed, batch_size, update_size)
+        facts = {
+            "strategy": trainer.strategy.name,
+            "world_size": topology.world_size,
+            "data_size": topology.data_size,
+            "batch_size": batch_size,
+            "update_size": update_size,
+            "total_steps": trainer.estimated_stepping_batches,
+        }
+        loop = FitLoop(run, feed, val_feeds, update_size, plan)
+        return Fit(run, loop, feed, trainer.callbacks, train if isinstance(train, DataModule) else None, facts)
+
+    def _open_folder(self) -> None:
+        if self._folder is None:
+            call = self._call
+            self._folder = RunFolder(RunFolder.make(self._trainer._root, call.comm), call.comm, call.stack)
+            self._folder.lock()
+        self._trainer._run_folder = self._folder.folder
+        if self._policies:
+            self._folder.require_writable_by_all()
+
+    def _conclude(self, fit: Fit, keeper: RunKeeper) -> None:
+        trainer, loop = self._trainer, fit.loop
+        if loop.signal is not None:
+            newest = keeper.newest
+            saved = f"Saved {newest.path}; resume with ckpt_path='last'." if newest else "Nothing was saved."
+            cause = "Ctrl-C" if loop.signal == "interrupt" else "a signal"
+            inform(f"abreast: stopped by {cause} after step {trainer.global_step}. {saved}")
+            own.allow_exit_codes()
+            raise Preempted(loop.signal)
+        if self._call.display is not None:
+            dropped = f", {loop.dropped_updates} of them dropped" if loop.dropped_updates else ""
+            where = f" The run is in {trainer.log_dir}." if trainer.log_dir else ""
+            title = (
+                f"Trained for {trainer.global_step} steps{dropped} in {time.monotonic() - self._started:.1f} s.{where}"
+            )
+            self._call.display.show_table(title, {"value": trainer.callback_metrics})

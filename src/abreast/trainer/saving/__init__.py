@@ -1,0 +1,1 @@
+"""A run's state on its way into checkpoints, and back."""

@@ -1,0 +1,154 @@
+"""Gathering a run's state into a checkpoint's draft."""
+
+import copy
+import dataclasses
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast.callbacks.base import Callback
+from abreast.checkpoint import tree
+from abreast.checkpoint.writer import WEIGHTS, Draft
+from abreast.core.communicator import Communicator
+from abreast.core.datamodule import DataModule
+from abreast.core.engine import Engine
+from abreast.data.feed import Feed
+from abreast.loop.fit import FitLoop
+from abreast.loop.run import Run
+from abreast.trainer.saving.optimizers import encode_optimizer, scheduler_state
+from abreast.trainer.saving.weights import buffers_of_own
+
+
+def callback_keys(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    seen: Counter[str] = Counter()
+    keys = {}
+    for callback in callbacks:
+        seen[key := callback.state_key] += 1
+        keys[key if seen[key] == 1 else f"{key} #{seen[key]}"] = callback
+    return keys
+
+
+def switches_of(module: nn.Module) -> dict[str, dict[str, bool]]:
+    return {
+        "requires_grad": {name: parameter.requires_grad for name, parameter in module.named_parameters()},
+        "training": {name: layer.training for name, layer in module.named_modules()},
+    }
+
+
+@dataclass
+class Fit:
+    """All that a fit is made of. It outlasts the call, so that a checkpoint can be saved afterwards."""
+
+    run: Run
+    loop: FitLoop
+    feed: Feed
+    callbacks: Sequence[Callback]
+    data: DataModule | None
+    # What a resumed run must have in common with this one, and what else describes it.
+    facts: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self._first_switches = switches_of(self.run.module)
+        self.names = self.run.engine.state.names()
+        self._frozen: tuple[dict[str, Any], dict[str, Any]] | None = None
+
+    def freeze(self) -> None:
+        self._frozen = copy.deepcopy(self.small_state())
+
+    def small_state(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """All but weights and optimizers: what the ranks share, and what is this rank's own."""
+        if self._frozen is not None:
+            return self._frozen
+        run = self.run
+        user = {"epoch": run.progress.epoch, "global_step": run.progress.global_step}
+        run.hooks("on_save_checkpoint", user)
+        shared_loop, own_loop = self.loop.state_dict()
+        switches = switches_of(run.module)
+        # In validation every layer is in eval mode.
+        switches["training"] = run.training_modes or switches["training"]
+        shared = {
+            "loop": shared_loop,
+            "engine": run.engine.state.numbers(),
+            # Only what the run itself has changed, as a callback that unfreezes layers does.
+            "switches": {
+                kind: {name: on for name, on in now.items() if self._first_switches[kind].get(name, on) != on}
+                for kind, now in switches.items()
+            },
+            "callbacks": {
+                key: state for key, each in callback_keys(self.callbacks).items() if (state := each.state_dict())
+            },
+            "datamodule": {} if self.data is None else self.data.state_dict(),
+            "user": user,
+        }
+        position = self.feed.state_dict()
+        for part in "cursors", "samplers":
+            if not tree.storable(position[part]):
+                position[part] = {}
+        topology = run.comm.topology
+        # Ranks that read the same data are at the same place in it.
+        needs_position = topology.rank == 0 or (self.feed.split and topology.reports)
+        return shared, {"loop": own_loop, "data": position if needs_position else None}
+
+
+def take_snapshot(
+    engine: Engine, comm: Communicator, fit: Fit | None, claims: Sequence[Mapping[str, Any]] = ()
+) -> tuple[Draft, list[str]]:
+    """A collective. Also gives a complaint for each piece of the user's state that had to be left out."""
+    encoder, topology = tree.Encoder(engine.state.held), comm.topology
+    complaints: list[str] = []
+    weights = engine.state.weights()
+    content: dict[str, Any] = {
+        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "torch": str(torch.__version__),
+        "module": type(engine.module).__name__,
+        "kept_for": list(claims),
+        "model": _encode_each(weights, WEIGHTS.rstrip("/"), encoder, complaints),
+    }
+    if fit is None:
+        return Draft(encoder.tensors, None, lambda _: content), complaints
+    run = fit.run
+    shared, own = fit.small_state()
+    optimizers = [
+        encode_optimizer(optimizer, run.engine.state, fit.names, encoder, f"optimizer/{place}")
+        for place, optimizer in enumerate(run.optimization.optimizers)
+    ]
+    content |= {
+        "step": run.progress.global_step,
+        "epoch": run.progress.epoch,
+        "settings": dataclasses.asdict(run.settings) | fit.facts,
+        "metrics": encoder.encode(run.book.latest, "metrics"),
+        "schedulers": [
+            {
+                "class": type(entry.scheduler).__name__,
+                "state": encoder.encode(scheduler_state(entry.scheduler), f"scheduler/{place}"),
+            }
+            for place, entry in enumerate(run.optimization.schedules)
+        ],
+        **{part: _encode_each(state, part, encoder, complaints) for part, state in shared.items()},
+    }
+    own = own | {"buffers": buffers_of_own(weights, comm), "data_rank": topology.data_rank, "reports": topology.reports}
+    notes = encoder.encode(own, f"rank/{topology.rank}"), [entry["state"] for entry in optimizers]
+
+    def compose(everyones: list[Any]) -> dict[str, Any]:
+        for place, entry in enumerate(optimizers):
+            entry["state"] = {name: node for _, states in reversed(everyones) for name, node in states[place].items()}
+        return content | {"optimizers": optimizers, "ranks": [node for node, _ in everyones]}
+
+    return Draft(encoder.tensors, notes, compose), complaints
+
+
+def _encode_each(state: Mapping[str, Any], path: str, encoder: tree.Encoder, complaints: list[str]) -> dict[str, Any]:
+    nodes = {}
+    for key, value in state.items():
+        try:
+            if not isinstance(key, str) or key == tree.TAG:
+                raise tree.UnstorableError(f"A checkpoint cannot hold {path}[{key!r}]. Use a name as its key.")
+            nodes[key] = encoder.encode(value, f"{path}/{key}")
+        except tree.UnstorableError as error:
+            complaints.append(str(error))
+    return nodes

@@ -1,0 +1,96 @@
+"""The module's `state_dict`, into a checkpoint and out of it."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from abreast.checkpoint import tree
+from abreast.checkpoint.reader import Checkpoint
+from abreast.core.communicator import Communicator
+from abreast.core.engine import Engine
+from abreast.core.errors import CheckpointError, listed, warn
+from abreast.core.held import Held
+
+WEIGHTS_ONLY = "To start a new run from its weights, pass weights_only=True."
+
+
+def buffers_of_own(weights: Mapping[str, Any], comm: Communicator) -> dict[str, Held]:
+    """Those in which this rank differs from the first that has them, as BatchNorm's statistics do. A collective."""
+    buffers = {name: held for name, held in weights.items() if isinstance(held, Held) and not held.alike}
+    if not buffers or comm.topology.world_size == 1:
+        return {}
+    own = {name: _checksum(held) for name, held in buffers.items() if _is_whole(held)}
+    everyones = comm.all_gather_object(own)
+    differing = (name for name, checksum in own.items() if checksum != next(o[name] for o in everyones if name in o))
+    return {name: Held(buffers[name].shape, buffers[name].dtype, buffers[name].boxes) for name in differing}
+
+
+def _is_whole(held: Held) -> bool:
+    return len(held.boxes) == 1 and tuple(held.boxes[0].values.shape) == held.shape
+
+
+def _checksum(held: Held) -> int:
+    return zlib.crc32(held.boxes[0].values.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+
+
+def load_weights(
+    checkpoint: Checkpoint,
+    engine: Engine,
+    *,
+    strict: bool,
+    own_buffers: Mapping[str, Any] | None = None,
+    way_out: str = WEIGHTS_ONLY,
+) -> None:
+    """Without `strict`, weights that the checkpoint has no match for stay as they are."""
+    stored, weights = {**checkpoint.manifest["model"], **(own_buffers or {})}, engine.state.weights()
+    misfits = _misfits(checkpoint, stored, weights)
+    fitting = [name for name in weights if name not in misfits]
+    if misfits:
+        differences = listed(misfits.values(), 6)
+        if strict or not fitting:
+            way_out = way_out if fitting else "No weight fits: it is another model's."
+            raise CheckpointError(f"{checkpoint.folder} does not fit this model: {differences}. {way_out}")
+        warn(f"Only the weights that fit are loaded from {checkpoint.folder}. The others: {differences}.")
+    targets: dict[str, list[Held]] = {}
+    through_the_module = {}
+    for name in fitting:
+        held, key = weights[name], tree.key_of(stored[name])
+        if isinstance(held, Held) and key is not None and checkpoint.kind_of(key)[1] == held.shape:
+            if held not in targets.setdefault(key, []):
+                targets[key].append(held)
+        else:
+            through_the_module[name] = stored[name]
+    # Weights that were tied when they were saved need not be now.
+    for place in range(max(map(len, targets.values()), default=0)):
+        checkpoint.read_into({key: helds[place] for key, helds in targets.items() if place < len(helds)})
+    engine.state.weights_loaded()
+    engine.module._trained = True
+    if through_the_module:
+        try:
+            engine.module.load_state_dict(checkpoint.decode(through_the_module), strict=False)
+        except RuntimeError as error:
+            detail = " ".join(str(error).split()[6:])
+            raise CheckpointError(f"{checkpoint.folder} does not fit this model: {detail}") from None
+
+
+def _misfits(checkpoint: Checkpoint, stored: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, str]:
+    misfits = {name: f"{name} is only in the checkpoint" for name in stored if name not in weights}
+    for name, value in weights.items():
+        if name not in stored:
+            misfits[name] = f"{name} is only in the model"
+        elif (key := tree.key_of(stored[name])) is not None and (shape := _fixed_shape(value)) is not None:
+            saved = checkpoint.kind_of(key)[1]
+            if saved != shape:
+                misfits[name] = f"{name} has the shape {saved} there and {shape} here"
+    return misfits
+
+
+def _fixed_shape(value: Any) -> tuple[int, ...] | None:
+    """None for what its layer may resize when it is loaded, such as a buffer that starts empty."""
+    if isinstance(value, Held) and (value.alike or 0 not in value.shape):
+        return value.shape
+    return tuple(value.shape) if isinstance(value, Tensor) and not is_lazy(value) and value.requires_grad else None

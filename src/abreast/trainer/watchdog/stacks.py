@@ -1,0 +1,95 @@
+"""Reading from a stack what a rank is doing."""
+
+import os
+import sysconfig
+import traceback
+from dataclasses import dataclass
+from types import FrameType
+
+import torch
+
+import abreast
+
+_OURS = os.path.dirname(abreast.__file__) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+# Parts of a file's path, or of a function's name, that show work which may rightly take long.
+_CHORES = {
+    "compiling": (
+        *(
+            "_dynamo/convert_frame.py",
+            "_inductor/compile_fx.py",
+            "_inductor/codecache.py",
+            "_inductor/async_compile.py",
+        ),
+        *("triton/compiler/", "triton_heuristics.py:autotune", "cpp_extension.py", "torch_xla/torch_xla.py:sync"),
+    ),
+    "saving": ("torch/serialization.py", "safetensors/", ":save_pretrained"),
+    "in a debugger": ("/bdb.py", "/pydevd"),
+}
+_COLLECTIVES = ("torch/distributed/", "horovod/", "deepspeed/comm/", "abreast/comm/", "abreast/core/communicator.py")
+_WAITS_FOR_OTHERS = ("checkpoint/writer.py:finish", "mesh/pipeline.py:_receive_note", "mesh/pipeline.py:_exchange")
+# What a collective is for, by the code that it serves. The first match from the inside counts.
+_PURPOSES = {
+    "the gradient reduction": ("strategies/reducer.py", "gradients.py", "/updates.py", "/handover.py", "/manual.py"),
+    "a gather of sharded weights": ("mesh/units.py:_gather", "deepspeed/gathering.py"),
+    "synchronised BatchNorm": ("strategies/batchnorm.py",),
+    "the pipeline": ("mesh/pipeline.py",),
+    "the reduction of metrics": ("abreast/metrics/",),
+    "a checkpoint": ("abreast/checkpoint/", "trainer/saving/"),
+    "an exchange about the data": ("abreast/data/",),
+    "the end of a step": ("abreast/loop/",),
+    "the start of a Trainer call": ("trainer/call.py", "trainer/fitting.py"),
+}
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+@dataclass(frozen=True)
+class Sighting:
+    # Completes "rank 1 has been ..." or, for a rank that waits, "rank 1 waits ...".
+    place: str
+    # In one of Abreast's collectives.
+    waits: bool
+    # Where no run stays for long: in a collective, a step or the loader.
+    stuck: bool
+    chore: str | None
+    stack: str
+
+
+def sight(frame: FrameType | None) -> Sighting:
+    whole = traceback.extract_stack(frame)
+    # What lies above the Trainer's method is the script's way there.
+    start = next((i for i, entry in enumerate(whole) if entry.filename == f"{_OURS}trainer/trainer.py"), 0)
+    frames = whole[start:]
+    marks = [f"{entry.filename}:{entry.name}" for entry in frames]
+    chore = next((name for name, parts in _CHORES.items() if _any_in(marks, parts)), None)
+    stack = "".join(traceback.format_list(whole))
+    users = [entry for entry in frames if _is_users(entry.filename)]
+    last_own = max((i for i, entry in enumerate(frames) if entry.filename.startswith(_OURS)), default=0)
+    users_below = [entry for entry in frames[last_own:] if _is_users(entry.filename)]
+    own_code = [mark for mark in marks if not mark.startswith(_STANDARD) or "site-packages" in mark]
+    in_collective = _any_in(own_code[-1:], _COLLECTIVES + _WAITS_FOR_OTHERS)
+    if in_collective and not users_below:
+        purposes = (name for mark in reversed(marks) for name, parts in _PURPOSES.items() if _any_in([mark], parts))
+        return Sighting(f"in {next(purposes, 'a collective')}", True, True, chore, stack)
+    where = f" ({os.path.basename(users[-1].filename)}:{users[-1].lineno})" if users else ""
+    if in_collective:
+        call = next(entry.name for entry in frames[frames.index(users_below[-1]) + 1 :] if entry.name != "wrapper")
+        place = f"in {call}, a collective that {users[0].name}{where} calls and not all ranks do,"
+        return Sighting(place, False, True, chore, stack)
+    if _any_in(marks, ("abreast/data/",)):
+        return Sighting(f"loading a batch{where or ' (waiting for a loader worker)'}", False, True, chore, stack)
+    in_step = any(entry.name in _STEPS for entry in frames) or _any_in(marks, ("abreast/strategies/",))
+    named = next((entry.name for entry in frames if entry.name in _STEPS), users[0].name if users else None)
+    place = f"in {named}{where}" if named else f"in {frames[-1].name} ({os.path.basename(frames[-1].filename)})"
+    return Sighting(place, False, in_step and not _any_in(marks, (":configure_model",)), chore, stack)
+
+
+def _any_in(marks: list[str], parts: tuple[str, ...]) -> bool:
+    return any(part in mark for mark in marks for part in parts)
+
+
+def _is_users(filename: str) -> bool:
+    installed = filename.startswith((_OURS, _TORCH, _STANDARD, "<frozen")) or "site-packages" in filename
+    return not installed

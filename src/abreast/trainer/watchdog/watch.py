@@ -1,0 +1,158 @@
+"""The watchdog's threads.
+
+A rank that has shown no sign of life for `hang_timeout` calls a roll on the noticeboard. Every rank's watchdog
+answers with where its main thread is, and the caller judges. No collective is involved, since those are what hang.
+"""
+
+import contextlib
+import dataclasses
+import json
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from abreast.comm.noticeboard import noticeboard
+from abreast.core.errors import LocalWarning, warn
+from abreast.core.progress import Progress
+from abreast.core.pulse import pulse
+from abreast.core.topology import Topology
+from abreast.launch import failures, own
+from abreast.trainer.watchdog.report import Answer, full_report, is_hung, summary
+from abreast.trainer.watchdog.stacks import Sighting, sight
+
+_LONGEST_TICK = 5.0
+# How long a lone process gets to unwind from the interrupt before it is ended outright.
+_UNWIND_SECONDS = 5.0
+# Rolls are numbered through the life of the process, so a call that only some ranks make upsets nothing.
+_next_roll = 0
+
+
+class Watchdog:
+    def __init__(self, topology: Topology, timeout: float, progress: Progress) -> None:
+        self._rank, self._size = topology.rank, topology.world_size
+        self._timeout = timeout
+        self._progress = progress
+        self._tick = min(timeout / 8, _LONGEST_TICK)
+        self._patience = 2 * self._tick + 2
+        self._watched = threading.current_thread()
+        self._stopped = threading.Event()
+        self._beats, self._moved_at = pulse.beats, time.monotonic()
+        self._board_answered_at = self._quiet_until = self._moved_at
+        self._wants_roll = False
+        self._warned_at_beat = -1
+        # Set in a process that runs alone, before its main thread is interrupted.
+        self.report: str | None = None
+        targets: list[Callable[[], None]] = [self._keep_time, *([self._attend_rolls] if self._size > 1 else [])]
+        self._threads = [threading.Thread(target=target, name="abreast-watchdog", daemon=True) for target in targets]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._stopped.set()
+        for thread in self._threads:
+            thread.join(self._patience)
+        pulse.hung = False
+
+    def _keep_time(self) -> None:
+        woke_at = time.monotonic()
+        while not self._stopped.wait(self._tick):
+            now = time.monotonic()
+            # If this thread has overslept, the whole process was suspended, and may be about to go on.
+            overslept, woke_at = now - woke_at > self._tick + max(1.0, self._timeout / 2), now
+            if overslept:
+                self._board_answered_at = now
+            if overslept or pulse.beats != self._beats or self._answer().sighting.chore is not None:
+                self._beats, self._moved_at = pulse.beats, now
+            elif now - self._moved_at >= self._timeout and now >= self._quiet_until:
+                self._raise_alarm(now)
+
+    def _raise_alarm(self, now: float) -> None:
+        answers = {self._rank: self._answer()}
+        if self._size == 1:
+            if self._judge(answers):
+                self._end_alone(full_report(answers, 1, self._timeout))
+            return
+        self._wants_roll = True
+        if now - self._board_answered_at > 3 * self._patience:
+            # The noticeboard is out of reach, so the ranks cannot agree on who speaks.
+            if self._rank <= 1:
+                hint = "The job's store, which rank 0 or its launcher holds, does not answer either."
+                print(f"abreast: {full_report(answers, self._size, self._timeout)}{hint}", file=sys.stderr)
+            own.quit_job(1)
+
+    def _answer(self) -> Answer:
+        sighting = sight(sys._current_frames().get(self._watched.ident or 0))
+        if chores := list(pulse.chores):
+            sighting = dataclasses.replace(sighting, chore=chores[0])
+        seconds = time.monotonic() - self._moved_at if pulse.beats == self._beats else 0.0
+        return Answer(seconds, self._progress.global_step, sighting)
+
+    def _judge(self, answers: dict[int, Answer]) -> bool:
+        if is_hung(answers, self._timeout):
+            return True
+        all_idle = all(a.seconds >= self._timeout / 2 and a.sighting.chore is None for a in answers.values())
+        if all_idle and self._warned_at_beat != self._beats:
+            self._warned_at_beat = self._beats
+            warn(f"No rank is kept waiting, so the job goes on, but {summary(answers, self._size)}.", LocalWarning)
+        return False
+
+    def _attend_rolls(self) -> None:
+        global _next_roll
+        with contextlib.suppress(RuntimeError, ValueError):
+            # A connection of its own, since the main thread may be blocked in the shared one.
+            board = noticeboard().clone()  # type: ignore[attr-defined]
+            while not self._stopped.wait(self._tick):
+                while (
+                    board.check([f"roll/{_next_roll}/verdict"]) and board.get(f"roll/{_next_roll}/verdict") != b"hung"
+                ):
+                    _next_roll += 1
+                if self._wants_roll or board.check([f"roll/{_next_roll}"]):
+                    self._take_part(
+                        dist.PrefixStore(f"roll/{_next_roll}", board), board.add(f"roll/{_next_roll}", 1) == 1
+                    )
+                    self._wants_roll, self._quiet_until = False, time.monotonic() + self._timeout / 4
+                self._board_answered_at = time.monotonic()
+
+    def _take_part(self, roll: dist.Store, is_caller: bool) -> None:
+        roll.set(str(self._rank), json.dumps(dataclasses.asdict(self._answer())))
+        if is_caller:
+            self._wait_for(roll, [str(rank) for rank in range(self._size)], self._patience)
+            answers = {rank: _parse(roll.get(str(rank))) for rank in range(self._size) if roll.check([str(rank)])}
+            hung = pulse.beats == self._beats and not self._stopped.is_set() and self._judge(answers)
+            if hung:
+                text = f"abreast: {full_report(answers, self._size, self._timeout)}"
+                failures.report(lambda: print(text, file=sys.stderr, end=""))
+            roll.set("verdict", "hung" if hung else "moving")
+        elif not self._wait_for(roll, ["verdict"], 2 * self._patience) and not self._stopped.is_set():
+            # The caller has frozen too. The next roll will find that.
+            roll.compare_set("verdict", "", "void")
+        if roll.check(["verdict"]) and roll.get("verdict") == b"hung":
+            # Time for the others to read the verdict, should the noticeboard live in this process.
+            time.sleep(self._tick)
+            own.quit_job(1)
+
+    def _wait_for(self, roll: dist.Store, keys: list[str], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not roll.check(keys):
+            self._board_answered_at = time.monotonic()
+            if time.monotonic() > deadline or self._stopped.wait(self._tick / 4):
+                return False
+        return True
+
+    def _end_alone(self, report: str) -> None:
+        """As an error that the script can catch, so that a notebook keeps its weights."""
+        self.report, pulse.hung = report, True
+        if self._watched is threading.main_thread() and self._watched.ident is not None:
+            signal.pthread_kill(self._watched.ident, signal.SIGINT)
+        if not self._stopped.wait(_UNWIND_SECONDS):
+            print(f"abreast: {report}", file=sys.stderr, end="")
+            own.quit_job(1)
+
+
+def _parse(text: bytes) -> Answer:
+    fields = json.loads(text)
+    return Answer(fields["seconds"], fields["step"], Sighting(**fields["sighting"]))

@@ -1,0 +1,101 @@
+"""Signals to real jobs."""
+
+import os
+import signal
+import time
+
+import pytest
+from resuming import attempt, steps_saved
+from support import Linear, assert_close, finish, rows, session_members, start, trainer, write
+
+SCRIPT = """
+    import os, pathlib, sys, time
+    from resuming import Rich, noisy
+    from support import rows, trainer
+
+    class Paused(Rich):
+        def on_update_end(self):
+            super().on_update_end()
+            if self.global_step == 2:
+                pathlib.Path(f"pid-{self.global_rank}-{os.getpid()}").touch()
+                while not os.path.exists("go") and (self.global_rank or self.trainer.world_size == 1):
+                    time.sleep(0.02)
+
+    options = {"max_epochs": 3, "global_batch_size": 12, "log_every_n_steps": 3}
+    try:
+        trainer(devices=int(sys.argv[1]), default_root_dir=".", **options).fit(Paused(), noisy(1), rows(9))
+    except SystemExit as leaving:
+        pathlib.Path(f"exit-{os.environ.get('RANK', 0)}-{leaving.code}").touch()
+        raise
+"""
+
+
+def paused_job(folder, ranks=2):
+    """After step 2, the last rank waits for the file "go", and rank 0 for it."""
+    process = start(write(folder / "train.py", SCRIPT), ranks, cwd=folder)
+    deadline = time.monotonic() + 100
+    while len(marks := sorted(folder.glob("pid-*"))) < ranks and process.poll() is None and time.monotonic() < deadline:
+        time.sleep(0.02)
+    assert len(marks) == ranks, finish(process)
+    return process, [int(mark.name.split("-")[2]) for mark in marks]
+
+
+def supervisor_of(process):
+    def is_supervisor(pid):
+        with open(f"/proc/{pid}/cmdline") as file:
+            return "supervisor.py" in file.read()
+
+    return next(filter(is_supervisor, session_members(process.pid)))
+
+
+@pytest.mark.parametrize(
+    ("target", "signum", "code"),
+    [
+        ("rank 1", signal.SIGUSR1, 143),
+        ("supervisor", signal.SIGTERM, 143),
+        ("group, repeatedly", signal.SIGTERM, 143),
+        ("group", signal.SIGINT, 130),
+    ],
+)
+def test_a_signal_saves_at_the_next_step_boundary(tmp_path, target, signum, code):
+    process, ranks = paused_job(tmp_path)
+    pid = {"rank 1": ranks[1], "supervisor": supervisor_of(process)}.get(target, -process.pid)
+    os.kill(pid, signum)
+    time.sleep(0.2)
+    (tmp_path / "go").touch()
+    while "repeatedly" in target and process.poll() is None:
+        os.kill(pid, signum)
+        time.sleep(0.005)
+    found, output = finish(process)
+    assert found == code, output
+    assert output.count("resume with ckpt_path='last'") == 1
+    assert "Traceback" not in output
+    assert sorted(path.name for path in tmp_path.glob("exit-*")) == [f"exit-0-{code}", f"exit-1-{code}"]
+    assert steps_saved(tmp_path) in ([2], [3])
+    assert_close(attempt(tmp_path)[0], attempt(tmp_path / "whole")[0])
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_second_ctrl_c_quits_at_once(tmp_path, ranks):
+    process, _ = paused_job(tmp_path, ranks)
+    for _ in range(2):
+        time.sleep(0.3)
+        process.send_signal(signal.SIGINT)
+    code, output = finish(process, timeout=20)
+    assert code in (130, -signal.SIGINT), output
+    assert steps_saved(tmp_path) == []
+
+
+def test_a_script_that_catches_the_exit_has_its_handlers_back():
+    class Terminated(Linear):
+        def on_update_end(self):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    before = [signal.getsignal(signum) for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)]
+    code = None
+    try:
+        trainer().fit(Terminated(), rows(8))
+    except SystemExit as leaving:
+        code = leaving.code
+    assert code == 143
+    assert [signal.getsignal(signum) for signum in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)] == before
