@@ -6,7 +6,9 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
 
+# Many tests start Python afresh, which must not compile the sources each time.
 test: .venv/installed
+	$(BIN)/python -m compileall -q src tests
 	$(BIN)/python -m pytest -q -n 2
 
 # The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
@@ -14,13 +16,19 @@ QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics man
 
 test-engines:
 	engines/test.sh deepspeed-horovod -n 2 tests/engines/test_deepspeed.py tests/engines/test_horovod.py
-	engines/test.sh xla -n 2 tests/engines/test_xla.py $(QUICK)
+	engines/test.sh xla -n 2 tests/engines/test_xla.py tests/engines/test_s3.py $(QUICK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+soak: .venv/installed
+	$(BIN)/python tests/soak.py
+
+bench-checkpoint: .venv/installed
+	$(BIN)/python benchmarks/checkpoint.py
 
 bench-memory: .venv/installed
 	$(BIN)/python benchmarks/memory.py

@@ -20,7 +20,9 @@ build_deepspeed-horovod() {
 build_xla() {
     command -v micromamba >/dev/null || { echo "The xla environment needs micromamba on the PATH." >&2; exit 1; }
     # The oldest Python and torch that Abreast supports. pip's torch 2.9 would bring several GB of CUDA.
-    micromamba create --yes --quiet --prefix "$folder" --channel conda-forge python=3.10 'pytorch=2.9.1=cpu*' numpy pip
+    # MinIO is the S3 server for the tests of remote folders.
+    micromamba create --yes --quiet --prefix "$folder" --channel conda-forge \
+        python=3.10 'pytorch=2.9.1=cpu*' numpy pip 'minio-server=2025.01.20.*'
     install --requirement "$pins"
 }
 

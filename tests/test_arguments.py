@@ -28,7 +28,6 @@ def test_the_trainer_takes_keywords_only():
     [
         ({"strategy": "dpp"}, "Did you mean 'dp'?"),
         ({"strategy": "DDP"}, "Did you mean 'ddp'?"),
-        ({"strategy": "horovod"}, "This version has no strategy 'horovod'"),
         ({"strategy": DDPStrategy}, "DDPStrategy()"),
         ({"accelerator": "cdua"}, "Did you mean 'cuda'?"),
         ({"accelerator": "cuda", "devices": 99}, "accelerator='cpu'"),
@@ -49,7 +48,7 @@ def test_the_trainer_takes_keywords_only():
         ({"sync_batchnorm": "no"}, "True or False"),
         ({"val_check_interval": 2, "check_val_every_n_epoch": 2}, "Keep one"),
         ({"callbacks": [abreast.callbacks.EarlyStopping]}, "Call it"),
-        ({"enable_checkpointing": True}, "no checkpoints"),
+        ({"default_root_dir": 3}, "a path or a URL"),
     ],
 )
 def test_bad_settings_get_one_line_with_the_way_out(options, words):
@@ -105,10 +104,6 @@ def test_a_bad_fit_is_refused_and_the_weights_are_untouched(model, loader, optio
     before = {name: value.clone() for name, value in model.state_dict().items()}
     assert words in error_of(trainer(**options).fit, model, loader)
     assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
-
-
-def test_a_checkpoint_path_is_refused_and_not_ignored():
-    assert "ckpt_path='last'" in error_of(trainer().fit, Linear(), rows(4), ckpt_path="last")
 
 
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)

@@ -69,6 +69,19 @@ def last_metrics(folder):
     return {name: value for record in records for name, value in record["metrics"].items()}
 
 
+def exported(run):
+    main(["export", f"runs/{run}", f"{run}.safetensors"])
+    return load_file(f"{run}.safetensors")
+
+
+def test_an_unseeded_run_resumes_with_the_data_that_its_seed_made():
+    for steps in 2, 5:
+        torch.seed()
+        main(["fit", "-c", "job.yaml", "--ckpt_path=last", f"--trainer.max_steps={steps}"])
+    main(["fit", "-c", "runs/run-001/config.yaml"])
+    assert_close(exported("run-001"), exported("run-002"), 0)
+
+
 def test_a_run_on_two_processes_is_repeated_on_one_from_its_saved_settings(tmp_path):
     code, output = run("-m", "abreast", "fit", "--config", "job.yaml", "--trainer.devices", "2", cwd=tmp_path)
     assert code == 0, output
@@ -76,17 +89,17 @@ def test_a_run_on_two_processes_is_repeated_on_one_from_its_saved_settings(tmp_p
     assert (saved["trainer"]["devices"], saved["model"]["init_args"]) == (2, {"lr": 0.05, "width": 2})
     assert f"seed {saved['trainer']['seed']}" in output
     main(["fit", "--config", "runs/run-001/config.yaml", "--trainer.devices=1"])
-    assert_close(load_file("runs/run-002/weights.safetensors"), load_file("runs/run-001/weights.safetensors"))
+    assert_close(exported("run-002"), exported("run-001"))
 
 
 def test_validate_test_and_predict_use_the_saved_weights():
     main(["fit", "-c", "job.yaml"])
     for command in "validate", "test", "predict":
-        main([command, "-c", "job.yaml", "--weights", "runs/run-001/weights.safetensors"])
+        main([command, "-c", "job.yaml", "--ckpt_path", "last"])
     trained = last_metrics("runs/run-001")["val_loss"]
     assert last_metrics("runs/run-002") == {"val_loss": trained}
     assert last_metrics("runs/run-003") == {"test_loss": trained}
-    weights = load_file("runs/run-001/weights.safetensors")
+    weights = exported("run-001")
     expected = [batch[0] @ weights["net.weight"].T + weights["net.bias"] for batch in rows(9)]
     assert_close(torch.load("runs/run-004/predictions.pt"), expected)
 
@@ -114,7 +127,7 @@ def mistake(capsys, *arguments):
         ("--model nowhere.Task", "cannot import 'nowhere'"),
         ("--trainer.callbacks+=EarlyStoping", "Did you mean 'EarlyStopping'?"),
         ("--trainer.callbacks+=EarlyStopping", "monitor"),
-        ("--weights job.yaml", "Cannot read weights"),
+        ("--weights_only true", "needs a ckpt_path"),
         ("--config absent.yaml", "absent.yaml: No such file"),
         ("other.yaml", "--config FILE"),
     ],
@@ -142,8 +155,9 @@ def test_a_mistake_in_the_file_gets_one_line(capsys, config, old, new, words):
 def test_weights_of_another_model_and_a_misspelt_command(capsys):
     main(["fit", "-c", "job.yaml"])
     capsys.readouterr()
-    weights = "--weights=runs/run-001/weights.safetensors"
-    assert "size mismatch for last.weight" in mistake(capsys, "test", "-c", "job.yaml", weights, "--model.width=3")
+    with pytest.raises(SystemExit, match="1"):
+        main(["test", "-c", "job.yaml", "--ckpt_path=last", "--model.width=3"])
+    assert "last.weight has the shape" in capsys.readouterr().err
     assert "Did you mean 'predict'?" in mistake(capsys, "predcit")
 
 

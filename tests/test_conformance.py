@@ -24,12 +24,12 @@ DIVIDED = {
     "fsdp": ("fsdp", 2),
     "tensor": (TensorParallelStrategy(TENSOR_PLAN), 2),
     "1f1b": ("pipeline", 2),
-    "gpipe": (PipelineStrategy(["net.blocks.1"], schedule="gpipe"), 2),
     "hsdp": ("hsdp", 4),
     "fsdp_x_tensor": (TensorParallelStrategy(TENSOR_PLAN, size=2, fsdp=True), 4),
     "data_x_pipeline": (PipelineStrategy(stages=2), 4),
 }
 FURTHER = {
+    "gpipe": (PipelineStrategy(["net.blocks.1"], schedule="gpipe"), 2),
     "fsdp_on_3": ("fsdp", 3),
     "data_x_tensor": (TensorParallelStrategy(TENSOR_PLAN, size=2), 4),
     "fsdp_x_pipeline": (PipelineStrategy(stages=2, fsdp=True), 4),

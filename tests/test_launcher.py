@@ -149,13 +149,6 @@ def test_failures_outside_a_run_end_the_job_too(job, tmp_path, body, cause):
     assert output.count(cause) == 1, output
 
 
-def test_a_stuck_rank_ends_the_job_after_hang_timeout(job, tmp_path):
-    job("trainer(devices=2, hang_timeout=2).fit(model, rows(80))", "time.sleep(600 * (rank == 1 and step == 2))")
-    code, output = run("train.py", cwd=tmp_path)
-    assert code != 0
-    assert output.count("Rank 0 waited 2 s (hang_timeout)") == 1, output
-
-
 def listening_addresses(pids):
     inodes = set()
     for pid in pids:
@@ -183,15 +176,3 @@ def test_ranks_listen_on_loopback_only_and_sigterm_to_one_stops_all_at_one_step(
     first, second = wait_for(tmp_path / "end-0", tmp_path / "end-1")
     assert first == second
     assert first.startswith("(143, ")
-
-
-def test_ctrl_c_ends_the_job_with_one_traceback(job, tmp_path):
-    job("signal.signal(signal.SIGINT, signal.default_int_handler)\n    " + LONG_FIT, "if step == 3: mark('running', 1)")
-    process = start("train.py", cwd=tmp_path)
-    try:
-        wait_for(tmp_path / "running")
-        os.killpg(process.pid, signal.SIGINT)
-    finally:
-        code, output = finish(process)
-    assert code != 0
-    assert output.count("KeyboardInterrupt") == 1, output

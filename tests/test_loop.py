@@ -33,7 +33,7 @@ def test_hooks_run_in_order():
     calls = []
     recorder = Callback()
     for name in vars(Callback):
-        if not name.startswith("_") and name != "on_report":
+        if name.startswith(("on_", "setup", "teardown")) and name != "on_report":
             setattr(recorder, name, lambda *args, name=name: calls.append(name.removeprefix("on_")))
     trainer(callbacks=[recorder], global_batch_size=8).fit(Linear(), rows(8), rows(4))
     assert calls == [
@@ -46,7 +46,7 @@ def test_hooks_run_in_order():
 
 
 def test_a_module_has_the_hooks_of_a_callback():
-    hooks = {name for name in vars(Callback) if not name.startswith("_")}
+    hooks = {name for name in vars(Callback) if not name.startswith("_") and "state" not in name}
     assert {name for name in vars(ModuleHooks) if not name.startswith("_")} == hooks - {"on_report", "on_exception"}
 
 
@@ -343,7 +343,7 @@ def test_metrics_and_settings_go_to_the_runs_folder(tmp_path):
     first, second, _, epoch, _ = (record["metrics"].get("loss") for record in records)
     assert epoch == pytest.approx((2 * first + second) / 3)
     settings = json.loads((run.log_dir / "settings.json").read_text())
-    assert (settings["seed"], settings["micro_batches_per_step"], settings["strategy"]) == (0, 1, "single")
+    assert (settings["seed"], settings["update_size"], settings["strategy"]) == (0, 1, "single")
 
 
 def test_no_logger_writes_nothing(tmp_path):

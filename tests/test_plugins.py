@@ -1,6 +1,8 @@
 """Strategies that other packages add, the list of all, and engines that are not installed."""
 
+import os
 import shutil
+import subprocess
 import sys
 
 import pytest
@@ -17,11 +19,12 @@ def test_the_example_plug_in_is_found_once_installed_and_passes_the_suite(tmp_pa
     code, output = run("-m", "pip", "install", "--quiet", "--target", "site", source, cwd=tmp_path)
     assert code == 0, output
     shutil.copy(source / "test_ordered.py", tmp_path)
-    code, output = run(
-        "-m", "pytest", "-q", "test_ordered.py", cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")}
+    command, environment = (
+        [sys.executable, "-m", "pytest", "-q", "test_ordered.py"],
+        os.environ | {"PYTHONPATH": str(tmp_path / "site")},
     )
-    assert code == 0, output
-    assert "13 passed" in output
+    output = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200).stdout
+    assert "13 passed" in output, output
 
 
 @pytest.fixture

@@ -10,12 +10,10 @@ from support import Linear, assert_close, finish, rows, session_members, start, 
 
 SCRIPT = """
     import os, pathlib, sys, time
-    from resuming import Rich, noisy
-    from support import rows, trainer
+    from support import Linear, rows, trainer
 
-    class Paused(Rich):
+    class Paused(Linear):
         def on_update_end(self):
-            super().on_update_end()
             if self.global_step == 2:
                 pathlib.Path(f"pid-{self.global_rank}-{os.getpid()}").touch()
                 while not os.path.exists("go") and (self.global_rank or self.trainer.world_size == 1):
@@ -23,7 +21,8 @@ SCRIPT = """
 
     options = {"max_epochs": 3, "global_batch_size": 12, "log_every_n_steps": 3}
     try:
-        trainer(devices=int(sys.argv[1]), default_root_dir=".", **options).fit(Paused(), noisy(1), rows(9))
+        job = trainer(devices=int(sys.argv[1]), default_root_dir=".", **options)
+        job.fit(Paused(), rows(38, shuffle=True, num_workers=1))
     except SystemExit as leaving:
         pathlib.Path(f"exit-{os.environ.get('RANK', 0)}-{leaving.code}").touch()
         raise
@@ -72,7 +71,8 @@ def test_a_signal_saves_at_the_next_step_boundary(tmp_path, target, signum, code
     assert "Traceback" not in output
     assert sorted(path.name for path in tmp_path.glob("exit-*")) == [f"exit-0-{code}", f"exit-1-{code}"]
     assert steps_saved(tmp_path) in ([2], [3])
-    assert_close(attempt(tmp_path)[0], attempt(tmp_path / "whole")[0])
+    options = {"kind": Linear, "data": lambda: rows(38, shuffle=True)}
+    assert_close(attempt(tmp_path, **options)[0], attempt(tmp_path / "whole", **options)[0])
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

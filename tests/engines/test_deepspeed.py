@@ -6,6 +6,8 @@ import pickle
 
 import pytest
 import torch
+from resuming import Rich, attempt, interrupted
+from safetensors.torch import load_file
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
 from test_construction import Large, Late, Llama, OnMeta, initial
 from test_features import check_column, read_table
@@ -14,6 +16,7 @@ from test_sharding import Blocks, Shuffled, sampled, whole
 from torch import nn
 
 import abreast
+from abreast.cli import main
 from abreast.strategies import DeepSpeedStrategy, is_sharded
 from abreast.testing import CASES, check_conformance, preload, run_ranks
 from abreast.testing.tasks import Branching
@@ -281,7 +284,7 @@ def hook_calls(strategy):
         pass
 
     for name in vars(abreast.callbacks.Callback):
-        if not name.startswith("_") and "state" not in name:
+        if name.startswith("on_"):
             setattr(Recording, name, lambda *_, name=name: calls.append(name))
     trainer(strategy=strategy, global_batch_size=12, callbacks=Recording()).fit(Linear(), rows(17), rows(5))
     return calls
@@ -304,3 +307,37 @@ def test_a_plain_script_starts_its_ranks(tmp_path):
         "abreast: deepspeed_stage_3 on 2 CPU processes | 32-true | global batch 8 = 4 × 2 ranks × 1 | "
         "2 steps (2 an epoch) | seed 0"
     ]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options"),
+    [("deepspeed_stage_1", {}), ("deepspeed_stage_2_offload", {}), ("deepspeed_stage_3", {"precision": "bf16-true"})],
+)
+def test_repeated_resumes_are_bit_for_bit(tmp_path, strategy, options):
+    for broken, unbroken in run_ranks(interrupted, 2, tmp_path, strategy, [2, 4, 9], options):
+        assert_close(broken, unbroken, 0)
+
+
+def test_checkpoints_pass_between_zero_horovod_fsdp_and_one_process(tmp_path):
+    lives = [("fsdp", 2, 1), ("deepspeed_stage_2", 3, 3), ("horovod", 2, 5), ("deepspeed_stage_3", 3, 9)]
+    for strategy, ranks, stop in lives:
+        run_ranks(attempt, ranks, tmp_path / "moved", strategy, stop)
+    weights = run_ranks(loaded, 2, tmp_path / "moved", "deepspeed_stage_3")[0]
+    main(["export", str(tmp_path / "moved"), "out"])
+    assert_close(load_file("out/model.safetensors"), weights, 0)
+    assert_close(attempt(tmp_path / "moved")[:2], attempt(tmp_path / "whole")[:2])
+
+
+def loaded(root, strategy):
+    job = trainer(strategy=strategy)
+    job.validate(Rich(), rows(4), ckpt_path=root)
+    return job.full_state_dict()
+
+
+class Clamped(Blocks):
+    def on_update_end(self):
+        self.net.head.weight.data.clamp_(-0.1, 0.1)
+
+
+def test_what_a_hook_writes_to_the_weights_is_not_undone():
+    assert_close(run_ranks(fitted, 2, Clamped, "deepspeed_stage_2")[0], fitted(Clamped, "single"))

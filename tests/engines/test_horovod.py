@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from resuming import interrupted
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
 from test_features import check_column, read_table
 
@@ -79,15 +80,18 @@ def test_an_error_that_one_rank_catches_releases_the_other_and_later_calls_work(
 
 
 SCRIPT = """
-    import json, sys, torch.distributed as dist, horovod.torch as hvd
+    import json, sys, time, horovod.torch as hvd
     from support import Linear, rows, trainer
 
     class Task(Linear):
         def loss(self, batch):
-            assert not (sys.argv[1:] and self.global_rank == 1 and self.global_step == 1), "it broke"
+            if sys.argv[1:] and self.global_rank == 1 and self.global_step == 1:
+                assert sys.argv[1] == "hang", "it broke"
+                time.sleep(1000)
             return super().loss(batch)
 
-    model, job = Task(), trainer(strategy="horovod", devices=2, global_batch_size=12)
+    model = Task()
+    job = trainer(strategy="horovod", devices=2, global_batch_size=12, hang_timeout=5, default_root_dir=".")
     job.fit(model, rows(29))
     assert (hvd.size(), hvd.rank()) == (2, job.global_rank)
     with open(f"{job.global_rank}.json", "w") as file:
@@ -116,3 +120,15 @@ def test_a_failure_is_shown_once_and_ends_the_job(launch):
     assert code != 0
     assert output.count("AssertionError: it broke") == 1, output
     assert "RankLostError" not in output
+
+
+def test_repeated_resumes_are_bit_for_bit(tmp_path):
+    for broken, unbroken in run_ranks(interrupted, 3, tmp_path, "horovod", [2, 4, 9]):
+        assert_close(broken, unbroken, 0)
+
+
+def test_a_hang_is_reported(launch):
+    code, output = launch("hang")
+    assert code != 0
+    assert output.count("rank 1 has been in training_step") == 1, output
+    assert "rank 0 waits in the gradient reduction" in output

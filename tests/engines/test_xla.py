@@ -1,7 +1,10 @@
 """XLA, on two of its CPU devices. Each test has a fresh process, since SPMD cannot be switched off again."""
 
+from functools import partial
+
 import pytest
 import torch
+from resuming import Rich, attempt, interrupted
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
 from test_features import check_column, read_table
 from torch import nn
@@ -142,3 +145,21 @@ def test_a_device_count_is_all_that_a_user_types(tmp_path):
     code, output = run(write(tmp_path / "train.py", script), cwd=tmp_path)
     assert code == 0, output
     assert "xla on 4 XLA devices | 32-true | global batch 4 = 4 × 1 rank × 1" in output
+
+
+class NoDropout(Rich):
+    def __init__(self):
+        super().__init__()
+        for block in self.net.blocks:
+            block.dropout = nn.Identity()
+
+
+def test_a_resume_is_bit_for_bit(tmp_path):
+    ((broken, unbroken),) = run_ranks(interrupted, 1, tmp_path, "fsdp", [2, 5], {"accelerator": "xla"}, timeout=200)
+    assert_close(broken, unbroken, 0)
+
+
+def test_checkpoints_pass_between_xla_and_the_cpu(tmp_path):
+    attempt(tmp_path / "moved", stop=2, kind=NoDropout)
+    run_ranks(partial(attempt, accelerator="xla", kind=NoDropout), 1, tmp_path / "moved", "fsdp", 6)
+    assert_close(*(attempt(tmp_path / name, kind=NoDropout)[:2] for name in ("moved", "whole")))

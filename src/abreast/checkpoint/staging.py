@@ -1,5 +1,6 @@
 """Deciding which rank writes each part of a tensor, and copying those parts out of training's way."""
 
+import contextlib
 import math
 import mmap
 from collections.abc import Mapping
@@ -65,6 +66,17 @@ class Stage:
     def __init__(self) -> None:
         self._block = torch.empty(0, dtype=torch.uint8, device="cpu")
 
+    def reserve(self, size: int, *, pinned: bool) -> None:
+        if size > len(self._block):
+            self._block = self._block[:0].clone()
+            self._block = _allocate(size, pinned=pinned)
+
+    def warm(self, size: int, *, pinned: bool) -> None:
+        """Touch the pages ahead of the first save. If there is no room, that save will say so."""
+        with contextlib.suppress(OSError, RuntimeError):
+            self.reserve(size, pinned=pinned)
+            self._block[:: mmap.PAGESIZE].zero_()
+
     @torch.no_grad()
     def copy(self, tensors: Mapping[str, Held], table: Mapping[str, Any], rank: int) -> dict[str, dict[str, Held]]:
         """What this rank is to write, by file."""
@@ -80,9 +92,7 @@ class Stage:
         ]
         sizes = [-(-box.values.numel() * box.values.element_size() // _ALIGNMENT) * _ALIGNMENT for *_, box in own]
         gpus = {box.values.device for *_, box in own if box.values.is_cuda}
-        if sum(sizes) > len(self._block):
-            self._block = self._block[:0].clone()
-            self._block = _allocate(sum(sizes), pinned=bool(gpus))
+        self.reserve(sum(sizes), pinned=bool(gpus))
         files: dict[str, dict[str, Held]] = {}
         for (name, key, box), room in zip(own, self._block[: sum(sizes)].split(sizes) if own else (), strict=True):
             copy = room.view(box.values.dtype)[: box.values.numel()].view(box.values.shape)
@@ -101,8 +111,6 @@ def _allocate(size: int, *, pinned: bool) -> Tensor:
     # Loader workers would inherit the pages, and the next save would have to copy each of them first.
     for advice in "MADV_DONTFORK", "MADV_HUGEPAGE":
         if hasattr(mmap, advice):
-            try:
+            with contextlib.suppress(OSError):
                 block.madvise(getattr(mmap, advice))
-            except OSError:
-                continue
     return torch.frombuffer(block, dtype=torch.uint8)

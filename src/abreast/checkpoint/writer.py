@@ -56,11 +56,21 @@ class Writer:
         self._stage = Stage()
         self._write: _Write | None = None
         self._thread: threading.Thread | None = None
+        self._warming: threading.Thread | None = None
         self._abandoned = threading.Event()
 
     @property
     def has_failed(self) -> bool:
         return self._write is not None and bool(self._write.verdict.get("errors"))
+
+    def expect(self, size: int) -> None:
+        """Get memory ready, in the background, for about this many bytes of this rank's."""
+        if size > SLAB_BYTES and self._warming is None and self._write is None:
+            options = {"pinned": self._comm.device.type == "cuda"}
+            self._warming = threading.Thread(
+                target=self._stage.warm, args=(size,), kwargs=options, name="abreast-writer"
+            )
+            self._warming.start()
 
     def start(self, folder: Folder, draft: Draft, afterwards: Callable[[bool], None] | None = None) -> None:
         """A collective. `afterwards` runs on rank 0 once the checkpoint is durable, and is told if it is finite."""
@@ -78,6 +88,8 @@ class Writer:
         key, version = findings[0]
         table = assign(list(offers), f"-v{version}" if version > 1 else "")
         with pulse.busy("saving"):
+            if self._warming is not None:
+                self._warming.join()
             files = self._stage.copy(draft.tensors, table, self._rank)
         content = draft.compose(list(notes)) | {"tensors": table} if self._rank == 0 else {}
         self._write = _Write(folder, key, version > 1, files, content, afterwards)
@@ -101,6 +113,8 @@ class Writer:
 
     def close(self, patience: float) -> None:
         """After an error: let a write finish, but wait only so long for ranks that may be gone."""
+        if self._warming is not None:
+            self._warming.join()
         if self._thread is not None:
             self._thread.join(patience)
             self._abandoned.set()

@@ -22,7 +22,10 @@ from abreast.strategies.devices import claim_device, count_of
 from abreast.strategies.requirements import missing_package
 
 _OLDEST = "0.28.1"
-_INSTALL = "the build command under 'Horovod' in Abreast's docs/engines.md (pip install horovod, with a C++20 compiler)"
+_INSTALL = (
+    "CXX=$PWD/engines/cxx20 HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 pip install "
+    "--no-build-isolation horovod==0.28.1 (in Abreast's repository; see docs/engines.md)"
+)
 
 
 class HorovodStrategy(DDPStrategy):

@@ -34,7 +34,7 @@ class RunKeeper(Keeper):
         self._policies = policies if folder is not None else []
         self._after_saving = after_saving
         self._due: set[int] = set()
-        self._failed = False
+        self._failed = self._prepared = False
         self._restorer: Restorer | None = None
         self._saved: list[Saved] = []
         # The newest checkpoint while it is being written, and the run's checkpoints should it not be finite.
@@ -76,6 +76,9 @@ class RunKeeper(Keeper):
 
     def reached(self, boundary: Boundary, *, more_follows: bool = False) -> None:
         step, epochs = self._run.progress.global_step, self._run.progress.epoch
+        if self._policies and not self._prepared:
+            self._prepared = True
+            self._writer.expect(self._fit.share_of_state())
         if self._failed:
             self.wait()
         self._due |= {place for place, policy in enumerate(self._policies) if policy.is_due(boundary, step, epochs)}

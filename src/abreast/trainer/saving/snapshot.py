@@ -9,7 +9,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from abreast.callbacks.base import Callback
 from abreast.checkpoint import tree
@@ -20,6 +21,7 @@ from abreast.core.engine import Engine
 from abreast.data.feed import Feed
 from abreast.loop.fit import FitLoop
 from abreast.loop.run import Run
+from abreast.strategies.deepspeed.partitions import shape_of
 from abreast.trainer.saving.optimizers import encode_optimizer, scheduler_state
 from abreast.trainer.saving.weights import buffers_of_own
 
@@ -59,6 +61,17 @@ class Fit:
 
     def freeze(self) -> None:
         self._frozen = copy.deepcopy(self.small_state())
+
+    def share_of_state(self) -> int:
+        """A little more than the bytes that each rank will write, judged once the optimizers have stepped."""
+        states = (state for optimizer in self.run.optimization.optimizers for state in optimizer.state.values())
+        copies = max((sum(isinstance(v, Tensor) and v.ndim > 0 for v in state.values()) for state in states), default=0)
+        size = sum(
+            shape_of(parameter).numel() * parameter.element_size() * (1 + copies * parameter.requires_grad)
+            for parameter in self.run.module.parameters()
+            if not is_lazy(parameter)
+        )
+        return int(1.05 * size / self.run.comm.topology.world_size)
 
     def small_state(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """All but weights and optimizers: what the ranks share, and what is this rank's own."""

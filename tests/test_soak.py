@@ -1,0 +1,5 @@
+from soak import soak
+
+
+def test_a_short_soak():
+    assert len(soak(12, seed=1)) >= 4
