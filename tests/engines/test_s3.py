@@ -92,7 +92,7 @@ def test_a_run_resumes_falls_back_and_exports(s3, endpoint, root, tmp_path):
     logs = s3.cat(f"{folder}/metrics.jsonl"), (tmp_path / "whole/runs/run-001/metrics.jsonl").read_bytes()
     remote, local = ([(line["step"], line["span"]) for line in map(json.loads, log.splitlines())] for log in logs)
     assert remote == local
-    main(["inspect", folder])
+    main(["inspect", f"{folder}/checkpoints/step-00000012"])
     main(["export", folder, "out"])
     assert_close(load_file("out/model.safetensors"), weights, 0)
 

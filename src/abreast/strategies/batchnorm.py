@@ -44,7 +44,7 @@ class SyncedBatchNorm:
             forward = partial(_BatchNorm.forward, self.layers[number])
         if not (self.active and self.layers[number].training):
             return forward(*args, **kwargs)
-        with _InPlaceOfBatchNorm(partial(self._batch_norm, number)):
+        with InPlaceOfBatchNorm(partial(self._batch_norm, number)):
             return forward(*args, **kwargs)
 
     def _batch_norm(
@@ -144,7 +144,7 @@ class _SumOverRanks(torch.autograd.Function):
 _sum_over_ranks: Callable[[Tensor, Communicator, Lockstep, Wish], Tensor] = _SumOverRanks.apply
 
 
-class _InPlaceOfBatchNorm(TorchFunctionMode):
+class InPlaceOfBatchNorm(TorchFunctionMode):
     def __init__(self, replacement: Callable[..., Tensor]) -> None:
         super().__init__()
         self._replacement = replacement

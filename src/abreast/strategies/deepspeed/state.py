@@ -80,6 +80,10 @@ class ZeroState(TorchState):
         original = self._parameters[parameter]
         return Held.flat(shape_of(original), self.masters[original].start, tensor)
 
+    def claim(self, parameters: list[Tensor]) -> list[Tensor]:
+        # An empty piece is never stepped, so its step count would go stale.
+        return [piece for piece in parameters if piece.numel()]
+
     def names(self) -> dict[Tensor, str]:
         return {self.pieces.get(parameter, parameter): name for parameter, name in super().names().items()}
 

@@ -41,7 +41,7 @@ def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> None:
                 piece = group["params"][place] = pieces[parameter]
                 state = optimizer.state.pop(parameter, None)
                 # Adagrad makes its state when it is built.
-                if state and "sum" in state:
+                if state and "sum" in state and piece.numel():
                     optimizer.state[piece] = state | {"sum": torch.full_like(piece, group["initial_accumulator_value"])}
 
 

@@ -29,6 +29,7 @@ from abreast.strategies.gradients import Gradients, values_of
 from abreast.strategies.placement import refuse_to_replicate
 from abreast.strategies.replicated import ReplicatedEngine, sparse_weights
 from abreast.strategies.state import TorchState
+from abreast.strategies.xla.batchnorm import correct_running_variances
 
 _AXIS = "data"
 _HOST = torch.device("cpu")
@@ -128,6 +129,7 @@ class XLAEngine(ReplicatedEngine):
         torch_xla.sync(reset_scope=False)
 
     def transform(self) -> None:
+        correct_running_variances(self.module, self.patches)
         if "xla" not in vars(torch):
             self.patches.set(torch, "xla", _DEVICE_MODULE)
         if self.settings.activation_checkpointing:
