@@ -9,7 +9,7 @@ demo: .venv/installed
 # Many tests start Python afresh, which must not compile the sources each time.
 test: .venv/installed
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics manual reduction batchnorm sharding resume))

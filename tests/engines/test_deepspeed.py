@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -262,6 +263,10 @@ def contradictions():
     assert "offloads to the CPU only" in refusal({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}})
     assert "overlap_com" in refusal({"zero_optimization": {"overlap_com": True}})
     assert "Cannot read" in refusal("absent.json")
+    assert "must hold a JSON object" in refusal(write(Path("empty.json"), ""))
+    typed = {"train_batch_size": " Auto", "gradient_clipping": "0.5", "zero_optimization": {"stage": "3.0"}}
+    meant = {"train_batch_size": "auto", "gradient_clipping": 0.5, "zero_optimization": {"stage": 3}}
+    assert repr(DeepSpeedStrategy(config=typed).config) == repr(meant)
 
     class Thawing(Blocks):
         def on_train_epoch_start(self):

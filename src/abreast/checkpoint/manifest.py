@@ -68,7 +68,8 @@ def read_manifest(folder: Folder) -> Manifest:
         )
     if not intact or manifest.get("format") != FORMAT:
         raise DamagedError(f"{folder}/{MANIFEST} is altered: its checksum does not match.")
-    if not all(TENSOR_FILE.fullmatch(name) for name in manifest["files"]):
+    read_from = {chunk["file"] for entry in manifest["tensors"].values() for chunk in entry["chunks"]}
+    if not read_from <= set(manifest["files"]) or not all(map(TENSOR_FILE.fullmatch, manifest["files"])):
         raise DamagedError(f"{folder}/{MANIFEST} names files that are not a checkpoint's.")
     return manifest
 

@@ -28,9 +28,10 @@ T = TypeVar("T")
 _PRELOADED = [
     "abreast.testing",
     "torch._dynamo",
-    "torch.distributed.fsdp",
+    "abreast.checkpoint.dcp",
+    "abreast.strategies.mesh.pipeline",
+    "abreast.strategies.mesh.units",
     "torch.distributed.tensor.parallel",
-    "torch.distributed.pipelining",
 ]
 
 

@@ -42,7 +42,7 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # A handler that was not set from Python cannot be put back, and a job in the background ignores Ctrl-C.
+    # A handler that was not set from Python cannot be put back.
     before = {n: handler for n in _SIGNALS if (handler := signal.getsignal(n)) is not None}
     pid = os.getpid()
     action = "saving" if saves else "stopping"
@@ -70,6 +70,9 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
         raise
     finally:
         _install(before)
+    # One that came after the last vote is not lost.
+    if progress.signals:
+        signal.raise_signal(signal.SIGTERM if "termination" in progress.signals else signal.SIGINT)
 
 
 @contextmanager

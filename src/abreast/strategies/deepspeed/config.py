@@ -1,5 +1,6 @@
 """A user's DeepSpeed JSON, reconciled with the Trainer."""
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -36,10 +37,11 @@ def read_config(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> dic
             config = json.loads(read_text(given, "the DeepSpeed config"), object_pairs_hook=_distinct)
         except json.JSONDecodeError:
             config = _read_loosely(given)
-    if not isinstance(config, dict):
+    if not isinstance(config, dict) or (given and not config):
         raise ConfigurationError(f"{given} must hold a JSON object with keys such as 'zero_optimization'.")
     if "bfloat16" in config:
         config.setdefault("bf16", config.pop("bfloat16"))
+    config |= {key: _as_meant(config[key]) for key in _OURS if key in config}
     for key, value in config.items():
         switched_off = value is False or (isinstance(value, dict) and value.get("enabled") is False)
         if key not in _OURS + _PASSED_ON and not switched_off:
@@ -50,6 +52,21 @@ def read_config(given: str | os.PathLike[str] | Mapping[str, Any] | None) -> dic
         if not isinstance(config.get(key, {}), dict):
             raise ConfigurationError(f"{key!r} in the DeepSpeed config must be an object, not {config[key]!r}.")
     return config
+
+
+def _as_meant(value: Any) -> Any:
+    """Numbers and flags that were typed in quotes, "Auto", and 2.0 for 2."""
+    if isinstance(value, dict):
+        return {key: _as_meant(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_meant(item) for item in value]
+    if isinstance(value, str):
+        word = value.strip().lower()
+        if word == AUTO:
+            return AUTO
+        with contextlib.suppress(ValueError):
+            value = json.loads(word)
+    return int(value) if isinstance(value, float) and value.is_integer() and value >= 1 else value
 
 
 def _read_loosely(path: str | os.PathLike[str]) -> Any:
