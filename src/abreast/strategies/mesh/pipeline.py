@@ -92,7 +92,7 @@ class _Stage:
         gradients = [torch.zeros_like(t) if t.grad is None else t.grad.contiguous() for t in wanting]
         return self._ops(dist.isend, gradients, -1)
 
-    def perform_reduce_grad(self, *_: Any) -> None:
+    def perform_reduce_grad(self, *_: Any, **__: Any) -> None:
         """The engine sums and scales the gradients."""
 
     scale_grads = perform_reduce_grad
