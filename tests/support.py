@@ -1,6 +1,7 @@
 """Small modules, loaders and helpers that many tests share."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -143,6 +144,12 @@ def finish(process, timeout=120):
 
 def run(*arguments, cwd, **options):
     return finish(start(*arguments, cwd=cwd, **options))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
 
 
 def session_members(session):

@@ -54,6 +54,7 @@ values = st.recursive(
         | st.tuples(inner, inner)
         | st.dictionaries(keys | st.tuples(keys), inner)
         | st.sets(keys)
+        | st.dictionaries(keys, inner).map(lambda items: collections.defaultdict(list, items))
         | st.lists(inner).map(collections.deque)
         | st.lists(keys).map(collections.Counter)
     ),
@@ -241,7 +242,7 @@ class Scored(Linear):
 @pytest.mark.parametrize(("mode", "top", "kept", "best"), [("min", 2, [2, 4, 6], 4), ("max", None, [1, 6], 1)])
 def test_the_best_are_kept_across_a_resume_and_can_be_loaded(tmp_path, mode, top, kept, best):
     for epochs in 4, 6:
-        policy = ModelCheckpoint(monitor="score", mode=mode, save_top_k=top)
+        policy = ModelCheckpoint(monitor="score", mode=mode, save_top_k=top, every_n_train_steps=epochs)
         job = trainer(default_root_dir=tmp_path, max_epochs=epochs, callbacks=policy)
         job.fit(model := Scored(), rows(4), rows(4), ckpt_path="last")
     assert steps_saved(tmp_path) == kept
@@ -250,6 +251,33 @@ def test_the_best_are_kept_across_a_resume_and_can_be_loaded(tmp_path, mode, top
     for each in job, trainer(default_root_dir=tmp_path):
         outputs = each.predict(model, rows(4), ckpt_path="best")
         assert_close(outputs, trainer().predict(expected, rows(4)), 0)
+
+
+def test_checkpoints_that_were_all_to_be_kept_outlast_other_callbacks(tmp_path):
+    attempt(tmp_path, max_epochs=2, callbacks=[ModelCheckpoint(save_top_k=-1)])
+    attempt(tmp_path, max_epochs=5)
+    assert steps_saved(tmp_path) == [4, 8, 16, 20]
+
+
+def test_nan_in_a_buffer_counts_as_not_finite_and_a_frozen_mask_does_not(tmp_path):
+    class Masked(Linear):
+        def build(self):
+            self.mask = torch.nn.Parameter(torch.tensor([-math.inf]), requires_grad=False)
+            self.register_buffer("variance", torch.ones(1))
+            return super().build()
+
+        def on_train_epoch_start(self):
+            self.variance *= math.nan if self.current_epoch == 2 else 1
+
+    with recorded_warnings():
+        attempt(tmp_path, kind=Masked, max_epochs=5)
+    assert steps_saved(tmp_path) == [4, 8, 20]
+
+
+def test_a_value_that_would_come_back_as_another_type_is_refused():
+    assert not any(
+        map(tree.storable, [collections.namedtuple("Pair", "a b")(1, 2), collections.defaultdict(lambda: 1)])
+    )
 
 
 def test_mistakes_in_the_policy(tmp_path):

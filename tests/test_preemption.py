@@ -6,7 +6,7 @@ import time
 
 import pytest
 from resuming import attempt, steps_saved
-from support import Linear, assert_close, finish, rows, session_members, start, trainer, write
+from support import Linear, assert_close, finish, free_port, rows, session_members, start, trainer, write
 
 SCRIPT = """
     import os, pathlib, sys, time
@@ -21,17 +21,18 @@ SCRIPT = """
 
     options = {"max_epochs": 3, "global_batch_size": 12, "log_every_n_steps": 3}
     try:
-        job = trainer(devices=int(sys.argv[1]), default_root_dir=".", **options)
-        job.fit(Paused(), rows(38, shuffle=True, num_workers=1))
+        if __name__ == "__main__":
+            job = trainer(devices=int(sys.argv[1]), default_root_dir=".", **options)
+            job.fit(Paused(), rows(38, shuffle=True, num_workers=1, multiprocessing_context=sys.argv[2]))
     except SystemExit as leaving:
         pathlib.Path(f"exit-{os.environ.get('RANK', 0)}-{leaving.code}").touch()
         raise
 """
 
 
-def paused_job(folder, ranks=2):
+def paused_job(folder, ranks=2, workers="fork", launcher=()):
     """After step 2, the last rank waits for the file "go", and rank 0 for it."""
-    process = start(write(folder / "train.py", SCRIPT), ranks, cwd=folder)
+    process = start(*launcher, write(folder / "train.py", SCRIPT), ranks, workers, cwd=folder)
     deadline = time.monotonic() + 100
     while len(marks := sorted(folder.glob("pid-*"))) < ranks and process.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -73,6 +74,33 @@ def test_a_signal_saves_at_the_next_step_boundary(tmp_path, target, signum, code
     assert steps_saved(tmp_path) in ([2], [3])
     options = {"kind": Linear, "data": lambda: rows(38, shuffle=True)}
     assert_close(attempt(tmp_path, **options)[0], attempt(tmp_path / "whole", **options)[0])
+
+
+def test_a_fork_server_outlives_a_signal_to_the_group(tmp_path):
+    process, _ = paused_job(tmp_path, 1, "forkserver")
+    os.killpg(process.pid, signal.SIGTERM)
+    time.sleep(0.2)
+    (tmp_path / "go").touch()
+    code, output = finish(process)
+    assert (code, steps_saved(tmp_path)) == (143, [2]), output
+
+
+def test_the_ranks_save_though_the_signal_kills_torchrun(tmp_path):
+    torchrun = (
+        "-m",
+        "torch.distributed.run",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        "--nproc-per-node=2",
+    )
+    process, ranks = paused_job(tmp_path, launcher=torchrun)
+    for pid in process.pid, *ranks:
+        os.kill(pid, signal.SIGUSR1)
+    time.sleep(0.2)
+    (tmp_path / "go").touch()
+    _, output = finish(process)
+    assert output.count("resume with ckpt_path='last'") == 1, output
+    assert attempt(tmp_path, kind=Linear, data=lambda: rows(38, shuffle=True))[2][0][0] in (6, 9)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

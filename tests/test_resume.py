@@ -12,6 +12,7 @@ from resuming import Rich, attempt, checkpoint_at, interrupted, noisy, steps_sav
 from support import Linear, assert_close, error_of, recorded_warnings, rows, trainer
 from test_manual import GAN
 from torch import nn
+from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, get_worker_info, random_split
 
 import abreast
@@ -87,20 +88,33 @@ def test_a_raised_step_limit_goes_on_as_if_there_had_been_none(tmp_path, limit):
     assert_close(attempt(tmp_path / "a", max_steps=11)[:2], attempt(tmp_path / "b", max_steps=11)[:2], 0)
 
 
-def test_a_schedule_of_the_runs_length_follows_a_raised_limit(tmp_path):
-    class OneCycle(Linear):
+SCHEDULES = {
+    "cosine": schedulers.CosineAnnealingLR,
+    "one cycle": lambda optimizer, steps: schedulers.OneCycleLR(optimizer, 0.1, steps),
+    "function": lambda optimizer, steps: schedulers.LambdaLR(optimizer, lambda step: 1 - step / steps),
+    "warm-up": lambda optimizer, steps: schedulers.SequentialLR(
+        optimizer,
+        [schedulers.LinearLR(optimizer, 0.1, total_iters=steps // 2), schedulers.CosineAnnealingLR(optimizer, steps)],
+        [steps // 2],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_a_schedule_of_the_runs_length_follows_a_raised_limit(tmp_path, name):
+    class Scheduled(Linear):
         def configure_optimizers(self):
             optimizer = super().configure_optimizers()
-            scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+            scheduler = SCHEDULES[name](optimizer, self.trainer.estimated_stepping_batches)
             return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
+        def on_before_optimizer_step(self, optimizer):
+            rates.append(optimizer.param_groups[0]["lr"])
+
     rates = []
-    for root, limits in ("a", [5, 12]), ("b", [12]):
-        for limit in limits:
-            job = trainer(default_root_dir=tmp_path / root, max_steps=limit)
-            job.fit(OneCycle(), rows(16), ckpt_path="last")
-        rates.append(job.optimizers[0].param_groups[0]["lr"])
-    assert rates[0] == rates[1]
+    for root, limit in ("a", 5), ("a", 14), ("b", 14):
+        trainer(default_root_dir=tmp_path / root, max_steps=limit).fit(Scheduled(), rows(16), ckpt_path="last")
+    assert rates[5:14] == rates[19:]
 
 
 class Counted(Rows):

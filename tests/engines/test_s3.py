@@ -11,7 +11,7 @@ import fsspec
 import pytest
 from resuming import attempt
 from safetensors.torch import load_file
-from support import assert_close, error_of, recorded_warnings
+from support import assert_close, error_of, free_port, recorded_warnings
 
 from abreast.callbacks import Callback
 from abreast.checkpoint import lock
@@ -23,9 +23,7 @@ KEY, SECRET = "abreast", "only-for-tests"
 
 @pytest.fixture(scope="module")
 def endpoint(tmp_path_factory):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     folder = tmp_path_factory.mktemp("s3")
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
     command = [

@@ -88,7 +88,9 @@ class ModelCheckpoint(Callback):
     @property
     def identity(self) -> str:
         """Marks its checkpoints, so that in a resumed run it knows them, and removes no other's."""
-        return f"{self.monitor}/{self.mode}/{self.every_n_train_steps}/{self.every_n_epochs}/{self.train_time_interval}"
+        if self.monitor is not None:
+            return f"{self.mode} {self.monitor}"
+        return f"every {self.every_n_train_steps} steps, {self.every_n_epochs} epochs, {self.train_time_interval} s"
 
     @property
     def last_model_path(self) -> str:

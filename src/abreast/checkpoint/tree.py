@@ -17,6 +17,7 @@ from abreast.core.held import Held
 TAG = "$"
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, type] = {"Counter": collections.Counter, "OrderedDict": collections.OrderedDict, "dict": dict}
+_DEFAULTS: dict[str, type] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 
 
 class UnstorableError(CheckpointError):
@@ -40,9 +41,9 @@ class Encoder:
             return value if math.isfinite(value) else {TAG: "float", "value": repr(value)}
         if isinstance(value, Held | Tensor | np.ndarray):
             return self._encode_array(value, path)
-        if isinstance(value, Mapping):
+        if type(value) in _MAPPINGS.values() or _default_of(value) is not None:
             return self._encode_mapping(value, path)
-        if isinstance(value, list | tuple | set | frozenset | collections.deque):
+        if type(value) in (list, torch.Size, collections.deque, *_SEQUENCES.values()):
             items = [self.encode(item, f"{path}/{place}") for place, item in enumerate(value)]
             if isinstance(value, collections.deque):
                 return {TAG: "deque", "items": items, "maxlen": value.maxlen}
@@ -59,10 +60,13 @@ class Encoder:
 
     def _encode_mapping(self, value: Mapping[Any, Any], path: str) -> Any:
         kind = next((name for name, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict")
-        if kind == "dict" and all(type(key) is str and key != TAG for key in value):
+        default = _default_of(value)
+        if kind == "dict" and default is None and all(type(key) is str and key != TAG for key in value):
             return {key: self.encode(item, f"{path}/{key}") for key, item in value.items()}
         pairs = [[self.encode(key, path), self.encode(item, f"{path}/{key}")] for key, item in value.items()]
-        return {TAG: kind, "items": pairs}
+        return (
+            {TAG: kind, "items": pairs} if default is None else {TAG: "defaultdict", "items": pairs, "default": default}
+        )
 
     def _encode_array(self, value: Held | Tensor | np.ndarray, path: str) -> Any:
         if isinstance(value, np.ndarray):
@@ -81,6 +85,11 @@ class Encoder:
                 key += "_"
             self._keys[held], self.tensors[key] = key, held
         return {TAG: "tensor", "key": self._keys[held]}
+
+
+def _default_of(value: Any) -> str | None:
+    factory = value.default_factory if type(value) is collections.defaultdict else None
+    return next((name for name, kind in _DEFAULTS.items() if kind is factory), None)
 
 
 def key_of(node: Any) -> str | None:
@@ -109,6 +118,7 @@ def decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
         "float": lambda: float(node["value"]),
         "bytes": lambda: base64.b64decode(node["value"]),
         "path": lambda: Path(node["value"]),
+        "defaultdict": lambda: collections.defaultdict(_DEFAULTS[node["default"]], decode(node["items"], tensors)),
         "deque": lambda: collections.deque(decode(node["items"], tensors), node["maxlen"]),
     }
     kind = node[TAG]

@@ -33,6 +33,8 @@ class Draft:
     # Sent to all ranks, and given in rank order to `compose`, which makes the manifest's content of them.
     notes: Any
     compose: Callable[[list[Any]], dict[str, Any]]
+    # The keys of the weights that training changes.
+    trainable: set[str]
 
 
 @dataclass
@@ -42,6 +44,7 @@ class _Write:
     # Whether a checkpoint is there already, which stays whole until the new manifest takes its place.
     replaces: bool
     files: dict[str, dict[str, Held]]
+    trainable: set[str]
     content: dict[str, Any]
     afterwards: Callable[[bool], None] | None
     verdict: dict[str, Any] = field(default_factory=dict)
@@ -92,7 +95,7 @@ class Writer:
                 self._warming.join()
             files = self._stage.copy(draft.tensors, table, self._rank)
         content = draft.compose(list(notes)) | {"tensors": table} if self._rank == 0 else {}
-        self._write = _Write(folder, key, version > 1, files, content, afterwards)
+        self._write = _Write(folder, key, version > 1, files, draft.trainable, content, afterwards)
         self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
         self._thread.start()
 
@@ -104,6 +107,8 @@ class Writer:
             # In short waits, so that signals are handled.
             self._thread.join(0.05)
         write, self._write, self._thread = self._write, None, None
+        # The board may end with rank 0, so that waits until all have read the verdict.
+        self._comm.reduce_values([0])
         if write.verdict["errors"]:
             raise CheckpointError(
                 f"The checkpoint {write.folder} could not be written: {listed(write.verdict['errors'], 3)}. "
@@ -190,18 +195,20 @@ def _open(write: _Write) -> None:
 
 def _write_files(write: _Write, write_file: Callable[..., dict[str, Any]]) -> dict[str, Any]:
     weights = (
-        held.boxes[0].values
+        (slab, key in write.trainable)
         for tensors in write.files.values()
         for key, held in tensors.items()
-        if key.startswith(WEIGHTS) and held.alike and held.dtype.is_floating_point and held.dtype.itemsize > 1
+        if key.startswith(WEIGHTS) and held.dtype.is_floating_point and held.dtype.itemsize > 1
+        for slab in held.boxes[0].values.reshape(-1).split(SLAB_BYTES // 4)
     )
-    finite = all(_is_finite(slab) for values in weights for slab in values.reshape(-1).split(SLAB_BYTES // 4))
+    finite = all(_is_sound(*weight) for weight in weights)
     files = {name: write_file(write.folder, name, tensors) for name, tensors in write.files.items()}
     return {"files": files, "finite": finite}
 
 
-def _is_finite(values: torch.Tensor) -> bool:
-    return all(bound.isfinite() for bound in torch.aminmax(values))
+def _is_sound(values: torch.Tensor, trainable: bool) -> bool:
+    # A mask may well hold infinities.
+    return all(bound.isfinite() if trainable else not bound.isnan() for bound in torch.aminmax(values))
 
 
 def _commit(write: _Write, files: dict[str, Any], finite: bool) -> None:

@@ -1,5 +1,6 @@
 """The `abreast` command."""
 
+import os
 import sys
 from collections.abc import Sequence
 from functools import partial
@@ -35,6 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise ConfigurationError(f"Unknown command {command!r}. {suggestion(command, _COMMANDS)}")
         # Only now, so that help and a misspelt command do not wait for torch.
         _run(command, rest)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again when it flushes.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
     except (ConfigurationError, CheckpointError) as error:
         failures.report(partial(print, f"abreast: error: {error}", file=sys.stderr))
         sys.exit(_USAGE_ERROR if isinstance(error, ConfigurationError) else 1)

@@ -18,7 +18,7 @@ from abreast.core.topology import Topology
 # How long a failing rank gives the others to fail in the same way, before it cuts them off.
 _GRACE_SECONDS = 0.5
 
-# For a job that has no torch process group.
+# For a job whose torch process group has no store that will do.
 _own: dist.Store | None = None
 # Counts Trainer calls, as every rank does alike.
 _calls = 0
@@ -33,7 +33,9 @@ def noticeboard() -> dist.Store:
 def ensure_noticeboard(comm: Communicator) -> None:
     """Make one, through any communicator, unless the job has one. A collective."""
     global _own
-    if _own is not None or dist.is_initialized() or comm.topology.world_size == 1:
+    # torchrun holds the default store, and a signal may end it while its ranks still have a checkpoint to write.
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("GROUP_WORLD_SIZE") == "1"
+    if _own is not None or (dist.is_initialized() and not under_torchrun) or comm.topology.world_size == 1:
         return
     first, host = comm.topology.rank == 0, socket.gethostname()
     hosts = comm.all_gather_object(host)

@@ -58,7 +58,7 @@ class _Reader(IterableDataset[Any]):
             # Workers take turns from the first on. Those that have had theirs in this round pass.
             yield None
             self.seeds.apply("load", epoch, number, lane)
-        with signals_held_back(isinstance(self.dataset, DataLoader)):
+        with signals_held_back(self.dataset):
             items = iter(self.dataset)
         # This is each batch's place in the epoch until one of the workers runs out.
         for index in itertools.count(first, workers):

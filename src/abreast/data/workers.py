@@ -1,9 +1,11 @@
 """Loading in worker processes with the settings of the user's loader."""
 
+import multiprocessing
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
@@ -16,9 +18,16 @@ _THE_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 
 
 @contextmanager
-def signals_held_back(wanted: bool = True) -> Iterator[None]:
-    """Workers that are started in here inherit it, and so outlive a signal to the whole process group."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS if wanted else ())
+def signals_held_back(loader: object) -> Iterator[None]:
+    """Workers that the loader starts in here inherit it, and so outlive a signal to the whole process group."""
+    has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
+    if (
+        has_workers
+        and (getattr(loader, "multiprocessing_context", None) or multiprocessing).get_start_method() != "fork"
+    ):
+        # Starting this lets the signals through again.
+        resource_tracker.ensure_running()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS if has_workers else ())
     try:
         yield
     finally:
@@ -31,10 +40,8 @@ class _StartWorker:
 
     def __call__(self, worker_id: int) -> None:
         die_with_parent()
-        # A handler, and not SIG_IGN, which the programs that a dataset starts would inherit.
-        for signum in _THE_RANKS_SIGNALS:
-            signal.signal(signum, lambda *_: None)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _THE_RANKS_SIGNALS)
+        # Also where the worker has not inherited that, as one from a fork server that was already running.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS)
         info: Any = get_worker_info()
         # The user's code expects its own dataset there, not our wrapper.
         object.__setattr__(info, "dataset", info.dataset.dataset)
@@ -73,14 +80,14 @@ class Workers:
         if not self._loader.persistent_workers:
             self.close()
         self._generator.manual_seed(seed)
-        with signals_held_back():
+        with signals_held_back(self._loader):
             running = self._running = iter(self._loader)
         return running
 
     def close(self) -> None:
         if hasattr(self._running, "_shutdown_workers"):
             self._running._shutdown_workers()
-            # One that is stuck has just been sent SIGTERM, which it ignores.
+            # One that is stuck has just been sent SIGTERM, which it holds back.
             for worker in self._running._workers:
                 worker.kill()
         self._running = self._loader._iterator = None

@@ -59,7 +59,9 @@ def with_checkpointing(callbacks: list[Callback], enabled: bool | None) -> list[
     if identities and enabled is False:
         raise ConfigurationError("enable_checkpointing=False contradicts the ModelCheckpoint in callbacks. Remove one.")
     if len(set(identities)) < len(identities):
-        raise ConfigurationError("Two ModelCheckpoints have the same monitor and intervals. Keep one.")
+        raise ConfigurationError(
+            "Two ModelCheckpoints have the same monitor, or none and the same intervals. Keep one."
+        )
     return callbacks if identities or enabled is False else [*callbacks, ModelCheckpoint()]
 
 

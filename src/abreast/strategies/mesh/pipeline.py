@@ -143,7 +143,9 @@ class _PipelineUpdates(AutomaticUpdates):
         if count:
             # With fewer micro-batches than stages, 1F1B never gets past filling the pipeline, and is GPipe.
             kind = Schedule1F1B if engine.schedule == "1f1b" and count >= stage.num_stages else ScheduleGPipe
-            schedule: Any = kind(stage, count, scale_grads=False)  # type: ignore[arg-type]
+            schedule: Any = kind(stage, stage.num_stages, scale_grads=False)  # type: ignore[arg-type]
+            # Only now, since torch 2.9 refuses fewer than there are stages.
+            schedule._n_microbatches = count
             schedule._initialize_stage = lambda *_, **__: None
             schedule._has_backward = True
             with engine.precision.default_dtype():

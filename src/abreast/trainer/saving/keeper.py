@@ -117,6 +117,9 @@ class RunKeeper(Keeper):
         claims = [p.claim(step) for p in self._policies if p in policies or p.identity in earlier]
         for claim in claims:
             claim["score"] = earlier.get(claim["by"]) if claim["score"] is None else claim["score"]
+        if any(p.save_top_k == -1 and p.identity == claim["by"] for p in self._policies for claim in claims):
+            # By no callback's name, so that those of a resumed run leave it alone.
+            claims.append({"by": "save_top_k=-1", "monitor": None, "mode": "min", "score": None})
         folder = runs.step_folder(self._folder, step)
         new = Saved(str(folder), step, {claim["by"]: claim["score"] for claim in claims})
         others = [saved for saved in self._saved if saved.step != step]

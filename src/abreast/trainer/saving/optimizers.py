@@ -1,5 +1,6 @@
 """Optimizers by parameter name, and schedulers."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from abreast.core.engine import EngineState
 from abreast.core.errors import CheckpointError, listed, warn
 from abreast.core.held import Held
 from abreast.core.optimizers import Schedule, parameters_of
+from abreast.core.pulse import pulse
 from abreast.trainer.saving.weights import WEIGHTS_ONLY
 
 # These choose an implementation for the hardware at hand, and so are not taken from a checkpoint.
@@ -19,7 +21,7 @@ _NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "dif
 # One number for a whole parameter, even where that is one number too.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 # A scheduler's idea of the run's length, which follows a step limit that has been changed.
-_LENGTHS = ("total_steps", "T_max", "total_iters", "total_num_steps", "_schedule_phases", "_milestones")
+_LENGTHS = ("total_steps", "T_max", "total_iters", "total_num_steps", "_milestones")
 
 
 def _named(optimizer: Optimizer, names: Mapping[Tensor, str]) -> dict[Tensor, str]:
@@ -161,16 +163,41 @@ def scheduler_state(scheduler: Any) -> dict[str, Any]:
     return _storable_part(state)
 
 
-def load_scheduler(scheduler: Any, saved: dict[str, Any], *, length_changed: bool) -> None:
-    if not hasattr(scheduler, "load_state_dict"):
-        vars(scheduler).update(saved)
-        return
-    scheduler.load_state_dict(_merged(scheduler.state_dict(), saved, _LENGTHS if length_changed else ()))
+class SchedulerRestorer:
+    """Made while the scheduler is still as `configure_optimizers` built it."""
+
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._fresh = copy.deepcopy(scheduler_state(scheduler))
+        groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
+        self._fresh_options = [copy.deepcopy(_storable_part(group, _NOT_RESTORED)) for group in groups]
+
+    def restore(self, saved: dict[str, Any], *, limit_changed: bool) -> None:
+        """A schedule whose length has changed is followed anew from its start, since most build on their last rate."""
+        scheduler = self._scheduler
+        steps = saved.get("last_epoch", next(iter(saved.get("_schedulers", ())), {}).get("last_epoch"))
+        # A function does not show what it knows of the run's length.
+        reshaped = _lengths(self._fresh) != _lengths(saved) or (limit_changed and _has_function(saved))
+        if not reshaped or steps is None:
+            self._load(saved)
+            return
+        self._load(copy.deepcopy(self._fresh))
+        for group, options in zip(scheduler.optimizer.param_groups, self._fresh_options, strict=False):
+            group.update(copy.deepcopy(options))
+        for _ in range(steps):
+            scheduler.step()
+            pulse.beats += 1
+
+    def _load(self, state: dict[str, Any]) -> None:
+        if hasattr(self._scheduler, "load_state_dict"):
+            self._scheduler.load_state_dict(self._scheduler.state_dict() | state)
+        else:
+            vars(self._scheduler).update(state)
 
 
-def _merged(fresh: dict[str, Any], saved: dict[str, Any], kept: Sequence[str]) -> dict[str, Any]:
-    state = fresh | {key: value for key, value in saved.items() if key not in kept}
-    inner = fresh.get("_schedulers", ()), saved.get("_schedulers", ())
-    if inner[0] and len(inner[0]) == len(inner[1]):
-        state["_schedulers"] = [_merged(one, other, kept) for one, other in zip(*inner, strict=True)]
-    return state
+def _lengths(state: Mapping[str, Any]) -> list[Any]:
+    return [state.get(key) for key in _LENGTHS] + [_lengths(inner) for inner in state.get("_schedulers", ())]
+
+
+def _has_function(state: Mapping[str, Any]) -> bool:
+    return "lr_lambdas" in state or any(map(_has_function, state.get("_schedulers", ())))

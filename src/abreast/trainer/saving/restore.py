@@ -8,7 +8,7 @@ from torch import Tensor
 from abreast.checkpoint import tree
 from abreast.checkpoint.reader import Checkpoint
 from abreast.core.engine import EngineState
-from abreast.core.errors import CheckpointError
+from abreast.core.errors import CheckpointError, warn
 from abreast.core.held import Held
 from abreast.core.settings import Settings
 from abreast.trainer.saving import optimizers
@@ -53,6 +53,7 @@ class Restorer:
         self._checkpoint = checkpoint
         self._manifest = checkpoint.manifest
         self._fit = fit
+        self._schedulers = [optimizers.SchedulerRestorer(entry.scheduler) for entry in fit.run.optimization.schedules]
 
     def restore_position(self) -> None:
         """The counters and the place in the data. Refuses a run that is not the checkpoint's."""
@@ -92,11 +93,10 @@ class Restorer:
             else:
                 optimizers.load_options(checkpoint, entry, optimizer)
         self._fit.names = state.names()
-        length_changed = manifest["settings"]["total_steps"] != self._fit.facts["total_steps"]
-        for schedule, entry in zip(run.optimization.schedules, manifest["schedulers"], strict=True):
-            optimizers.load_scheduler(
-                schedule.scheduler, checkpoint.decode(entry["state"]), length_changed=length_changed
-            )
+        limits = {"total_steps": self._fit.facts["total_steps"], "max_epochs": run.settings.max_epochs}
+        limit_changed = any(manifest["settings"][name] != value for name, value in limits.items())
+        for scheduler, entry in zip(self._schedulers, manifest["schedulers"], strict=True):
+            scheduler.restore(checkpoint.decode(entry["state"]), limit_changed=limit_changed)
         if manifest["settings"]["precision"] == run.settings.precision:
             state.load_numbers(checkpoint.decode(manifest["engine"]))
         self._restore_users_state()
@@ -113,7 +113,14 @@ class Restorer:
 
     def _restore_users_state(self) -> None:
         checkpoint, manifest, fit = self._checkpoint, self._manifest, self._fit
-        for key, callback in callback_keys(fit.callbacks).items():
+        callbacks = callback_keys(fit.callbacks)
+        for key in manifest["callbacks"]:
+            if key not in callbacks and (shared := key.rpartition(" #")[0]) in callbacks:
+                warn(
+                    f"The checkpoint has the state of more {shared} callbacks than there are now, and it is given out "
+                    "by their order. A state_key of its own gets each the right one."
+                )
+        for key, callback in callbacks.items():
             if (node := manifest["callbacks"].get(key)) is not None:
                 places = _sharded_places(node, callback.state_dict(), fit.run.engine.state)
                 callback.load_state_dict(checkpoint.decode(node, places))

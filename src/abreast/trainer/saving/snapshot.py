@@ -122,8 +122,9 @@ def take_snapshot(
         "kept_for": list(claims),
         "model": _encode_each(weights, WEIGHTS.rstrip("/"), encoder, complaints),
     }
+    trainable = {f"{WEIGHTS}{name}" for name, parameter in engine.module.named_parameters() if parameter.requires_grad}
     if fit is None:
-        return Draft(encoder.tensors, None, lambda _: content), complaints
+        return Draft(encoder.tensors, None, lambda _: content, trainable), complaints
     run = fit.run
     shared, own = fit.small_state()
     optimizers = [
@@ -152,7 +153,7 @@ def take_snapshot(
             entry["state"] = {name: node for _, states in reversed(everyones) for name, node in states[place].items()}
         return content | {"optimizers": optimizers, "ranks": [node for node, _ in everyones]}
 
-    return Draft(encoder.tensors, notes, compose), complaints
+    return Draft(encoder.tensors, notes, compose, trainable), complaints
 
 
 def _encode_each(state: Mapping[str, Any], path: str, encoder: tree.Encoder, complaints: list[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ _CHORES = {
         ),
         *("triton/compiler/", "triton_heuristics.py:autotune", "cpp_extension.py", "torch_xla/torch_xla.py:sync"),
     ),
-    "saving": ("torch/serialization.py", "safetensors/", ":save_pretrained"),
+    "saving": ("torch/serialization.py", "safetensors/", ":save_pretrained", ":on_save_checkpoint", ":state_dict"),
     "in a debugger": ("/bdb.py", "/pydevd"),
 }
 _COLLECTIVES = ("torch/distributed/", "horovod/", "deepspeed/comm/", "abreast/comm/", "abreast/core/communicator.py")
@@ -72,12 +72,12 @@ def sight(frame: FrameType | None) -> Sighting:
     in_collective = _any_in(own_code[-1:], _COLLECTIVES + _WAITS_FOR_OTHERS)
     if in_collective and not users_below:
         purposes = (name for mark in reversed(marks) for name, parts in _PURPOSES.items() if _any_in([mark], parts))
-        return Sighting(f"in {next(purposes, 'a collective')}", True, True, chore, stack)
+        return Sighting(f"in {next(purposes, 'a collective')}", True, True, None, stack)
     where = f" ({os.path.basename(users[-1].filename)}:{users[-1].lineno})" if users else ""
     if in_collective:
         call = next(entry.name for entry in frames[frames.index(users_below[-1]) + 1 :] if entry.name != "wrapper")
         place = f"in {call}, a collective that {users[0].name}{where} calls and not all ranks do,"
-        return Sighting(place, False, True, chore, stack)
+        return Sighting(place, False, True, None, stack)
     if _any_in(marks, ("abreast/data/",)):
         return Sighting(f"loading a batch{where or ' (waiting for a loader worker)'}", False, True, chore, stack)
     in_step = any(entry.name in _STEPS for entry in frames) or _any_in(marks, ("abreast/strategies/",))

@@ -41,7 +41,7 @@ class Watchdog:
         self._watched = threading.current_thread()
         self._stopped = threading.Event()
         self._beats, self._moved_at = pulse.beats, time.monotonic()
-        self._board_answered_at = self._quiet_until = self._moved_at
+        self._board_answered_at = self._quiet_until = self._beaten_at = self._moved_at
         self._wants_roll = False
         self._warned_at_beat = -1
         # Set in a process that runs alone, before its main thread is interrupted.
@@ -65,8 +65,12 @@ class Watchdog:
             overslept, woke_at = now - woke_at > self._tick + max(1.0, self._timeout / 2), now
             if overslept:
                 self._board_answered_at = now
-            if overslept or pulse.beats != self._beats or self._answer().sighting.chore is not None:
-                self._beats, self._moved_at = pulse.beats, now
+            if overslept or pulse.beats != self._beats:
+                self._beats, self._moved_at, self._beaten_at = pulse.beats, now, now
+            elif (chore := self._answer().sighting.chore) is not None:
+                self._moved_at = now
+                if now - self._beaten_at >= self._timeout and chore != "in a debugger":
+                    self._warn_once(f"Rank {self._rank} has been {chore} for {self._timeout:g} s, and is waited for.")
             elif now - self._moved_at >= self._timeout and now >= self._quiet_until:
                 self._raise_alarm(now)
 
@@ -95,10 +99,14 @@ class Watchdog:
         if is_hung(answers, self._timeout):
             return True
         all_idle = all(a.seconds >= self._timeout / 2 and a.sighting.chore is None for a in answers.values())
-        if all_idle and self._warned_at_beat != self._beats:
-            self._warned_at_beat = self._beats
-            warn(f"No rank is kept waiting, so the job goes on, but {summary(answers, self._size)}.", LocalWarning)
+        if all_idle:
+            self._warn_once(f"No rank is kept waiting, so the job goes on, but {summary(answers, self._size)}.")
         return False
+
+    def _warn_once(self, message: str) -> None:
+        if self._warned_at_beat != self._beats:
+            self._warned_at_beat = self._beats
+            warn(message, LocalWarning)
 
     def _attend_rolls(self) -> None:
         global _next_roll
