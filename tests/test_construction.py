@@ -97,6 +97,15 @@ def test_other_ways_to_build(kind, strategy):
     assert_close(run_ranks(initial, 2, kind, strategy)[0][0], expected, 0)
 
 
+def test_a_layer_on_the_meta_device_has_the_last_word_on_its_inner_layers():
+    class Attending(OnMeta):
+        def make(self):
+            self.attention = nn.MultiheadAttention(8, 2, device="meta")
+            return super().make()
+
+    assert not initial(Attending, "single")[0]["attention.out_proj.bias"].any()
+
+
 class Llama(Late):
     def make(self):
         config = transformers.LlamaConfig(
@@ -121,6 +130,7 @@ class Reinitialising(Late):
     def configure_model(self):
         super().configure_model()
         self.net[2].reset_parameters()
+        self.net[0].weight.data[0] = 0.5
 
 
 def called_again(kind, strategy):
@@ -139,7 +149,10 @@ def test_a_hook_that_would_replace_trained_layers_is_reported_and_they_are_kept(
 
 
 def test_a_hook_that_overwrites_trained_weights_is_reported():
-    assert "overwrote trained weights (net.2.weight, net.2.bias)" in called_again(Reinitialising, "single")[0]
+    assert (
+        "overwrote trained weights (net.0.weight, net.2.weight, net.2.bias)"
+        in called_again(Reinitialising, "single")[0]
+    )
 
 
 def peeking():

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 from support import Linear, assert_close, plain_fit, rows, trainer
 from torch import nn
 
@@ -118,3 +119,13 @@ def test_running_out_of_memory_names_what_to_change_and_hangs_no_rank(strategy, 
     assert is_torchs
     assert all(words in message for words in ("Rank 1 ran out of memory", "smaller batch_size", advice))
     assert "rank 1 left the call" in waiting
+
+
+class Pretrained(abreast.Module):
+    def configure_model(self):
+        self.net = transformers.AutoModelForCausalLM.from_pretrained("only-a-config", dtype=torch.float32)
+
+
+def test_a_pretrained_model_is_planned_from_its_config(plan):
+    transformers.LlamaConfig().save_pretrained("only-a-config")
+    assert "6,738,415,616 parameters" in str(plan("--model=test_memory.Pretrained", "--devices=8"))

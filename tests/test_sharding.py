@@ -193,6 +193,11 @@ def refusals():
     assert "Shard only the layers in it" in fit(ShardsItself())
     assert "wrap_policy matches no layer" in fit(Blocks(), FSDPStrategy(wrap_policy={nn.Conv2d}))
     assert "full_state_dict" in fit(sharded, "single")
+    student, hooked = Blocks(), Blocks()
+    student.teacher = sharded.net
+    assert "teacher is sharded as a part of another Module" in fit(student, "pipeline")
+    hooked.net.head.weight.register_hook(torch.zeros_like)
+    assert "lose the gradient hooks on net.head.weight" in fit(hooked)
     assert "needs a multiple of 3 ranks" in error_of(trainer, strategy=TensorParallelStrategy(size=3))
     assert "cpu_offload is an option of FSDP" in error_of(trainer, strategy=PipelineStrategy(cpu_offload=True))
 

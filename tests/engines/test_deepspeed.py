@@ -346,3 +346,40 @@ class Clamped(Blocks):
 
 def test_what_a_hook_writes_to_the_weights_is_not_undone():
     assert_close(run_ranks(fitted, 2, Clamped, "deepspeed_stage_2")[0], fitted(Clamped, "single"))
+
+
+class Edited(Late):
+    """Groups its weight decay by shape, keeps an average of its weights, and runs the model in the same hook."""
+
+    def make(self):
+        self.teacher = super().make().requires_grad_(False)
+        return super().make()
+
+    def on_update_end(self):
+        with torch.no_grad():
+            self.net[0].weight.clamp_(-0.2, 0.2)
+            for average, parameter in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+                average.data.mul_(0.5).add_(parameter, alpha=0.5)
+            self.net[2].bias.add_(self.teacher(torch.ones(6)) / 100)
+
+    def configure_optimizers(self):
+        matrices, rest = ([p for p in self.net.parameters() if (p.ndim > 1) == kind] for kind in (True, False))
+        return torch.optim.SGD([{"params": matrices, "weight_decay": 0.5}, {"params": rest}], lr=0.1)
+
+
+@pytest.mark.parametrize("strategy", ["deepspeed_stage_3", tight(3)])
+def test_at_stage_3_hooks_and_optimizers_see_whole_weights(strategy):
+    assert_close(run_ranks(fitted, 2, Edited, strategy)[0], fitted(Edited, "single"))
+
+
+class FilledThroughViews(Large):
+    def make(self):
+        net = super().make()
+        for values in net.state_dict().values():
+            values.uniform_(-0.01, 0.01)
+        return net
+
+
+def test_writes_through_views_under_zero_init_are_kept():
+    weights = run_ranks(initial, 2, FilledThroughViews, "deepspeed_stage_3")[0][0]
+    assert_close(weights, initial(FilledThroughViews, "single")[0], 0)

@@ -1,8 +1,10 @@
 """`abreast plan`: each strategy's memory on a device, without making the model's weights."""
 
 import copy
-from collections.abc import Callable, Iterable
-from contextlib import closing, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -96,7 +98,7 @@ def _estimates(footprint: Footprint, devices: int) -> Iterable[tuple[str, Estima
 
 def _build_empty(make_model: Callable[[], Module], precision: Precision) -> Module:
     try:
-        with _META:
+        with _META, _pretrained_models_left_empty():
             model: Module = make_model()
             model._trainer = Trainer(accelerator="cpu", strategy="single", logger=False, max_epochs=1, max_steps=1000)
             model._trainer.estimated_stepping_batches = 1000
@@ -108,6 +110,27 @@ def _build_empty(make_model: Callable[[], Module], precision: Precision) -> Modu
             "Read values, or load weights, only where `not parameter.is_meta`."
         ) from None
     return model.to(_META, precision.dtype)
+
+
+@contextmanager
+def _pretrained_models_left_empty() -> Iterator[None]:
+    """transformers' `from_pretrained` reads the model's config, and none of its weights."""
+    if find_spec("transformers") is None:
+        yield
+        return
+    with _CPU:
+        base: Any = import_module("transformers").PreTrainedModel
+
+    def from_config(cls: Any, name: Any, *_: Any, config: Any = None, **options: Any) -> Any:
+        config = config or cls.config_class.from_pretrained(name, subfolder=options.get("subfolder", ""))
+        dtype = options.get("dtype", options.get("torch_dtype", "auto"))
+        return cls._from_config(config, **({} if dtype == "auto" else {"dtype": dtype}))
+
+    original, base.from_pretrained = vars(base)["from_pretrained"], classmethod(from_config)
+    try:
+        yield
+    finally:
+        base.from_pretrained = original
 
 
 def _optimizer_states(model: Module) -> tuple[float, str]:

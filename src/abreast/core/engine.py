@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -103,6 +104,10 @@ class Engine(ABC):
     @abstractmethod
     def evaluate(self, update: Update, steps: Steps) -> None:
         """Run one round of validation, test or prediction."""
+
+    def hook_context(self) -> AbstractContextManager[Any]:
+        """The context of a hook that all ranks run."""
+        return nullcontext()
 
     @abstractmethod
     def rejoin(self) -> None:

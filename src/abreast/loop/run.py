@@ -47,7 +47,8 @@ class Run:
             )
             self.book.weight = 1.0
             pulse.beats += 1
-            self.hooks(name, *args)
+            with self.engine.hook_context():
+                self.hooks(name, *args)
             pulse.beats += 1
             self.engine.rejoin()
 

@@ -1,5 +1,8 @@
 """Running `configure_model`: giving values to layers on the meta device, and keeping trained layers safe."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
@@ -9,7 +12,7 @@ from abreast.core.errors import ConfigurationError, listed
 from abreast.core.module import Module, builds_layers
 from abreast.strategies.blocks import holders_of
 from abreast.strategies.gradients import is_distributed, local
-from abreast.strategies.mesh.layout import layout_of
+from abreast.strategies.mesh.layout import layout_of, refuse_borrowed_layers
 from abreast.strategies.mesh.paging import require_same_touches
 from abreast.strategies.placement import how_spread
 
@@ -23,6 +26,7 @@ def configure(module: Module, comm: Communicator) -> None:
     guard = _Guard(module) if builds_layers(module) and (module._trained or layout is not None) else None
     module.configure_model()
     require_same_touches()
+    refuse_borrowed_layers(module)
     if guard is not None:
         guard.check(comm)
     if how_spread(module) is None:
@@ -69,7 +73,9 @@ def _some_values(parameter: Tensor) -> Tensor:
     values = local(parameter).detach()
     if values.is_meta:
         return torch.zeros(0)
-    return values.reshape(-1)[max(0, values.numel() - _VALUES_WATCHED) :].to("cpu", copy=True).double()
+    last = values.reshape(-1)[max(0, values.numel() - _VALUES_WATCHED) :]
+    total = values.sum(dtype=torch.promote_types(values.dtype, torch.float32)).reshape(1)
+    return torch.cat([last.to(total.dtype), total]).cpu()
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -77,9 +83,9 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 def _materialise(module: nn.Module, elsewhere: set[Tensor]) -> None:
-    """Initialise layers that were built on the meta device, one at a time and in the model's order."""
+    """Initialise layers that were built on the meta device, one at a time and in the order that built them."""
     holders = holders_of(module)
-    for path, layer in module.named_modules():
+    for path, layer in _inner_first(module):
         empty = [p for p in layer.parameters(recurse=False) if p.is_meta and p not in elsewhere]
         buffers = [name for name, buffer in layer.named_buffers(recurse=False) if buffer.is_meta]
         if not empty and not buffers:
@@ -98,3 +104,21 @@ def _materialise(module: nn.Module, elsewhere: set[Tensor]) -> None:
         for name in buffers:
             setattr(layer, name, torch.zeros_like(layer.get_buffer(name), device="cpu"))
         reset()
+
+
+def _inner_first(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        yield from _inner_first(child, f"{path}.{name}".lstrip("."))
+    yield path, module
+
+
+@contextmanager
+def gradient_hooks_kept(module: nn.Module) -> Iterator[None]:
+    hooked = {name: p for name, p in module.named_parameters() if p._backward_hooks or p._post_accumulate_grad_hooks}
+    yield
+    now = dict(module.named_parameters())
+    if lost := [name for name, parameter in hooked.items() if now[name] is not parameter and not now[name].is_meta]:
+        raise ConfigurationError(
+            f"This strategy replaces parameters, and so would lose the gradient hooks on {listed(lost, 4)}. Change "
+            "their gradients in on_before_optimizer_step instead."
+        )

@@ -30,6 +30,7 @@ from abreast.launch import own
 from abreast.loggers.watcher import LoggerWatcher
 from abreast.loop.run import Run
 from abreast.metrics.book import MetricBook
+from abreast.strategies.construction import gradient_hooks_kept
 from abreast.trainer.arguments import require_agreement
 from abreast.trainer.out_of_memory import explain_out_of_memory, is_out_of_memory
 from abreast.trainer.run_folder import RunFolder
@@ -168,7 +169,8 @@ class Call:
         self.reseed("configure_model")
         with strategy.construction(module, self.comm, self.settings):
             strategy.configure_model(module, self.comm, self.settings)
-            engine = self.stack.enter_context(closing(strategy.build_engine(module, self.comm, self.settings)))
+            with gradient_hooks_kept(module):
+                engine = self.stack.enter_context(closing(strategy.build_engine(module, self.comm, self.settings)))
         if self._name != "fit":
             engine.start_evaluating()
         book = MetricBook(module, self.comm, self._trainer.callback_metrics, self._trainer.metric_names)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from abreast.strategies.deepspeed.gathering import ServedGathers
 from abreast.strategies.deepspeed.handover import Handover
 from abreast.strategies.deepspeed.partitions import is_partitioned, shape_of
 from abreast.strategies.deepspeed.state import ZeroState
+from abreast.strategies.deepspeed.touched import gathered_when_touched
 from abreast.strategies.deepspeed.updates import AlreadyStepped, PieceGradients, ZeroUpdates, give_pieces
 from abreast.strategies.engine import TorchEngine
 from abreast.strategies.gradients import Gradients
@@ -140,6 +141,9 @@ class DeepSpeedEngine(TorchEngine):
     def evaluate(self, update: Update, steps: Steps) -> None:
         super().evaluate(update, steps)
         self.rejoin()
+
+    def hook_context(self) -> AbstractContextManager[Any]:
+        return gathered_when_touched() if self._partitions_weights else super().hook_context()
 
     def rejoin(self) -> None:
         self._maybe_edited = True

@@ -1,5 +1,7 @@
 """ZeRO's flat pieces of parameters, and the way back to whole ones. Nothing here imports DeepSpeed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,19 @@ def is_partitioned(parameter: Tensor) -> bool:
 
 def shape_of(parameter: Any) -> torch.Size:
     return torch.Size(parameter.ds_shape if is_partitioned(parameter) else parameter.shape)
+
+
+@contextmanager
+def shapes_shown(module: nn.Module) -> Iterator[None]:
+    """Partitioned parameters have their own shapes, and no values. Weight decay is often grouped by `ndim`."""
+    empty = [(p, p.data) for p in module.parameters() if is_partitioned(p) and not p.numel()]
+    for parameter, data in empty:
+        parameter.data = data.new_zeros(()).expand(shape_of(parameter))
+    try:
+        yield
+    finally:
+        for parameter, data in empty:
+            parameter.data = data
 
 
 def piece_within(parameter: Any, partition: Tensor) -> Piece:

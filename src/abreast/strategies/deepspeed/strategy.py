@@ -15,6 +15,7 @@ from abreast.core.settings import Settings
 from abreast.strategies.base import Strategy
 from abreast.strategies.deepspeed import config as configs
 from abreast.strategies.deepspeed.optimizers import optimization_for
+from abreast.strategies.deepspeed.partitions import shapes_shown
 from abreast.strategies.deepspeed.runtime import connected
 from abreast.strategies.requirements import missing_package
 
@@ -68,7 +69,8 @@ class DeepSpeedStrategy(Strategy):
     def optimization_for(self, module: Module, batch_size: int | None, update_size: int) -> Optimization:
         assert module.trainer is not None
         configs.check_batches(self.config, batch_size, update_size, module.trainer.world_size)
-        return optimization_for(module, self.config, module.trainer.estimated_stepping_batches)
+        with shapes_shown(module):
+            return optimization_for(module, self.config, module.trainer.estimated_stepping_batches)
 
     def session(self, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
         return connected(comm, settings.hang_timeout)

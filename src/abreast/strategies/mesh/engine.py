@@ -71,6 +71,8 @@ class MeshEngine(TorchEngine):
         for optimizer in optimization.optimizers:
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
+            if isinstance(optimizer, torch.optim.Adafactor) and any(map(is_distributed, self.module.parameters())):
+                raise ConfigurationError("torch's Adafactor cannot step sharded weights. Use strategy='ddp_sharded'.")
         super().start_training(optimization, micro_batches_per_update)
         for optimizer in optimization.optimizers:
             self.patches.wrap(optimizer, "step", _step_mixed)

@@ -1,5 +1,6 @@
 """Laying a whole model out on the mesh: pipeline stages first, then tensor cuts, then FSDP's shards."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +17,7 @@ from abreast.strategies.gradients import is_distributed
 from abreast.strategies.heap import return_freed_memory
 from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.grid import Grid
-from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, layout_of
+from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, layout_of, owners
 from abreast.strategies.mesh.paging import RESIDENT_BYTES, release
 from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan, torch_style
 from abreast.strategies.mesh.whole import make_whole
@@ -85,6 +86,7 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
         layout.stage_of[parameter] = vars(parameter)["_abreast_stage"] = stage
     layout.parameters = set(module.parameters())
     vars(module)[ATTRIBUTE] = layout
+    owners.update(dict.fromkeys(module.modules(), weakref.ref(module)))
     return layout
 
 

@@ -1,11 +1,13 @@
 """The record of how a module's weights lie on the ranks. It stays with the module from call to call."""
 
+import weakref
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from abreast.core.errors import ConfigurationError
 from abreast.core.stand_in import Patches
 from abreast.strategies.deepspeed.partitions import is_partitioned
 from abreast.strategies.gradients import is_distributed
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from abreast.strategies.mesh.units import Units
 
 ATTRIBUTE = "_abreast_layout"
+# The Module as a part of which each layer was laid out.
+owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -56,3 +60,12 @@ def layout_of(module: nn.Module) -> Layout | None:
 def is_sharded(layer: nn.Module) -> bool:
     """Whether any of the layer's weights are already divided among ranks. For use in `configure_model`."""
     return any(is_distributed(p) or is_partitioned(p) or hasattr(p, "_abreast_stage") for p in layer.parameters())
+
+
+def refuse_borrowed_layers(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if layer in owners and owners[layer]() is not module and is_sharded(layer):
+            raise ConfigurationError(
+                f"{name} is sharded as a part of another Module, and cannot be used in this one. Build it anew, and "
+                "load its weights from that run's checkpoint or full_state_dict()."
+            )

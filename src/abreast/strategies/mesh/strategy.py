@@ -161,6 +161,9 @@ class HSDPStrategy(FSDPStrategy):
 
     name = "hsdp"
 
+    def __init__(self, *, shard_size: int | None = None, **kwargs: Any) -> None:
+        super().__init__(shard_size=shard_size, **kwargs)
+
     def default_shard_size(self, data_size: int, job: Job) -> int:
         if job.num_nodes > 1:
             return max(1, data_size // job.num_nodes)

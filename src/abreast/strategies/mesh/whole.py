@@ -11,7 +11,7 @@ from abreast.core.errors import ConfigurationError
 from abreast.strategies.blocks import class_of, holders_of
 from abreast.strategies.deepspeed.partitions import is_partitioned, unpartition, whole_value
 from abreast.strategies.gradients import is_distributed
-from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, is_sharded, layout_of
+from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, is_sharded, layout_of, owners
 from abreast.strategies.placement import offloaded_value
 
 _HOOK_TABLES = (
@@ -73,6 +73,7 @@ def make_whole(module: nn.Module, comm: Communicator, *, keep_partitions: bool =
         vars(parameter).pop("_abreast_stage", None)
     vars(module).pop(ATTRIBUTE, None)
     for layer in module.modules():
+        owners.pop(layer, None)
         _remove_torchs_traces(layer)
 
 
