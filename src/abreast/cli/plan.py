@@ -121,7 +121,7 @@ def _pretrained_models_left_empty() -> Iterator[None]:
     with _CPU:
         base: Any = import_module("transformers").PreTrainedModel
 
-    def from_config(cls: Any, name: Any, *_: Any, config: Any = None, **options: Any) -> Any:
+    def from_config(cls: Any, /, name: Any, *_: Any, config: Any = None, **options: Any) -> Any:
         config = config or cls.config_class.from_pretrained(name, subfolder=options.get("subfolder", ""))
         dtype = options.get("dtype", options.get("torch_dtype", "auto"))
         return cls._from_config(config, **({} if dtype == "auto" else {"dtype": dtype}))

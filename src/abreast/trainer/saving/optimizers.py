@@ -175,7 +175,7 @@ class SchedulerRestorer:
     def restore(self, saved: dict[str, Any], *, limit_changed: bool) -> None:
         """A schedule whose length has changed is followed anew from its start, since most build on their last rate."""
         scheduler = self._scheduler
-        steps = saved.get("last_epoch", next(iter(saved.get("_schedulers", ())), {}).get("last_epoch"))
+        steps = saved.get("last_epoch", saved.get("_schedulers", [{}])[0].get("last_epoch"))
         # A function does not show what it knows of the run's length.
         reshaped = _lengths(self._fresh) != _lengths(saved) or (limit_changed and _has_function(saved))
         if not reshaped or steps is None:
