@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-engines lint soak bench-memory bench-checkpoint
+.PHONY: demo test test-extended test-engines lint soak bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -9,14 +9,17 @@ demo: .venv/installed
 # Many tests start Python afresh, which must not compile the sources each time.
 test: .venv/installed
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not extended'
+
+test-extended: .venv/installed
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m extended
 
 # The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics manual reduction batchnorm sharding resume))
 
 test-engines:
-	engines/test.sh deepspeed-horovod -n 2 tests/engines/test_deepspeed.py tests/engines/test_horovod.py
-	engines/test.sh xla -n 2 tests/engines/test_xla.py tests/engines/test_s3.py $(QUICK)
+	engines/test.sh deepspeed-horovod -n 2 --dist worksteal tests/engines/test_deepspeed.py tests/engines/test_horovod.py
+	engines/test.sh xla -n 2 --dist worksteal tests/engines/test_xla.py tests/engines/test_s3.py $(QUICK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

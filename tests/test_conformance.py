@@ -48,6 +48,7 @@ def test_a_divided_model_matches_a_plain_loop(layout, case):
     "case", ["token_weights_with_accumulation_and_clipping", "tied_and_frozen_weights", "branches"]
 )
 @pytest.mark.parametrize("layout", FURTHER)
+@pytest.mark.extended
 def test_further_meshes(layout, case):
     strategy, ranks = FURTHER[layout]
     check_conformance(strategy, case, ranks)

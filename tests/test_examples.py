@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 from support import ROOT, run, write
 
 
@@ -15,15 +16,18 @@ def in_table(name, output):
     return float(re.findall(rf"^ {name} +\| +(\S+)", output, re.MULTILINE)[-1])
 
 
+@pytest.mark.extended
 def test_digits(tmp_path):
     assert in_table("test_accuracy", output_of(ROOT / "examples/digits.py", cwd=tmp_path)) > 0.95
 
 
+@pytest.mark.extended
 def test_digits_from_the_command_line(tmp_path):
     arguments = "fit", "--config", "examples/digits.yaml", "--trainer.default_root_dir", tmp_path
     assert in_table("val_accuracy", output_of("-m", "abreast", *arguments, cwd=ROOT)) > 0.93
 
 
+@pytest.mark.extended
 def test_gan(tmp_path):
     assert 1.7 < in_table("radius", output_of(ROOT / "examples/gan.py", cwd=tmp_path)) < 2.3
 

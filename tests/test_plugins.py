@@ -13,6 +13,7 @@ from abreast.strategies import DDPStrategy, register, registry
 from abreast.strategies.requirements import missing_package
 
 
+@pytest.mark.extended
 def test_the_example_plug_in_is_found_once_installed_and_passes_the_suite(tmp_path):
     source = shutil.copytree(ROOT / "examples/plugin", tmp_path / "plugin")
     assert len((source / "abreast_ordered.py").read_text().splitlines()) < 100
