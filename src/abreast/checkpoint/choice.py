@@ -24,7 +24,7 @@ def find_run(given: Location, root: Folder, own: Folder | None) -> tuple[Folder 
         if folder.name == runs.CHECKPOINTS and runs.step_folders(folder.parent):
             folder = folder.parent
         names = folder.sizes()
-        if runs.CHECKPOINTS in names or "run.json" in names:
+        if runs.CHECKPOINTS in names or runs.RECORD in names:
             return folder, None
         if "runs" in names and (run := runs.run_meant(folder, "last")) is not None:
             return run, None

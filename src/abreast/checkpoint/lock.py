@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from abreast.checkpoint.folder import Folder
 from abreast.core.errors import CheckpointError
 
-_LOCK = "lock"
+LOCK = "lock"
 # Where there are no file locks, the holder renews a lease, which lapses if its job dies.
 _RENEWAL_SECONDS = 15.0
 _LEASE_SECONDS = 60.0
@@ -43,7 +43,7 @@ def _identity() -> dict[str, object]:
 
 def _holder(run: Folder) -> dict[str, object]:
     with contextlib.suppress(FileNotFoundError, ValueError):
-        return dict(json.loads(run.read(_LOCK)))
+        return dict(json.loads(run.read(LOCK)))
     return {}
 
 
@@ -54,7 +54,7 @@ def _in_use(run: Folder, holder: dict[str, object]) -> InUseError:
 
 def _lock_file(run: Folder, stack: contextlib.ExitStack) -> bool:
     """The system lets go of it however the process ends, and loader workers do not inherit it."""
-    handle = os.open(f"{run.path}/{_LOCK}", os.O_RDWR | os.O_CREAT, 0o666)
+    handle = os.open(f"{run.path}/{LOCK}", os.O_RDWR | os.O_CREAT, 0o666)
     stack.callback(os.close, handle)
     try:
         fcntl.lockf(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -70,7 +70,7 @@ def _lock_file(run: Folder, stack: contextlib.ExitStack) -> bool:
 @contextlib.contextmanager
 def _leased(run: Folder) -> Iterator[None]:
     def renew() -> None:
-        run.write(_LOCK, [json.dumps(_identity()).encode()])
+        run.write(LOCK, [json.dumps(_identity()).encode()])
 
     def keep_renewing() -> None:
         while not released.wait(_RENEWAL_SECONDS):
@@ -88,7 +88,7 @@ def _leased(run: Folder) -> Iterator[None]:
         released.set()
         renewer.join()
         with contextlib.suppress(OSError):
-            run.remove(_LOCK)
+            run.remove(LOCK)
 
 
 def _await_lapse(run: Folder) -> None:

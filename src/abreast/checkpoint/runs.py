@@ -10,7 +10,7 @@ from abreast.checkpoint.manifest import counts
 from abreast.core.errors import CheckpointError, ConfigurationError
 
 CHECKPOINTS = "checkpoints"
-_RECORD = "run.json"
+RECORD = "run.json"
 _RUN = re.compile(r"run-(\d+)")
 _STEP = re.compile(r"step-(\d+)")
 
@@ -35,7 +35,7 @@ def new_run(root: Folder) -> Folder:
             number += 1
             (run := root / "runs" / f"run-{number:03}").make()
             with contextlib.suppress(FileExistsError):
-                run.write(_RECORD, [json.dumps({"job": job_identity()}).encode()], exclusive=True)
+                run.write(RECORD, [json.dumps({"job": job_identity()}).encode()], exclusive=True)
                 return run
     except OSError as error:
         raise ConfigurationError(
@@ -45,7 +45,7 @@ def new_run(root: Folder) -> Folder:
 
 def adopt_run(run: Folder) -> None:
     """From now on a restart of this job resumes this run."""
-    run.replace(_RECORD, [json.dumps({"job": job_identity()}).encode()])
+    run.replace(RECORD, [json.dumps({"job": job_identity()}).encode()])
 
 
 def step_folder(run: Folder, step: int) -> Folder:
@@ -92,7 +92,7 @@ def run_meant(root: Folder, word: str) -> Folder | None:
 
 def _job_of(run: Folder) -> object:
     with contextlib.suppress(FileNotFoundError, ValueError, AttributeError):
-        return json.loads(run.read(_RECORD)).get("job")
+        return json.loads(run.read(RECORD)).get("job")
     return None
 
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.lock import locked
+from abreast.checkpoint.lock import LOCK, locked
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError, listed, warn
 
-_NOT_MIRRORED = ("lock", "run.json")
+_NOT_MIRRORED = (LOCK, runs.RECORD)
 
 
 class RunFolder:

@@ -12,11 +12,9 @@ class Answer:
     sighting: Sighting
 
 
-def is_hung(answers: dict[int, Answer], timeout: float) -> bool:
-    """Nobody has got anywhere for that long, and somebody is where no run stays."""
+def all_idle(answers: dict[int, Answer], timeout: float) -> bool:
     # A rank that has yet to time out is given a little less, since all stopped within a step of each other.
-    idle = all(answer.seconds >= timeout / 2 and answer.sighting.chore is None for answer in answers.values())
-    return idle and any(answer.sighting.stuck for answer in answers.values())
+    return all(answer.seconds >= timeout / 2 and answer.sighting.chore is None for answer in answers.values())
 
 
 def summary(answers: dict[int, Answer], size: int) -> str:

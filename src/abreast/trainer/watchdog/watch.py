@@ -21,7 +21,7 @@ from abreast.core.progress import Progress
 from abreast.core.pulse import pulse
 from abreast.core.topology import Topology
 from abreast.launch import failures, own
-from abreast.trainer.watchdog.report import Answer, full_report, is_hung, summary
+from abreast.trainer.watchdog.report import Answer, all_idle, full_report, summary
 from abreast.trainer.watchdog.stacks import Sighting, sight
 
 _LONGEST_TICK = 5.0
@@ -96,11 +96,12 @@ class Watchdog:
         return Answer(seconds, self._progress.global_step, sighting)
 
     def _judge(self, answers: dict[int, Answer]) -> bool:
-        if is_hung(answers, self._timeout):
+        """Whether nobody has got anywhere for that long, and somebody is where no run stays."""
+        if not all_idle(answers, self._timeout):
+            return False
+        if any(answer.sighting.stuck for answer in answers.values()):
             return True
-        all_idle = all(a.seconds >= self._timeout / 2 and a.sighting.chore is None for a in answers.values())
-        if all_idle:
-            self._warn_once(f"No rank is kept waiting, so the job goes on, but {summary(answers, self._size)}.")
+        self._warn_once(f"No rank is kept waiting, so the job goes on, but {summary(answers, self._size)}.")
         return False
 
     def _warn_once(self, message: str) -> None:
