@@ -153,7 +153,8 @@ class XLAEngine(ReplicatedEngine):
         return forward(*args, **kwargs)
 
     def share_out_weights(self) -> None:
-        torch_xla.sync()
+        # A tensor can be divided only once the graph that makes it has finished.
+        torch_xla.sync(wait=True)
         if not self._shard or self._mesh is None:
             return
         for parameter in self.module.parameters():
