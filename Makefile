@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-extended test-engines lint soak bench-memory bench-checkpoint
+.PHONY: demo test test-extended test-engines lint soak bench-scale bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -17,7 +17,11 @@ test-extended: .venv/installed
 # The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics manual reduction batchnorm sharding resume))
 
-test-engines:
+CLUSTERS := $(addprefix tests/engines/test_,$(addsuffix .py,hosts slurm ray notebook mpi))
+
+test-engines: .venv/installed
+	engines/system.sh
+	engines/test.sh clusters -n 2 --dist loadfile $(CLUSTERS)
 	engines/test.sh deepspeed-horovod -n 2 --dist worksteal tests/engines/test_deepspeed.py tests/engines/test_horovod.py
 	engines/test.sh xla -n 2 --dist worksteal tests/engines/test_xla.py tests/engines/test_s3.py $(QUICK)
 
@@ -32,6 +36,9 @@ soak: .venv/installed
 
 bench-checkpoint: .venv/installed
 	$(BIN)/python benchmarks/checkpoint.py
+
+bench-scale: .venv/installed
+	$(BIN)/python benchmarks/scale.py
 
 bench-memory: .venv/installed
 	$(BIN)/python benchmarks/memory.py

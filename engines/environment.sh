@@ -1,15 +1,29 @@
 #!/usr/bin/env bash
 # Prints the folder of an environment that holds outside engines, and builds it unless it is cached.
-# Usage: environment.sh deepspeed-horovod | xla
+# Usage: environment.sh deepspeed-horovod | clusters | xla
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-name=${1:?Name an environment: deepspeed-horovod or xla}
+name=${1:?Name an environment: deepspeed-horovod, clusters or xla}
 pins=$here/$name.txt
 constraints=$here/../constraints.txt
+development=$here/../.venv/bin/python
+
+# Lets the environment import all that the development one has, torch included.
+borrow() {
+    local where='import sysconfig; print(sysconfig.get_path("purelib"))'
+    "$development" -c "$where" >"$("$folder/bin/python" -c "$where")/development.pth"
+}
+
+build_clusters() {
+    "$development" -m venv "$folder"
+    borrow
+    install --constraint "$constraints" --requirement "$pins"
+}
 
 build_deepspeed-horovod() {
-    "${PYTHON:-python3}" -m venv "$folder"
-    install --constraint "$constraints" torch numpy 'setuptools<80' wheel
+    "$development" -m venv "$folder"
+    borrow
+    install 'setuptools<80' wheel
     # Both read torch while they build, so it has to be there already.
     DS_ACCELERATOR=cpu CXX=$here/cxx20 CXXFLAGS=-O0 MAKEFLAGS=-j$(nproc) HOROVOD_DEBUG=1 \
         HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 \
@@ -38,4 +52,6 @@ if [ ! -e "$folder/built" ]; then
     "build_$name" >&2
     touch "$folder/built"
 fi
+# Again, since another checkout may have built it.
+[ "$name" = xla ] || borrow
 echo "$folder"

@@ -1,6 +1,7 @@
 """Small modules, loaders and helpers that many tests share."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -125,6 +126,8 @@ def start(*arguments, cwd, env=None, python=sys.executable, gpus=False):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         start_new_session=True,
+        # A shell makes its background jobs, and so these, ignore it.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
@@ -162,3 +165,10 @@ def session_members(session):
         if int(own_session) == session and state != "Z":
             members.append(int(path.parent.name))
     return members
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "It did not happen in time"
+        time.sleep(0.05)

@@ -31,6 +31,7 @@ from abreast.core.nested import moved
 from abreast.core.samples import count_samples
 from abreast.core.topology import Topology
 from abreast.data import same_on_all_ranks, split_by_user
+from abreast.data.direct import direct_order
 from abreast.data.feed import dealt
 from abreast.data.slices import join_slices, slice_bounds
 from abreast.testing import run_ranks
@@ -541,3 +542,13 @@ def from_a_data_module(*_):
 
 def test_a_data_module_is_prepared_once_and_set_up_under_the_seed():
     assert len(set(numbers(run_ranks(train_on, 2, from_a_data_module)))) == 8
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(1, 300), st.integers(1, 9), st.booleans(), st.booleans())
+def test_batches_by_number_are_those_that_the_sampler_gives(count, batch_size, shuffle, drop_last):
+    sampler = DataLoader(range(count), batch_size, shuffle, drop_last=drop_last).batch_sampler
+    torch.manual_seed(count)
+    direct = direct_order(sampler)
+    torch.manual_seed(count)
+    assert [direct[index] for index in range(len(direct))] == list(sampler)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from abreast.core.datamodule import DataModule
     from abreast.core.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
     from abreast.core.module import Module
+    from abreast.launch.ray import RayLauncher
     from abreast.trainer import Trainer
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "ConfigurationError",
     "DataModule",
     "Module",
+    "RayLauncher",
     "Trainer",
     "TrainingError",
     "callbacks",
@@ -35,6 +37,7 @@ _HOMES = {
     "ConfigurationError": "core.errors",
     "DataModule": "core.datamodule",
     "Module": "core.module",
+    "RayLauncher": "launch.ray",
     "Trainer": "trainer",
     "TrainingError": "core.errors",
 }

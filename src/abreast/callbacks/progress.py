@@ -1,25 +1,16 @@
-"""Progress on standard output: a bar on a terminal, and plain lines anywhere else."""
+"""What is shown of a run's progress, and how often."""
 
-import sys
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from rich import box
-from rich.console import Console, Group
-from rich.live import Live
-from rich.progress_bar import ProgressBar
-from rich.table import Table
-from rich.text import Text
 from torch import Tensor
 
+from abreast.callbacks.screens import Bar, Screen
 from abreast.core.progress import Progress, Stage
 from abreast.core.settings import Settings
 from abreast.core.watcher import Span, Watcher
-
-_SECONDS_BETWEEN_FRAMES = 0.1
-_SECONDS_BETWEEN_LINES = 10.0
 
 
 @dataclass
@@ -43,14 +34,11 @@ class _Pass:
 
 
 class ProgressDisplay(Watcher):
-    """Draws between steps and has no thread, so that loader workers can be forked safely."""
-
-    def __init__(self, progress: Progress, settings: Settings, bar_names: Collection[str]) -> None:
+    def __init__(self, screen: Screen, progress: Progress, settings: Settings, bar_names: Collection[str]) -> None:
+        self._screen = screen
         self._progress = progress
         self._settings = settings
         self._bar_names = bar_names
-        self._console = Console(markup=False, emoji=False, highlight=False)
-        self._live: Live | None = None
         self._training: _Pass | None = None
         self._evaluation: _Pass | None = None
         self._loss: Tensor | float | None = None
@@ -63,14 +51,6 @@ class ProgressDisplay(Watcher):
         elif self._training is None:
             step = self._progress.global_step
             self._training = _Pass(stage, self._settings.total_steps(total), step, step)
-        if self._live is None and self._console.is_terminal and not self._console.is_dumb_terminal:
-            self._live = Live(
-                console=self._console, auto_refresh=False, transient=True, redirect_stderr=sys.stderr.isatty()
-            )
-            self._live.start()
-            # A rank that is killed could not bring it back.
-            self._console.show_cursor(True)
-            self._show()
 
     def advanced(self, loss: Tensor | float | None) -> None:
         current = self._evaluation or self._training
@@ -78,9 +58,10 @@ class ProgressDisplay(Watcher):
         current.done += 1
         if loss is not None:
             self._loss = loss
-        if time.monotonic() >= self._next_showing or (
-            current.done == current.resumed + 1 and current is self._training
-        ):
+        # A bar that stays on the screen must not end short of its goal.
+        ends = current.done == current.total and self._screen.seconds_between_frames < 1
+        starts = current.done == current.resumed + 1
+        if time.monotonic() >= self._next_showing or (current is self._training and (starts or ends)):
             self._show()
 
     def pass_ended(self) -> None:
@@ -91,40 +72,20 @@ class ProgressDisplay(Watcher):
         if self._training is not None and span != "steps" and metrics:
             what = "validation" if span == "validation" else "training"
             place = f"epoch {self._progress.epoch}, step {self._progress.global_step}"
-            self._print(f"{place}, {what}: {_pairs(metrics)}")
-
-    def close(self) -> None:
-        if self._live is not None:
-            self._live.stop()
-            self._live = None
+            self._screen.line(f"{place}, {what}: {_pairs(metrics)}")
 
     def show_table(self, title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
-        self.close()
+        self._screen.close()
+        self._screen.line(title)
         names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
-        self._print(title)
-        if not names:
-            return
-        table = Table(box=box.SIMPLE_HEAD if self._console.is_terminal else box.MARKDOWN, show_edge=False)
-        table.add_column("metric", overflow="fold")
-        for heading in columns:
-            table.add_column(heading, justify="right")
-        for name in names:
-            table.add_row(Text(_printable(name)), *(f"{m[name]:.6g}" if name in m else "" for m in columns.values()))
-        self._console.print(table)
+        rows = [[_printable(n), *(f"{m[n]:.6g}" if n in m else "" for m in columns.values())] for n in names]
+        if rows:
+            self._screen.table(["metric", *columns], rows)
 
     def _show(self) -> None:
         passes = [current for current in (self._training, self._evaluation) if current is not None]
-        if self._live is None:
-            self._print(f"{self._label(passes[-1])}: {self._figures(passes[-1])}")
-        else:
-            self._live.update(Group(*map(self._row, passes)), refresh=True)
-        self._next_showing = time.monotonic() + (_SECONDS_BETWEEN_FRAMES if self._live else _SECONDS_BETWEEN_LINES)
-
-    def _row(self, current: _Pass) -> Table:
-        row = Table.grid(padding=(0, 1))
-        bar = ProgressBar(total=current.total, completed=current.done, width=20)
-        row.add_row(Text(self._label(current)), bar, Text(self._figures(current)))
-        return row
+        self._screen.draw([Bar(self._label(each), each.done, each.total, self._figures(each)) for each in passes])
+        self._next_showing = time.monotonic() + self._screen.seconds_between_frames
 
     def _label(self, current: _Pass) -> str:
         return f"epoch {self._progress.epoch}" if current.stage == "train" else current.stage
@@ -136,9 +97,6 @@ class ProgressDisplay(Watcher):
             if self._loss is not None:
                 shown = {"loss": float(self._loss)} | {name: v for name, v in shown.items() if name != "loss"}
         return f"{current.pace()}  {_pairs(shown)}".rstrip()
-
-    def _print(self, line: str) -> None:
-        self._console.print(Text(line), soft_wrap=True)
 
 
 def _pairs(metrics: Mapping[str, float]) -> str:

@@ -4,10 +4,13 @@ import contextlib
 import json
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.manifest import counts
 from abreast.core.errors import CheckpointError, ConfigurationError
+from abreast.launch.restarts import is_earlier_life
 
 CHECKPOINTS = "checkpoints"
 RECORD = "run.json"
@@ -43,9 +46,17 @@ def new_run(root: Folder) -> Folder:
         ) from None
 
 
-def adopt_run(run: Folder) -> None:
+def adopt_run(run: Folder, lives: Mapping[str, str], update_size: int | None = None) -> None:
     """From now on a restart of this job resumes this run."""
-    run.replace(RECORD, [json.dumps({"job": job_identity()}).encode()])
+    record = {"job": job_identity(), "lives": lives, "update_size": update_size or record_of(run).get("update_size")}
+    run.replace(RECORD, [json.dumps(record).encode()])
+
+
+def run_of_an_earlier_life(root: Folder, lives: Mapping[str, str]) -> Folder | None:
+    """The oldest that this job has not yet taken up again, so that a script's fits find theirs in order."""
+    with contextlib.suppress(OSError):
+        return next((run for run in runs_under(root) if is_earlier_life(record_of(run).get("lives", {}), lives)), None)
+    return None
 
 
 def step_folder(run: Folder, step: int) -> Folder:
@@ -75,7 +86,7 @@ def run_meant(root: Folder, word: str) -> Folder | None:
     """The run that ckpt_path="last" or "best" means."""
     runs = runs_under(root)
     job = job_identity()
-    if own := [run for run in runs if job is not None and _job_of(run) == job]:
+    if own := [run for run in runs if job is not None and record_of(run).get("job") == job]:
         # A script that fits several times has several, and may be back at any of them.
         runs = [run for run in own if checkpoints_in(run)] or own[-1:]
         if len(runs) == 1:
@@ -90,10 +101,10 @@ def run_meant(root: Folder, word: str) -> Folder | None:
     return next(iter(newest), None)
 
 
-def _job_of(run: Folder) -> object:
-    with contextlib.suppress(FileNotFoundError, ValueError, AttributeError):
-        return json.loads(run.read(RECORD)).get("job")
-    return None
+def record_of(run: Folder) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
+        return dict(json.loads(run.read(RECORD)))
+    return {}
 
 
 def _numbered(folder: Folder, pattern: re.Pattern[str]) -> list[Folder]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ _ALIGNMENT = 64
 
 # What a rank tells the others of a tensor: its type, its shape, whether all holders agree, and its boxes.
 Offer = tuple[str, tuple[int, ...], bool, list[tuple[tuple[int, ...], tuple[int, ...]]]]
+# The boxes that one rank writes: the file, the tensor's key, and the offsets.
+Share = list[tuple[str, str, tuple[int, ...]]]
 
 
 def offers_of(tensors: Mapping[str, Held]) -> dict[str, Offer]:
@@ -31,8 +34,8 @@ def offers_of(tensors: Mapping[str, Held]) -> dict[str, Offer]:
     }
 
 
-def assign(offers: list[dict[str, Offer]], suffix: str) -> dict[str, Any]:
-    """The manifest's table of tensors. Every rank works out the same one."""
+def assign(offers: list[dict[str, Offer]], suffix: str) -> tuple[dict[str, Any], list[Share]]:
+    """The manifest's table of tensors, and each rank's share."""
     table: dict[str, Any] = {}
     holders: dict[tuple[str, bool, tuple[int, ...], tuple[int, ...]], list[int]] = {}
     for rank, offered in enumerate(offers):
@@ -42,22 +45,20 @@ def assign(offers: list[dict[str, Offer]], suffix: str) -> dict[str, Any]:
                 for offsets, sizes in boxes:
                     holders.setdefault((key, alike, offsets, sizes), []).append(rank)
     loads = [0] * len(offers)
+    shares: list[Share] = [[] for _ in offers]
+    written: Counter[tuple[str, int]] = Counter()
     for (key, alike, offsets, sizes), ranks in holders.items():
         writer = min(ranks, key=loads.__getitem__) if alike else ranks[0]
         loads[writer] += math.prod(sizes)
-        chunks = table[key]["chunks"]
         # A file has room for one box of each tensor.
-        number = sum(rank_of(chunk["file"]) == writer for chunk in chunks)
-        name = f"shard-{writer:05}-{number}{suffix}.safetensors"
-        chunks.append({"file": name, "offsets": list(offsets), "sizes": list(sizes)})
+        name = f"shard-{writer:05}-{written[key, writer]}{suffix}.safetensors"
+        written[key, writer] += 1
+        table[key]["chunks"].append({"file": name, "offsets": list(offsets), "sizes": list(sizes)})
+        shares[writer].append((name, key, offsets))
     for key, entry in table.items():
         if sum(math.prod(chunk["sizes"]) for chunk in entry["chunks"]) != math.prod(entry["shape"]):
             raise CheckpointError(f"{key} cannot be saved: the ranks' parts of it do not add up to the whole.")
-    return table
-
-
-def rank_of(file_name: str) -> int:
-    return int(file_name.split("-")[1])
+    return table, shares
 
 
 class Stage:
@@ -78,17 +79,11 @@ class Stage:
             self._block[:: mmap.PAGESIZE].zero_()
 
     @torch.no_grad()
-    def copy(self, tensors: Mapping[str, Held], table: Mapping[str, Any], rank: int) -> dict[str, dict[str, Held]]:
+    def copy(self, tensors: Mapping[str, Held], share: Share) -> dict[str, dict[str, Held]]:
         """What this rank is to write, by file."""
         own = [
-            (
-                chunk["file"],
-                key,
-                next(b for b in tensors[key].boxes if list(b.offsets) == chunk["offsets"] and b.values.numel()),
-            )
-            for key, entry in table.items()
-            for chunk in entry["chunks"]
-            if rank_of(chunk["file"]) == rank
+            (name, key, next(box for box in tensors[key].boxes if box.offsets == offsets and box.values.numel()))
+            for name, key, offsets in share
         ]
         sizes = [-(-box.values.numel() * box.values.element_size() // _ALIGNMENT) * _ALIGNMENT for *_, box in own]
         gpus = {box.values.device for *_, box in own if box.values.is_cuda}

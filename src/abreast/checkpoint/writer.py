@@ -14,7 +14,7 @@ import torch.distributed as dist
 from abreast.checkpoint import manifest as manifests
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.manifest import MANIFEST, UNFINISHED
-from abreast.checkpoint.staging import Stage, assign, offers_of
+from abreast.checkpoint.staging import Share, Stage, assign, offers_of
 from abreast.checkpoint.tensor_file import SLAB_BYTES
 from abreast.core.communicator import Communicator
 from abreast.core.errors import CheckpointError, listed
@@ -30,7 +30,7 @@ class Draft:
     """One rank's part of a checkpoint."""
 
     tensors: dict[str, Held]
-    # Sent to all ranks, and given in rank order to `compose`, which makes the manifest's content of them.
+    # Sent to rank 0, and given in rank order to `compose`, which makes the manifest's content of them.
     notes: Any
     compose: Callable[[list[Any]], dict[str, Any]]
     # The keys of the weights that training changes.
@@ -81,20 +81,17 @@ class Writer:
         from abreast.checkpoint import dcp
 
         assert self._write is None
+        parts = self._comm.gather_object((offers_of(draft.tensors), draft.notes))
         with pulse.busy("saving"):
-            found = _inspect(folder) if self._rank == 0 else None
-        offers, notes, findings = zip(
-            *self._comm.all_gather_object((offers_of(draft.tensors), draft.notes, found)), strict=True
-        )
-        if isinstance(findings[0], str):
-            raise CheckpointError(findings[0])
-        key, version = findings[0]
-        table = assign(list(offers), f"-v{version}" if version > 1 else "")
+            content, orders = _plan(folder, draft, parts) if self._rank == 0 else ({}, [])
+        order = self._comm.scatter_object(orders)
+        if isinstance(order, str):
+            raise CheckpointError(order)
+        key, version, share = order
         with pulse.busy("saving"):
             if self._warming is not None:
                 self._warming.join()
-            files = self._stage.copy(draft.tensors, table, self._rank)
-        content = draft.compose(list(notes)) | {"tensors": table} if self._rank == 0 else {}
+            files = self._stage.copy(draft.tensors, share)
         self._write = _Write(folder, key, version > 1, files, draft.trainable, content, afterwards)
         self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
         self._thread.start()
@@ -166,22 +163,34 @@ class Writer:
     def _await(self, write: _Write, name: str) -> dict[str, Any]:
         key, delay = f"save/{write.key}/{name}", _POLL_SECONDS / 8
         while not self._board.check([key]):
-            if self._abandoned.wait(delay := min(2 * delay, _POLL_SECONDS * self._size)):
+            if self._abandoned.wait(delay := min(2 * delay, _POLL_SECONDS * self._size, 0.5)):
                 raise OSError("another rank has left")
         message: dict[str, Any] = json.loads(self._board.get(key))
         return message
 
 
-def _inspect(folder: Folder) -> tuple[str, int] | str:
-    """A name for this write and the number that keeps its files apart from those there, or why it cannot be done."""
+def _plan(folder: Folder, draft: Draft, parts: list[Any]) -> tuple[dict[str, Any], list[tuple[str, int, Share] | str]]:
+    """The manifest's content, and for each rank what it is to write, or why nothing can be."""
+    offers, notes = zip(*parts, strict=True)
+    try:
+        key, version = _inspect(folder)
+        table, shares = assign(list(offers), f"-v{version}" if version > 1 else "")
+    except CheckpointError as error:
+        return {}, [str(error)] * len(parts)
+    return draft.compose(list(notes)) | {"tensors": table}, [(key, version, share) for share in shares]
+
+
+def _inspect(folder: Folder) -> tuple[str, int]:
+    """A name for this write, and the number that keeps its files apart from those there."""
     try:
         names = folder.sizes()
     except NotADirectoryError:
-        return f"{folder} is a file, and a checkpoint is a folder. Choose another path."
+        raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.") from None
     except OSError as error:
-        return f"The checkpoint {folder} could not be written: {reason(error)}."
+        raise CheckpointError(f"The checkpoint {folder} could not be written: {reason(error)}.") from None
     if names and not any(map(manifests.is_ours, names)):
-        return f"{folder} holds other files ({listed(names, 3)}), and a checkpoint needs a folder of its own."
+        others = listed(names, 3)
+        raise CheckpointError(f"{folder} holds other files ({others}), and a checkpoint needs a folder of its own.")
     matches = filter(None, map(manifests.TENSOR_FILE.fullmatch, names))
     newest = max((int(match[1][2:]) if match[1] else 1 for match in matches), default=1)
     return str(time.time_ns()), newest + 1 if manifests.counts(names) else 1

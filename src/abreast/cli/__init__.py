@@ -5,8 +5,9 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from abreast.cli.run import restart_if_asked, run_script
 from abreast.core.errors import CheckpointError, ConfigurationError, suggestion
-from abreast.launch import failures
+from abreast.launch import failures, own
 
 _COMMANDS = {
     "fit": "Train a model, or resume a run",
@@ -16,6 +17,8 @@ _COMMANDS = {
     "plan": "Estimate each strategy's memory on a device, without making the model",
     "inspect": "Show a checkpoint, and verify its files",
     "export": "Write a checkpoint's weights as one plain safetensors file",
+    "run": "Run a script, and start it again from its checkpoint when a rank or a node is lost",
+    "doctor": "Show versions, devices, the cluster and the engines, and try an all-reduce",
     "strategies": "List the strategies, their options, and whether they can run here",
 }
 _USAGE_ERROR = 2
@@ -41,6 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (ConfigurationError, CheckpointError) as error:
+        if isinstance(error, ConfigurationError):
+            own.note_usage_error()
         failures.report(partial(print, f"abreast: error: {error}", file=sys.stderr))
         sys.exit(_USAGE_ERROR if isinstance(error, ConfigurationError) else 1)
 
@@ -54,7 +59,15 @@ def _run(command: str, arguments: list[str]) -> None:
         from abreast.cli.checkpoints import run_export, run_inspect
 
         (run_inspect if command == "inspect" else run_export)(_COMMANDS[command], arguments)
+    elif command == "run":
+        run_script(_COMMANDS[command], arguments)
+    elif command == "doctor":
+        from abreast.cli.doctor import run_doctor
+
+        run_doctor(_COMMANDS[command], arguments)
     else:
+        if command == "fit":
+            restart_if_asked(command, arguments)
         from abreast.cli.commands import run_command
 
         run_command(command, _COMMANDS[command], arguments)

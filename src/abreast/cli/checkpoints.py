@@ -1,8 +1,7 @@
 """`abreast inspect` and `abreast export`."""
 
-import argparse
 import math
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -12,21 +11,17 @@ from abreast.checkpoint.export import export_weights
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.manifest import DamagedError, damage_in, read_manifest
 from abreast.checkpoint.reader import Checkpoint
+from abreast.cli.parser import Parser
 from abreast.comm.local import LocalCommunicator
-from abreast.core.errors import CheckpointError, ConfigurationError
+from abreast.core.errors import CheckpointError
 from abreast.strategies.memory import in_words
 from abreast.trainer.terminal import warnings_shown_once
 
 _WHICH = "A checkpoint's folder, a run's folder, 'last' or 'best'."
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise ConfigurationError(f"{message}. See `{self.prog} --help`.")
-
-
 def run_inspect(summary: str, arguments: list[str]) -> None:
-    parser = _Parser(prog="abreast inspect", description=f"{summary}.")
+    parser = Parser("inspect", summary)
     parser.add_argument("checkpoint", help=f"{_WHICH} A run's folder checks all of its checkpoints.")
     parser.add_argument("--tensors", action="store_true", help="List the model's tensors too.")
     options = parser.parse_args(arguments)
@@ -43,7 +38,7 @@ def run_inspect(summary: str, arguments: list[str]) -> None:
 
 
 def run_export(summary: str, arguments: list[str]) -> None:
-    parser = _Parser(prog="abreast export", description=f"{summary}.")
+    parser = Parser("export", summary)
     parser.add_argument("checkpoint", help=_WHICH)
     parser.add_argument("out", help="The .safetensors file to write, or a folder for model.safetensors.")
     parser.add_argument("--prefix", default="", help="Only the weights of this layer, such as 'net', named as in it.")

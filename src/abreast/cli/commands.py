@@ -98,6 +98,7 @@ def _parser(command: str, summary: str) -> ArgumentParser:
         )
     if command == "fit":
         parser.add_argument("--weights_only", type=bool, default=False, help="Start a new run from its weights.")
+        parser.epilog = "With --max-restarts N, or another option of `abreast run`, it runs under that command."
     parser.add_subclass_arguments(Module, "model", required=True)
     parser.add_subclass_arguments(DataModule, "data")
     parser.add_class_arguments(Trainer, "trainer")

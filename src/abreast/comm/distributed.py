@@ -52,6 +52,17 @@ class DistributedCommunicator(NoticeboardCommunicator):
         self._checked(dist.broadcast_object_list, payloads, group=self._host(), group_src=source)
         return value if self.topology.rank == source else cast(T, pickle.loads(payloads[0]))
 
+    def gather_object(self, value: T) -> list[T]:
+        payloads: list[Any] = [None] * self.topology.world_size if self.topology.rank == 0 else []
+        self._checked(dist.gather_object, pickle.dumps(value), payloads or None, group=self._group(None), group_dst=0)
+        return [pickle.loads(payload) for payload in payloads]
+
+    def scatter_object(self, values: list[T]) -> T:
+        own: list[Any] = [None]
+        payloads = [pickle.dumps(value) for value in values] if self.topology.rank == 0 else None
+        self._checked(dist.scatter_object_list, own, payloads, group=self._group(None), group_src=0)
+        return cast(T, pickle.loads(own[0]))
+
     def explain(self, error: BaseException) -> RankLostError | None:
         # From a collective of torch's own engines, or of the user's.
         if type(error) is RuntimeError and "gloo/transport" in str(error) and "Timed out" not in str(error):

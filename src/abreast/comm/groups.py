@@ -12,9 +12,11 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from abreast.comm.meeting import meet
 from abreast.core.environment import LOOPBACK, environment
 from abreast.core.errors import ConfigurationError
 from abreast.core.topology import Job
+from abreast.launch import clusters
 
 T = TypeVar("T")
 # Ranks may take this long to start, however short `hang_timeout` is.
@@ -45,14 +47,17 @@ def join(job: Job, device: torch.device, timeout: float, store_file: str | None)
     """Make the default group unless there is one. Without `store_file`, the environment says where to meet."""
     if dist.is_initialized():
         return
+    timeout = max(timeout, _STARTUP_SECONDS)
+    cluster = None if store_file else clusters.detect()
+    store = dist.FileStore(str(store_file), -1) if cluster is None else meet(cluster, timeout)
     # torch replaces the hook with one that would print a failure once for each rank.
     excepthook = sys.excepthook
     dist.init_process_group(
         backend_for(device.type),
-        store=dist.FileStore(store_file, -1) if store_file else None,
+        store=store,
         rank=job.rank,
         world_size=job.world_size,
-        timeout=timedelta(seconds=max(timeout, _STARTUP_SECONDS)),
+        timeout=timedelta(seconds=timeout),
         device_id=None if device.type == "cpu" else device,
     )
     sys.excepthook = excepthook

@@ -25,29 +25,27 @@ _calls = 0
 
 
 def noticeboard() -> dist.Store:
-    # torchrun keeps its store when it restarts the ranks.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return dist.PrefixStore(f"abreast/{attempt}", _own or dist.distributed_c10d._get_default_store())
+    return dist.PrefixStore("abreast", _own or dist.distributed_c10d._get_default_store())
 
 
 def ensure_noticeboard(comm: Communicator) -> None:
     """Make one, through any communicator, unless the job has one. A collective."""
     global _own
-    # torchrun holds the default store, and a signal may end it while its ranks still have a checkpoint to write.
-    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("GROUP_WORLD_SIZE") == "1"
-    if _own is not None or (dist.is_initialized() and not under_torchrun) or comm.topology.world_size == 1:
+    # torchrun's store holds what earlier attempts left, and a signal may end it while a checkpoint is being written.
+    is_the_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if _own is not None or (dist.is_initialized() and not is_the_agents) or comm.topology.world_size == 1:
         return
-    first, host = comm.topology.rank == 0, socket.gethostname()
-    hosts = comm.all_gather_object(host)
-    if len(set(hosts)) == 1:
+    first = comm.topology.rank == 0
+    hosts = comm.all_gather_object(socket.gethostname())
+    if len(set(hosts)) == 1 and os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
         folder = comm.broadcast_object(tempfile.mkdtemp(prefix="abreast-") if first else "")
         _own = dist.FileStore(os.path.join(folder, "store"), -1)
         if first:
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return
-    server = dist.TCPStore(host, 0, is_master=True, wait_for_workers=False) if first else None
+    server = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False) if first else None
     port = comm.broadcast_object(server.port if server else 0)
-    _own = server or dist.TCPStore(hosts[0], port)
+    _own = server or dist.TCPStore(os.environ["MASTER_ADDR"] if is_the_agents else hosts[0], port)
 
 
 def is_first_to(key: str) -> bool:

@@ -36,6 +36,14 @@ class Communicator(ABC):
     def broadcast_object(self, value: T, source: int = 0) -> T:
         return self.all_gather_object(value)[source]
 
+    def gather_object(self, value: T) -> list[T]:
+        """On rank 0, every rank's value. What the others get has no meaning."""
+        return self.all_gather_object(value)
+
+    def scatter_object(self, values: list[T]) -> T:
+        """This rank's item of rank 0's list."""
+        return self.broadcast_object(values)[self.topology.rank]
+
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Run `work` on rank 0 alone. All ranks get its result, or raise its error."""
         outcome: tuple[Any, AbreastError | None] = None, None

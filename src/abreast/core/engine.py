@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from abreast.core.errors import ConfigurationError
 from abreast.core.held import Held
 from abreast.core.optimizers import Optimization
 from abreast.core.progress import MicroBatch, Outcome, Update
@@ -104,6 +105,10 @@ class Engine(ABC):
     @abstractmethod
     def evaluate(self, update: Update, steps: Steps) -> None:
         """Run one round of validation, test or prediction."""
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """The rows of all ranks that run other micro-batches than this one, in rank order and with gradients."""
+        raise ConfigurationError(f"{type(self).__name__} has no all_gather.")
 
     def hook_context(self) -> AbstractContextManager[Any]:
         """The context of a hook that all ranks run."""

@@ -39,6 +39,8 @@ class Module(ModuleHooks, nn.Module):
     automatic_optimization: bool = True
     # False makes a parameter that a whole update left unused an error. None leaves it to the Trainer.
     find_unused_parameters: bool | None = None
+    # Whether `all_gather` is called. None means: if one of this class's methods names it.
+    gathers_across_ranks: bool | None = None
 
     _trainer: "Trainer | None" = None
     _services: Services | None = None
@@ -128,6 +130,12 @@ class Module(ModuleHooks, nn.Module):
     def manual_backward(self, loss: Tensor, **options: Any) -> None:
         """`loss.backward(**options)` for manual optimization. Leaves the gradient of all ranks in place."""
         self._running("manual_backward").engine.manual_backward(loss, **options)
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows, joined along the first dimension in rank order. Gradients flow back to their ranks."""
+        if not isinstance(rows, Tensor):
+            raise ConfigurationError(f"all_gather takes a tensor, not a {type(rows).__name__}. Call it for each one.")
+        return self._running("all_gather").engine.all_gather(torch.atleast_1d(rows))
 
     @property
     def trainer(self) -> "Trainer | None":

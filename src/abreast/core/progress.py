@@ -7,8 +7,8 @@ from typing import Any, Literal
 from torch import Tensor
 
 Stage = Literal["train", "validation", "test", "predict"]
-# SIGTERM or SIGUSR1, and Ctrl-C.
-Signal = Literal["termination", "interrupt"]
+# SIGTERM or SIGUSR1, SIGUSR1 alone, and Ctrl-C.
+Signal = Literal["termination", "warning", "interrupt"]
 
 
 @dataclass

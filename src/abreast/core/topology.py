@@ -14,10 +14,17 @@ class Job:
     num_nodes: int = 1
     # Who starts these processes: nobody for a lone one, Abreast, or another launcher.
     launcher: Literal["none", "own", "outside"] = "none"
+    # The ranks on this node, where the launcher has told. Nodes may differ in it.
+    local_size: int | None = None
 
     @property
     def devices_per_node(self) -> int:
-        return self.world_size // self.num_nodes
+        """The same on every rank."""
+        return max(1, self.world_size // self.num_nodes)
+
+    @property
+    def ranks_here(self) -> int:
+        return self.local_size or self.devices_per_node
 
 
 @dataclass(frozen=True)

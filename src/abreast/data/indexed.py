@@ -16,6 +16,7 @@ from abreast.core.progress import MicroBatch, Update
 from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds
 from abreast.core.samples import count_present
+from abreast.data.direct import DirectOrder, direct_order
 from abreast.data.feed import Feed, dealt, groups_of, length_of
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
 from abreast.data.position import may_count_epochs
@@ -88,7 +89,8 @@ class IndexedFeed(Feed):
                 collections.deque(self._order(earlier), maxlen=0)
 
     def _updates(self, epoch: int, size: int) -> Iterator[Update]:
-        order = self._order(epoch)
+        direct = self._direct_order(epoch)
+        order = self._order(epoch) if direct is None else map(direct.__getitem__, range(len(direct)))
         head = list(itertools.islice(order, _ORDER_RUN))
         order = itertools.chain(head, order)
         if not self._compared:
@@ -99,6 +101,8 @@ class IndexedFeed(Feed):
         if self.keeps_position:
             self._require_same_split()
             order = self._checked_order(order)
+        if direct is not None and not self.split and not self._follows_rank_zero:
+            return self._directly_dealt_updates(epoch, direct, size)
         # Only indices are passed over, so a resumed run loads nothing that it has seen.
         left = itertools.islice(enumerate(order), self._own_done if self.split else self.updates_done * size, None)
         if self.split:
@@ -126,6 +130,22 @@ class IndexedFeed(Feed):
             loaded = self._load(epoch, (item for group in ahead for item in group[share]))
         for group in groups:
             yield dealt(list(itertools.islice(loaded, len(group[share]))), len(group), topology)
+
+    def _directly_dealt_updates(self, epoch: int, order: DirectOrder, size: int) -> Iterator[Update]:
+        topology, starts = self.comm.topology, range(self.updates_done * size, len(order), size)
+
+        def own(start: int) -> range:
+            return range(start + topology.data_rank, min(start + size, len(order)), topology.data_size)
+
+        loaded = self._load(epoch, ((index, order[index]) for start in starts for index in own(start)))
+        for start in starts:
+            yield dealt(list(itertools.islice(loaded, len(own(start)))), min(size, len(order) - start), topology)
+
+    def _direct_order(self, epoch: int) -> DirectOrder | None:
+        if getattr(self.loader, "generator", None) is not None:
+            return None
+        self.seeds.apply("order", epoch, 0)
+        return direct_order(self._sampler)
 
     def _order(self, epoch: int) -> Iterator[Any]:
         generator = getattr(self.loader, "generator", None)

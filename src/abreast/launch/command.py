@@ -14,27 +14,32 @@ _MAIN = sys.modules.get("__main__")
 
 def rerun_command() -> tuple[list[str], str]:
     """The arguments that started this process, and the folder that they are relative to."""
+    if not can_rerun():
+        raise ConfigurationError("Only a script can start ranks that last, and this code is not in one.")
+    return [sys.executable, *sys.orig_argv[1:]], _start_folder(str(getattr(_MAIN, "__file__", None)))
+
+
+def can_rerun() -> bool:
+    """False in a notebook, at a prompt, under `python -c` or pytest, and in another program's worker."""
     script = getattr(_MAIN, "__file__", None)
-    place = _unrepeatable_place(script)
-    if place is not None:
-        raise ConfigurationError(
-            f"Several devices need a script that each rank can run, and this code runs {place}. "
-            "Put it in a file and run `python train.py`, or use devices=1."
-        )
-    return [sys.executable, *sys.orig_argv[1:]], _start_folder(str(script))
-
-
-def _unrepeatable_place(script: str | None) -> str | None:
+    if is_interactive() or not script or not os.path.exists(script):
+        return False
     package = getattr(getattr(_MAIN, "__spec__", None), "parent", None)
-    if "ipykernel" in sys.modules and not script:
-        return "in a notebook"
-    if not script or not os.path.exists(script) or hasattr(sys, "ps1"):
-        return "at a prompt, from standard input or from `python -c`"
     if "_pytest" in sys.modules and (package == "pytest" or Path(script).stem in ("pytest", "py.test")):
-        return "under pytest"
-    if multiprocessing.parent_process() is not None:
-        return "in a multiprocessing child"
-    return None
+        return False
+    return multiprocessing.parent_process() is None and not script.endswith("/workers/default_worker.py")
+
+
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or _ipython() is not None
+
+
+def in_a_notebook() -> bool:
+    return hasattr(_ipython(), "kernel")
+
+
+def _ipython() -> object:
+    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
 
 
 def _start_folder(script: str) -> str:

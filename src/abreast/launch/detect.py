@@ -4,7 +4,8 @@ import os
 
 from abreast.core.errors import ConfigurationError
 from abreast.core.topology import Job
-from abreast.launch import own
+from abreast.launch import clusters, own
+from abreast.launch.clusters import variable
 
 
 def find_job(devices: int | None, num_nodes: int | None, default: int, group: tuple[int, int] | None) -> Job:
@@ -19,9 +20,13 @@ def find_job(devices: int | None, num_nodes: int | None, default: int, group: tu
             "start the script with plain `python` or torchrun."
         )
     if num_nodes not in (None, 1):
+        how = (
+            "Start it with `srun`, one task for each device."
+            if "SLURM_JOB_ID" in os.environ
+            else f"Run `abreast run --nnodes {num_nodes} ...` on each of them."
+        )
         raise ConfigurationError(
-            f"num_nodes={num_nodes}, but no launcher for several machines started this process. "
-            f"Run `torchrun --nnodes {num_nodes} ...` on each of them."
+            f"num_nodes={num_nodes}, but no launcher for several machines started this process, so its job has 1. {how}"
         )
     # A rank that has yet to join must decide as rank 0 did before it started the others.
     joined = started is not None and group is not None
@@ -33,36 +38,33 @@ def find_job(devices: int | None, num_nodes: int | None, default: int, group: tu
 
 
 def outside_job(num_nodes: int | None, group: tuple[int, int] | None) -> Job | None:
-    """The job of torchrun or of the user's own process group."""
-    if group is not None:
-        rank, world_size = group
-    elif all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR")):
-        rank, world_size = _variable("RANK", 0), _variable("WORLD_SIZE", 1)
-    else:
-        return None
-    per_node = _variable("LOCAL_WORLD_SIZE", max(1, world_size // (num_nodes or 1)))
-    return Job(rank, world_size, _variable("LOCAL_RANK", rank % per_node), max(1, world_size // per_node), "outside")
+    """The job of another launcher, or of the user's own process group."""
+    try:
+        cluster = clusters.detect()
+    except ConfigurationError:
+        if group is None:
+            raise
+        cluster = None
+    if cluster is None or group not in (None, (cluster.job.rank, cluster.job.world_size)):
+        return None if group is None else clusters.job_from_variables(*group, num_nodes)
+    if cluster.name == clusters.BARE:
+        # The variables may say nothing of nodes, and then the Trainer's word counts.
+        return clusters.job_from_variables(cluster.job.rank, cluster.job.world_size, num_nodes)
+    return cluster.job
 
 
 def horovodrun_job(*, or_mpirun: bool = False) -> Job | None:
     for prefix in ("HOROVOD", "OMPI_COMM_WORLD") if or_mpirun else ("HOROVOD",):
         if f"{prefix}_RANK" in os.environ:
-            rank, local_rank = (_variable(f"{prefix}_{name}", 0) for name in ("RANK", "LOCAL_RANK"))
-            size, per_node = (_variable(f"{prefix}_{name}", 1) for name in ("SIZE", "LOCAL_SIZE"))
-            return Job(rank, size, local_rank, _variable(f"{prefix}_CROSS_SIZE", size // per_node), "outside")
+            rank, local_rank = (variable(f"{prefix}_{name}", 0) for name in ("RANK", "LOCAL_RANK"))
+            size, per_node = (variable(f"{prefix}_{name}", 1) for name in ("SIZE", "LOCAL_SIZE"))
+            return Job(rank, size, local_rank, variable(f"{prefix}_CROSS_SIZE", size // per_node), "outside")
     return None
-
-
-def _variable(name: str, default: int) -> int:
-    text = os.environ.get(name, str(default))
-    if not text.strip().isdigit():
-        raise ConfigurationError(f"The environment variable {name} must be a whole number, not {text!r}.")
-    return int(text)
 
 
 def require_match(job: Job, devices: int | None, num_nodes: int | None) -> None:
     for name, asked, found in (
-        ("devices", devices, job.devices_per_node),
+        ("devices", devices, job.ranks_here),
         ("num_nodes", num_nodes, job.num_nodes),
     ):
         if asked not in (None, found):

@@ -19,9 +19,12 @@ from typing import NoReturn
 
 from abreast.core.environment import LOOPBACK
 from abreast.core.errors import ConfigurationError
-from abreast.launch import failures, supervisor
+from abreast.launch import clusters, failures, supervisor
 from abreast.launch.command import rerun_command
 from abreast.launch.supervisor import Board, flush_output
+
+# Set by `abreast run`: its process and its folder, where a rank may mark that a restart would not help.
+AGENT, FINAL = "ABREAST_AGENT", "final"
 
 
 @dataclass
@@ -54,16 +57,39 @@ def adopt_job() -> None:
     global _current
     # Removed, so that programs which the script starts do not take themselves for ranks.
     ticket = os.environ.pop(supervisor.TICKET, None)
+    if os.environ.get(AGENT, "").partition(":")[0] == str(os.getppid()):
+        # The agent gives each rank a session of its own, in which it would outlive a killed agent.
+        supervisor.die_with_parent()
+    if AGENT in os.environ:
+        failures.on_mistake(refuse_restart)
     if ticket is None:
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "").isdigit():
-            failures.report_once(int(os.environ["RANK"]))
-        elif os.environ.get("HOROVOD_RANK", "").isdigit():
-            failures.report_once(int(os.environ["HOROVOD_RANK"]))
+        _adopt_outside_job()
         return
     parent, folder = ticket.split(":", 1)
     if int(parent) == os.getppid():
         _current = OwnJob(Board(Path(folder)), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
         failures.report_once(_current.rank, _current.board.claim_failure, _current.board.mark_reported)
+
+
+def _adopt_outside_job() -> None:
+    # The Trainer will complain of what cannot be read.
+    with contextlib.suppress(ValueError):
+        cluster = clusters.detect()
+        if os.environ.get("HOROVOD_RANK", "").isdigit():
+            failures.report_once(int(os.environ["HOROVOD_RANK"]))
+        elif cluster is not None and cluster.job.world_size > 1:
+            failures.report_once(cluster.job.rank, on_this_node=cluster.identity if cluster.is_named else None)
+
+
+def note_usage_error() -> None:
+    if _current is not None:
+        _current.board.mark(supervisor.MISTAKE)
+    refuse_restart()
+
+
+def refuse_restart() -> None:
+    if AGENT in os.environ:
+        Board(Path(os.environ[AGENT].partition(":")[2])).mark(FINAL)
 
 
 def ensure_started(world_size: int) -> OwnJob:
@@ -81,12 +107,24 @@ def ensure_started(world_size: int) -> OwnJob:
     return _current
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def threads_per_rank(ranks: int) -> int | None:
     """Each rank's share of the cores, or `None` where the user has chosen a number."""
-    if "OMP_NUM_THREADS" in os.environ:
-        return None
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // ranks)
+    return None if "OMP_NUM_THREADS" in os.environ else max(1, usable_cores() // ranks)
+
+
+def variables_for(world_size: int) -> dict[str, str]:
+    return {
+        clusters.OWN_RANKS: "1",
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+        # Whatever a cluster's profile sets: these ranks are all on this machine.
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
+        "NCCL_SOCKET_IFNAME": LOOPBACK,
+    }
 
 
 def allow_exit_codes() -> None:
@@ -126,15 +164,7 @@ def note_exit(code: object) -> None:
 def _start(world_size: int) -> OwnJob:
     command, start_folder = rerun_command()
     board = Board(Path(tempfile.mkdtemp(prefix="abreast-")))
-    os.environ.update(
-        RANK="0",
-        LOCAL_RANK="0",
-        WORLD_SIZE=str(world_size),
-        LOCAL_WORLD_SIZE=str(world_size),
-        # Whatever a cluster's profile sets: these ranks are all on this machine.
-        GLOO_SOCKET_IFNAME=LOOPBACK,
-        NCCL_SOCKET_IFNAME=LOOPBACK,
-    )
+    os.environ.update(variables_for(world_size), RANK="0", LOCAL_RANK="0")
     environment = dict(os.environ)
     if (threads := threads_per_rank(world_size)) is not None:
         environment["OMP_NUM_THREADS"] = str(threads)

@@ -17,6 +17,8 @@ from pathlib import Path
 TICKET = "ABREAST_JOB"
 AGREED_EXIT = "agreed-exit"
 QUIT = "quit"
+# A command was given wrong settings, which its exit code 2 says.
+MISTAKE = "mistake"
 LEAVING = "rank-0-leaving"
 
 _POLL_SECONDS = 0.03
@@ -57,6 +59,13 @@ def flush_output() -> None:
     for stream in sys.stdout, sys.stderr:
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
+
+
+def describe_exit(rank: int, code: int) -> str:
+    if code > 0:
+        return f"rank {rank} exited with code {code}"
+    hint = " (out of memory? `abreast plan` shows what fits)" if code == -signal.SIGKILL else ""
+    return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}"
 
 
 def die_with_parent() -> None:
@@ -108,8 +117,10 @@ class Supervisor:
             if (failure := self._failure()) is not None:
                 if self.board.claim_failure():
                     print(f"abreast: {failure}; ending the job.", file=sys.stderr, flush=True)
+                is_a_mistake = self.board.has(MISTAKE)
                 self._end_job()
-                return max(1, *(process.returncode for process in self.ranks.values()))
+                # A rank that is slow to exit is ended before it can give the code itself.
+                return max(1 + is_a_mistake, *(process.returncode for process in self.ranks.values()))
             if finished:
                 return 0
             time.sleep(_POLL_SECONDS)
@@ -121,11 +132,8 @@ class Supervisor:
             code = process.poll()
             if code is None or (code > 0 and self.board.has(AGREED_EXIT)):
                 continue
-            if code < 0:
-                hint = " (out of memory? `abreast plan` shows what fits)" if code == -signal.SIGKILL else ""
-                return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}"
-            if code > 0:
-                return f"rank {rank} exited with code {code}"
+            if code:
+                return describe_exit(rank, code)
             if not self.board.has(f"joined-{rank}"):
                 return f"rank {rank} reached the end of the script without calling the Trainer"
         return "a rank failed" if self.board.has("reported") or self.board.has(QUIT) else None

@@ -3,7 +3,7 @@
 from abreast.core.communicator import Communicator
 from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
-from abreast.strategies.ddp import DataParallelStrategy, DDPStrategy
+from abreast.strategies.ddp import DataParallelStrategy, DDPSpawnStrategy, DDPStrategy
 from abreast.strategies.deepspeed.strategy import DeepSpeedStrategy
 from abreast.strategies.horovod import HorovodStrategy
 from abreast.strategies.mesh.layout import is_sharded
@@ -23,6 +23,7 @@ __all__ = [
     "AutoStrategy",
     "Communicator",
     "DDPShardedStrategy",
+    "DDPSpawnStrategy",
     "DDPStrategy",
     "DataParallelStrategy",
     "DeepSpeedStrategy",

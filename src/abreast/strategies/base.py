@@ -1,5 +1,6 @@
 """The base class of strategies."""
 
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
@@ -44,6 +45,8 @@ class Strategy:
     device_mesh: "DeviceMesh | None" = None
     # More than one where a single process drives several.
     devices_per_rank = 1
+    # True where a script's calls get ranks of their own, as a notebook's do.
+    spawns = False
 
     # What is left as None here is filled in from the Trainer.
     devices: Devices | None = None
@@ -93,11 +96,11 @@ class Strategy:
         device = claim_device(settings.accelerator, self.devices, job.local_rank)
         if job.launcher == "none":
             return LocalCommunicator(device)
-        store_file = None
-        if job.launcher == "own":
-            store_file = own.ensure_started(job.world_size).store_file
-            if (threads := own.threads_per_rank(job.world_size)) is not None:
-                torch.set_num_threads(min(threads, torch.get_num_threads()))
+        store_file = own.ensure_started(job.world_size).store_file if job.launcher == "own" else None
+        # A scheduler that has bound this rank to some of the cores has shared them out already.
+        is_bound = job.launcher == "outside" and own.usable_cores() < (os.cpu_count() or 1)
+        if (threads := own.threads_per_rank(1 if is_bound else job.ranks_here)) is not None:
+            torch.set_num_threads(min(threads, torch.get_num_threads()))
         groups.join(job, device, settings.hang_timeout, store_file)
         if job.world_size == 1:
             return LocalCommunicator(device)
@@ -150,8 +153,10 @@ class Strategy:
             return None
         return read_devices(value) if name == "devices" else value
 
-    def adopt(self, from_trainer: Mapping[str, Any], settings: Settings, module: Module | None) -> Job:
-        """Take the Trainer's settings where this object has none of its own, and find the job."""
+    def adopt(
+        self, from_trainer: Mapping[str, Any], settings: Settings, module: Module | None, elsewhere: Job | None = None
+    ) -> Job:
+        """Take the Trainer's settings where this object has none of its own, and find the job unless it is given."""
         owned = {name: self.own_setting(name) for name in from_trainer}
         for name, value in from_trainer.items():
             if owned[name] is not None and value is not None and owned[name] != value:
@@ -159,10 +164,10 @@ class Strategy:
                     f"Trainer({name}={value}) contradicts {self._describe(name)}. Remove one of them."
                 )
         self._asked = {name: value if owned[name] is None else owned[name] for name, value in from_trainer.items()}
-        job = self.locate(settings, module)
+        job = elsewhere or self.locate(settings, module)
         if module is not None:
             refuse_to_replicate(module, job.world_size)
-        defaults = {"devices": job.devices_per_node, "num_nodes": job.num_nodes, "sync_batchnorm": False}
+        defaults = {"devices": job.ranks_here, "num_nodes": job.num_nodes, "sync_batchnorm": False}
         resolved = {name: defaults.get(name) if value is None else value for name, value in self._asked.items()}
         self._filled = {name: value for name, value in resolved.items() if owned[name] is None}
         vars(self).update(resolved)

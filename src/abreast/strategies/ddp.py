@@ -65,6 +65,13 @@ class DDPStrategy(Strategy):
         )
 
 
+class DDPSpawnStrategy(DDPStrategy):
+    """`ddp` on ranks that last for one call, and run no other part of the script."""
+
+    name = "ddp_spawn"
+    spawns = True
+
+
 class DataParallelStrategy(DDPStrategy):
     """`DataParallel`'s meaning on DDP's engine: each of the loader's batches is cut up among the devices."""
 

@@ -1,5 +1,6 @@
 """Reading the `accelerator` and `devices` arguments."""
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -72,6 +73,9 @@ def claim_device(device_type: str, devices: Devices | None, local_rank: int) -> 
     index = devices[local_rank] if isinstance(devices, tuple) else local_rank
     if device_type == "cuda":
         present = torch.cuda.device_count()
+        # Slurm's --gpus-per-task=1 shows each rank its own GPU alone.
+        binds = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
+        index = 0 if present == 1 and binds else index
         if index >= present:
             raise ConfigurationError(
                 f"Local rank {local_rank} has no GPU: torch sees {present} on this machine. Start one process "

@@ -22,6 +22,7 @@ from abreast.strategies.lockstep import Lockstep
 from abreast.strategies.manual import ManualUpdates
 from abreast.strategies.passes import BufferSnapshot, buffers_kept, running_statistics
 from abreast.strategies.precision import Precision
+from abreast.strategies.rows import GatheredRows, gathers
 from abreast.strategies.state import TorchState
 from abreast.strategies.transforms import checkpoint_blocks, compile_blocks, compiler_for
 from abreast.strategies.updates import AutomaticUpdates, Updates
@@ -31,6 +32,9 @@ _NOTHING = nullcontext()
 
 class TorchEngine(Engine):
     """A subclass says where the weights live and how their gradients are summed."""
+
+    # Whether the ranks run a round's micro-batches at the same time, and so can exchange values in a step.
+    runs_side_by_side = True
 
     def __init__(
         self,
@@ -61,14 +65,16 @@ class TorchEngine(Engine):
         self._updates: Updates | None = None
         self._optimized_count = 0
         self._statistics = BufferSnapshot([])
+        is_needed = self.peers.topology.world_size > 1 and self.runs_side_by_side and gathers(module)
+        self._rows = GatheredRows(self.peers, self.lockstep) if is_needed else None
 
     @abstractmethod
     def track_gradients(self, parameters: list[Tensor]) -> Gradients: ...
 
     @property
     def may_overlap(self) -> bool:
-        """Synchronised BatchNorm has collectives in backward, whose order buckets would upset."""
-        return not (self._norms and self._norms.layers)
+        """Synchronised BatchNorm and gathers have collectives in backward, whose order buckets would upset."""
+        return not (self._norms and self._norms.layers) and self._rows is None
 
     def prepare_batch(self, batch: Any) -> Any:
         return moved(batch, self.device, self.precision.dtype)
@@ -121,9 +127,23 @@ class TorchEngine(Engine):
     def evaluate(self, update: Update, steps: Steps) -> None:
         for micro in update.micro_batches:
             steps.run(micro)
+        self.rejoin()
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        if self.peers.topology.world_size == 1:
+            return rows
+        if self._rows is not None:
+            return self._rows.gather(rows)
+        if not self.runs_side_by_side:
+            raise ConfigurationError("Pipelines do not run their micro-batches side by side, so cannot all_gather.")
+        raise ConfigurationError(
+            "Ranks with no micro-batch must know beforehand that all_gather will need them, and this call is not in "
+            f"a method of {type(self.module).__name__}. Set gathers_across_ranks = True on that class."
+        )
 
     def rejoin(self) -> None:
-        pass
+        if self._rows is not None:
+            self.lockstep.finish_round()
 
     def close(self) -> None:
         self.gradients.close()

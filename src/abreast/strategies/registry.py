@@ -9,7 +9,7 @@ from abreast.core.errors import ConfigurationError, require_choice
 from abreast.launch.detect import horovodrun_job
 from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
-from abreast.strategies.ddp import DataParallelStrategy, DDPStrategy
+from abreast.strategies.ddp import DataParallelStrategy, DDPSpawnStrategy, DDPStrategy
 from abreast.strategies.deepspeed.strategy import DeepSpeedStrategy
 from abreast.strategies.horovod import HorovodStrategy
 from abreast.strategies.mesh.strategy import FSDPStrategy, HSDPStrategy, PipelineStrategy, TensorParallelStrategy
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 _registered: dict[str, Entry] = {}
 # What these names mean on XLA's devices, which one process drives.
-_ON_XLA = {"auto": "xla", "ddp": "xla", "dp": "xla", "fsdp": "xla_fsdp"}
+_ON_XLA = {"auto": "xla", "ddp": "xla", "ddp_spawn": "xla", "dp": "xla", "fsdp": "xla_fsdp"}
 
 
 def register(name: str, cls: type[Strategy], **preset: Any) -> None:
@@ -101,6 +101,7 @@ def _load(name: str, points: list[EntryPoint]) -> None:
 register("auto", AutoStrategy)
 register("single", SingleDeviceStrategy)
 register("ddp", DDPStrategy)
+register("ddp_spawn", DDPSpawnStrategy)
 register("ddp_find_unused_parameters_true", DDPStrategy, find_unused_parameters=True)
 register("ddp_find_unused_parameters_false", DDPStrategy, find_unused_parameters=False)
 register("dp", DataParallelStrategy)

@@ -1,7 +1,7 @@
 """Keeping the ranks' copies of a model alike."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -57,6 +57,16 @@ def copy_from_rank(tensors: list[Tensor], comm: Communicator, source: int = 0) -
                 tensor.data = piece.view(tensor.shape).clone()
             else:
                 tensor.copy_(piece.view(tensor.shape))
+
+
+@torch.no_grad()
+def merge_from_owners(tensors: list[Tensor], own: Collection[Tensor], comm: Communicator) -> None:
+    """Give all ranks each tensor of the one rank that has it among its `own`."""
+    for chunk in chunks_of(tensors):
+        flat = torch.cat([t.detach().reshape(-1) if t in own else t.new_zeros(t.numel()) for t in chunk])
+        comm.all_reduce(flat)
+        for tensor, piece in zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True):
+            tensor.copy_(piece.view(tensor.shape))
 
 
 def share_buffers(named: Iterable[tuple[str, Tensor]], comm: Communicator, source: int = 0) -> None:

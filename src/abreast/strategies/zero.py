@@ -11,9 +11,12 @@ from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError
 from abreast.core.optimizers import Optimization, parameters_of
 from abreast.strategies.ddp import DDPStrategy
-from abreast.strategies.replicas import copy_from_rank
+from abreast.strategies.replicas import copy_from_rank, merge_from_owners
 from abreast.strategies.replicated import ReplicatedEngine
 from abreast.strategies.state import TorchState
+
+# A broadcast from each owner moves half the bytes of a sum, but their number grows with the ranks.
+_MOST_BROADCASTS = 8
 
 
 def assign_owners(sizes: list[int], loads: list[int]) -> list[int]:
@@ -88,6 +91,9 @@ class _ShardedSteps:
         by_owner: dict[int, list[Tensor]] = {}
         for parameter in self._stepped:
             by_owner.setdefault(self._owners[parameter], []).append(parameter)
+        if len(by_owner) > _MOST_BROADCASTS:
+            merge_from_owners(self._stepped, set(by_owner.get(self._comm.topology.rank, ())), self._comm)
+            return
         for owner, parameters in by_owner.items():
             copy_from_rank(parameters, self._comm, owner)
 

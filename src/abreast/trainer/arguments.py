@@ -9,9 +9,12 @@ from torch import nn
 from abreast.callbacks import Callback, ModelCheckpoint
 from abreast.core.communicator import Communicator
 from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError
+from abreast.core.errors import ConfigurationError, require_choice
 from abreast.core.module import Module
 from abreast.data.loaders import list_loaders
+from abreast.launch.launcher import Launcher
+from abreast.launch.ray import RayLauncher
+from abreast.launch.spawn import SpawnLauncher
 
 T = TypeVar("T")
 
@@ -25,6 +28,13 @@ def instances(name: str, given: Any, kind: type[T]) -> list[T]:
             advice = f"Call it: {item.__name__}(...)." if is_class else f"Subclass abreast's {kind.__name__}."
             raise ConfigurationError(f"{name} holds {item!r}, which is not a {kind.__name__} object. {advice}")
     return items
+
+
+def launcher_named(given: object) -> Launcher | None:
+    if isinstance(given, Launcher):
+        return given
+    require_choice("launcher", given, ("auto", "spawn", "ray"))
+    return None if given == "auto" else SpawnLauncher() if given == "spawn" else RayLauncher()
 
 
 def require_flags(**flags: object) -> None:

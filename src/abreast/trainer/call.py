@@ -12,6 +12,7 @@ import torch
 from abreast.callbacks.dispatch import collect_hooks, warn_of_unknown_hooks
 from abreast.callbacks.model_checkpoint import ModelCheckpoint
 from abreast.callbacks.progress import ProgressDisplay
+from abreast.callbacks.screens import screen_here
 from abreast.checkpoint.choice import open_meant
 from abreast.checkpoint.folder import Location
 from abreast.checkpoint.reader import Checkpoint
@@ -23,6 +24,7 @@ from abreast.core.errors import TrainingError
 from abreast.core.hooks import Hooks
 from abreast.core.module import Module
 from abreast.core.progress import Progress
+from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds, preserved_random_state
 from abreast.data.feed import Feed
 from abreast.data.loaders import open_feed
@@ -36,7 +38,7 @@ from abreast.trainer.out_of_memory import explain_out_of_memory, is_out_of_memor
 from abreast.trainer.run_folder import RunFolder
 from abreast.trainer.saving.keeper import RunKeeper
 from abreast.trainer.saving.weights import load_weights
-from abreast.trainer.signals import Preempted
+from abreast.trainer.signals import Interrupted, Preempted
 from abreast.trainer.terminal import notices_shown, warnings_shown_once
 from abreast.trainer.watchdog.watch import Watchdog
 
@@ -109,7 +111,7 @@ class Call:
 
     def _after_error(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         """Runs last. The script may catch the error and go on, so the other ranks cannot wait for this one to exit."""
-        if error is None or isinstance(error, Preempted):
+        if error is None or isinstance(error, Preempted | Interrupted):
             return
         lost = self.comm.explain(error)
         self.comm.abandon(f"{type(error).__name__}: {error}")
@@ -149,7 +151,8 @@ class Call:
         for data in {id(item): item for item in given if isinstance(item, DataModule)}.values():
             warn_of_unknown_hooks(data, ["prepare_data", "setup"])
             if self._trainer.local_rank == 0 or self.comm.topology.world_size == 1:
-                data.prepare_data()
+                with pulse.busy("in prepare_data"):
+                    data.prepare_data()
             self.comm.reduce_values([0])
             self.reseed("data setup")
             data.setup(self._name)
@@ -179,9 +182,8 @@ class Call:
         module._services, self._trainer._engine = run, engine
         self.stack.callback(setattr, module, "_services", None)
         if self._speaks and self._trainer.enable_progress_bar:
-            self.display = self.stack.enter_context(
-                closing(ProgressDisplay(self._progress, self.settings, book.bar_names))
-            )
+            screen = self.stack.enter_context(closing(self._trainer._screen or screen_here()))
+            self.display = ProgressDisplay(screen, self._progress, self.settings, book.bar_names)
             run.watchers.append(self.display)
         return run
 

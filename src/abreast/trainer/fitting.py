@@ -15,7 +15,7 @@ from abreast.core.errors import ConfigurationError, inform
 from abreast.core.module import Module
 from abreast.core.settings import Settings
 from abreast.data.loaders import batch_size_of
-from abreast.launch import own
+from abreast.launch import own, restarts, slurm
 from abreast.loop.fit import FitLoop
 from abreast.loop.modes import enter_training
 from abreast.loop.steps import bound_step
@@ -27,10 +27,12 @@ from abreast.trainer.saving.keeper import RunKeeper
 from abreast.trainer.saving.restore import Restorer, seed_to_resume, update_size_to_resume
 from abreast.trainer.saving.snapshot import Fit
 from abreast.trainer.saving.weights import load_weights
-from abreast.trainer.signals import Preempted, signals_noted
+from abreast.trainer.signals import leaving_for, signals_noted
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
+
+_LAST_BREATH_SECONDS = 120.0
 
 
 def training_data(module: Module, given: Any, settings: Settings, data_size: int) -> tuple[Iterable[Any], int]:
@@ -64,17 +66,25 @@ class Fitting:
         self._policies = [callback for callback in policies if isinstance(callback, ModelCheckpoint)]
         self._writes = not own.is_catching_up() and bool(self._policies or trainer.loggers)
         self._folder: RunFolder | None = None
+        self._lives: dict[str, str] = {}
+        # That of an earlier life of this job which ended before its first checkpoint.
+        self._first_update_size: int | None = None
 
     def run(self, train: Any, val: Any, ckpt_path: Location | None, *, weights_only: bool) -> None:
         trainer, call = self._trainer, self._call
         call.stack.enter_context(signals_noted(trainer._progress, call.comm, saves=bool(self._policies)))
-        start_from = call.open_checkpoint(ckpt_path) if ckpt_path is not None and weights_only else None
-        resumed = self._find_resumed(ckpt_path) if ckpt_path is not None and not weights_only else None
+        resumed = self._find_own_run()
+        start_from = None
+        if resumed is None and ckpt_path is not None:
+            if weights_only:
+                start_from = call.open_checkpoint(ckpt_path)
+            else:
+                resumed = self._find_resumed(ckpt_path)
         call.begin(None if resumed is None else seed_to_resume(resumed, trainer._settings.seed))
         fit = self._assemble(train, val, resumed, start_from)
         continues, trainer._run_folder = self._folder is not None, None
         if self._writes:
-            self._open_folder()
+            self._open_folder(fit.facts["update_size"])
         keeper = fit.run.keeper = RunKeeper(
             fit,
             call.writer,
@@ -93,6 +103,25 @@ class Fitting:
         fit.loop.fit()
         self._conclude(fit, keeper)
 
+    def _find_own_run(self) -> Checkpoint | None:
+        """A job that its launcher has started again goes on where it was, wherever it first began."""
+        comm, root = self._call.comm, self._trainer._root
+        if not self._writes:
+            return None
+        lives = {name: life for each in reversed(comm.gather_object(restarts.lives())) for name, life in each.items()}
+        self._lives = lives
+        run = comm.on_first_rank(lambda: runs.run_of_an_earlier_life(root, lives) if lives else None)
+        if run is None:
+            return None
+        self._folder = RunFolder(run, comm, self._call.stack)
+        # Its rank 0 may be on a node that is cut off, and that takes as long to give up as this one did.
+        self._folder.lock(patience=_LAST_BREATH_SECONDS)
+        self._first_update_size = comm.on_first_rank(lambda: runs.record_of(run).get("update_size"))
+        checkpoint = newest_intact(run, comm)
+        if checkpoint is None:
+            inform(f"abreast: this job has been restarted before {run} had a checkpoint.")
+        return checkpoint
+
     def _find_resumed(self, ckpt_path: Location) -> Checkpoint | None:
         trainer, call = self._trainer, self._call
         root = trainer._root
@@ -103,10 +132,9 @@ class Fitting:
         at_its_end = run is not None and (
             named is None or call.comm.on_first_rank(lambda: runs.checkpoints_in(run)[-1:]) == [named]
         )
-        if run is not None and at_its_end and self._writes and run.parent.parent == root:
+        if run is not None and at_its_end and self._writes and run.parent.parent == root and self._folder is None:
             self._folder = RunFolder(run, call.comm, call.stack)
             self._folder.lock()
-            call.comm.on_first_rank(lambda: runs.adopt_run(run))
         if named is not None:
             return call.open_checkpoint(str(named))
         checkpoint = None if run is None else newest_intact(run, call.comm)
@@ -124,6 +152,8 @@ class Fitting:
         batch_size = batch_size_of(loader)
         if resumed is not None:
             update_size = update_size_to_resume(resumed, settings, batch_size, update_size)
+        elif self._first_update_size is not None:
+            update_size = self._first_update_size
         trainer.val_dataloaders = _validation_data(module, val, settings)
         (feed,) = call.open_feeds([loader], "training")
         feed.keeps_position = True
@@ -149,12 +179,13 @@ class Fitting:
         loop = FitLoop(run, feed, val_feeds, update_size, plan)
         return Fit(run, loop, feed, trainer.callbacks, train if isinstance(train, DataModule) else None, facts)
 
-    def _open_folder(self) -> None:
+    def _open_folder(self, update_size: int) -> None:
         if self._folder is None:
             call = self._call
             self._folder = RunFolder(RunFolder.make(self._trainer._root, call.comm), call.comm, call.stack)
             self._folder.lock()
         self._trainer._run_folder = self._folder.folder
+        self._folder.adopt(self._lives, update_size)
         if self._policies:
             self._folder.require_writable_by_all()
 
@@ -165,8 +196,9 @@ class Fitting:
             saved = f"Saved {newest.path}; resume with ckpt_path='last'." if newest else "Nothing was saved."
             cause = "Ctrl-C" if loop.signal == "interrupt" else "a signal"
             inform(f"abreast: stopped by {cause} after step {trainer.global_step}. {saved}")
+            self._requeue_if_warned(has_saved=newest is not None)
             own.allow_exit_codes()
-            raise Preempted(loop.signal)
+            raise leaving_for(loop.signal)
         if self._call.display is not None:
             dropped = f", {loop.dropped_updates} of them dropped" if loop.dropped_updates else ""
             where = f" The run is in {trainer.log_dir}." if trainer.log_dir else ""
@@ -174,3 +206,14 @@ class Fitting:
                 f"Trained for {trainer.global_step} steps{dropped} in {time.monotonic() - self._started:.1f} s.{where}"
             )
             self._call.display.show_table(title, {"value": trainer.callback_metrics})
+
+    def _requeue_if_warned(self, *, has_saved: bool) -> None:
+        """SIGUSR1 is Slurm's warning of the time limit. SIGTERM may be `scancel`, which must stay final."""
+        comm = self._call.comm
+        warned = comm.reduce_values(["warning" in self._trainer._progress.signals])[0]
+        if not warned or (job := slurm.job_name()) is None:
+            return
+        own.refuse_restart()
+        # All ranks wait for it, since the first to exit may end the step.
+        refusal = f"Slurm job {job} is not requeued, since it would start from the beginning."
+        inform(f"abreast: {comm.on_first_rank(lambda: slurm.requeue(job)) if has_saved else refusal}")

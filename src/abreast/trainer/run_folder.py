@@ -2,14 +2,16 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.lock import LOCK, locked
+from abreast.checkpoint.lock import LOCK, InUseError, locked
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError, listed, warn
+from abreast.core.pulse import pulse
 
 _NOT_MIRRORED = (LOCK, runs.RECORD)
 
@@ -25,8 +27,24 @@ class RunFolder:
     def make(root: Folder, comm: Communicator) -> Folder:
         return comm.on_first_rank(lambda: runs.new_run(root))
 
-    def lock(self) -> None:
-        self._comm.on_first_rank(lambda: self._guarded(lambda: self._stack.enter_context(locked(self.folder))))
+    def lock(self, patience: float = 0) -> None:
+        """`patience` is in seconds, for a holder that is known to be on its way out."""
+
+        def take() -> None:
+            deadline = time.monotonic() + patience
+            while True:
+                try:
+                    return self._guarded(lambda: self._stack.enter_context(locked(self.folder)))
+                except InUseError:
+                    if time.monotonic() >= deadline:
+                        raise
+                with pulse.busy("waiting for the run's folder"):
+                    time.sleep(0.5)
+
+        self._comm.on_first_rank(take)
+
+    def adopt(self, lives: Mapping[str, str], update_size: int | None = None) -> None:
+        self._comm.on_first_rank(lambda: self._guarded(lambda: runs.adopt_run(self.folder, lives, update_size)))
 
     def require_writable_by_all(self) -> None:
         """Now, and not when the first checkpoint is due."""

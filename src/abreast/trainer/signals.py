@@ -13,6 +13,7 @@ from abreast.core.communicator import Communicator
 from abreast.core.progress import Progress, Signal
 from abreast.core.pulse import pulse
 from abreast.launch import own
+from abreast.launch.command import is_interactive
 
 _SIGNALS: dict[int, Signal] = {signal.SIGTERM: "termination", signal.SIGUSR1: "termination", signal.SIGINT: "interrupt"}
 _EXIT_CODES = {"termination": 128 + signal.SIGTERM, "interrupt": 128 + signal.SIGINT}
@@ -23,6 +24,7 @@ class Preempted(SystemExit):
 
     def __init__(self, cause: Signal) -> None:
         super().__init__(_EXIT_CODES[cause])
+        self.cause = cause
         self.handlers: dict[int, Any] = {}
 
     def __del__(self) -> None:
@@ -30,6 +32,14 @@ class Preempted(SystemExit):
         if sys._getframe().f_back is not None:
             with suppress(ValueError):
                 _install(self.handlers)
+
+
+class Interrupted(KeyboardInterrupt):
+    """The ranks have stopped together. At a prompt this takes the place of `Preempted`, which would end Python."""
+
+
+def leaving_for(cause: Signal) -> BaseException:
+    return Interrupted() if cause == "interrupt" and is_interactive() else Preempted(cause)
 
 
 def _install(handlers: dict[int, Any]) -> None:
@@ -58,6 +68,8 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
                 raise KeyboardInterrupt
             if comm.topology.world_size == 1:
                 os.write(2, notice)
+        if signum == signal.SIGUSR1:
+            progress.signals.add("warning")
         progress.signals.add(_SIGNALS[signum])
 
     _install(dict.fromkeys(before, note))

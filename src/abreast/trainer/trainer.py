@@ -8,7 +8,9 @@ from typing import Any, Literal
 import torch
 
 from abreast.callbacks.base import Callback
+from abreast.callbacks.screens import Screen
 from abreast.checkpoint.folder import Folder, Location
+from abreast.comm.local import LocalCommunicator
 from abreast.core.datamodule import DataModule
 from abreast.core.engine import Engine
 from abreast.core.errors import ConfigurationError, require_count
@@ -17,24 +19,30 @@ from abreast.core.progress import Progress
 from abreast.core.settings import Settings
 from abreast.data.feed import Feed
 from abreast.launch import own
+from abreast.launch.command import can_rerun
+from abreast.launch.launcher import Launcher
+from abreast.launch.spawn import SpawnLauncher
 from abreast.loggers import JSONLinesLogger, Logger
 from abreast.loop.evaluate import evaluate, predict
 from abreast.loop.run import Run
 from abreast.loop.steps import bound_step
 from abreast.strategies import Strategy, registry
 from abreast.strategies.devices import read_devices
+from abreast.strategies.mesh.whole import whole_state_dict
 from abreast.trainer import arguments
-from abreast.trainer.attributes import Attributes
+from abreast.trainer.away import run_away
 from abreast.trainer.call import Call, watched
 from abreast.trainer.fitting import Fitting, training_data
+from abreast.trainer.helpers import Helpers
 from abreast.trainer.run_folder import RunFolder
 from abreast.trainer.saving.keeper import save_now
+from abreast.trainer.saving.outside import save_from_outside
 from abreast.trainer.saving.snapshot import Fit
 
 Loaders = Iterable[Any] | DataModule | None
 
 
-class Trainer(Attributes):
+class Trainer(Helpers):
     """Runs a `Module` on one device or many, with the same result."""
 
     def __init__(
@@ -44,6 +52,7 @@ class Trainer(Attributes):
         devices: int | list[int] | str = "auto",
         num_nodes: int | None = None,
         strategy: str | Strategy = "auto",
+        launcher: str | Launcher = "auto",
         precision: str = Settings.precision,
         max_epochs: int | None = None,
         max_steps: int | None = None,
@@ -73,6 +82,7 @@ class Trainer(Attributes):
             devices: How many on each node, or a list of GPU indices. "auto" is every GPU, or one CPU process.
             num_nodes: How many machines the job must have. By default, as many as it has.
             strategy: A name such as "ddp", or a Strategy object.
+            launcher: "spawn" gives each call ranks of its own, as in a notebook; "ray" or a RayLauncher, on Ray.
             precision: "32-true", "64-true", "bf16-mixed", "bf16-true" or "16-mixed".
             max_epochs: Stop after this many epochs.
             max_steps: Stop after this many updates.
@@ -112,10 +122,13 @@ class Trainer(Attributes):
             "sync_batchnorm": sync_batchnorm,
             "find_unused_parameters": find_unused_parameters,
         }
+        self._launcher = arguments.launcher_named(launcher)
+        asked = read_devices(devices) or self.strategy.own_setting("devices")
+        nodes = num_nodes or self.strategy.own_setting("num_nodes")
+        elsewhere = None if self._launcher is None else self._launcher.place(accelerator, asked, nodes)
+        self._job_elsewhere = elsewhere[1] if elsewhere else None
         self._settings = Settings(
-            accelerator=self.strategy.choose_accelerator(
-                accelerator, read_devices(devices) or self.strategy.own_setting("devices")
-            ),
+            accelerator=elsewhere[0] if elsewhere else self.strategy.choose_accelerator(accelerator, asked),
             precision=precision,
             max_epochs=None if max_epochs == -1 else max_epochs,
             max_steps=None if max_steps == -1 else max_steps,
@@ -149,7 +162,7 @@ class Trainer(Attributes):
         # How many updates the current fit will take, for schedules. None where the data has no length.
         self.estimated_stepping_batches: int | None = None
         self._progress = Progress()
-        self._call: Call | None = None
+        self._screen: Screen | None = None
         self._fit: Fit | None = None
         self._locate(None)
 
@@ -171,7 +184,7 @@ class Trainer(Attributes):
             ckpt_path: The checkpoint to resume: its folder, its run's folder, "last" or "best".
             weights_only: Start a new run from those of the checkpoint's weights that fit.
         """
-        model = self._check_call(model, ckpt_path)
+        given, model = model, self._check_call(model, ckpt_path)
         bound_step(model, "train")
         if weights_only and ckpt_path is None:
             raise ConfigurationError("weights_only=True needs a ckpt_path to take the weights from.")
@@ -180,6 +193,10 @@ class Trainer(Attributes):
         if not arguments.makes_loaders(train_dataloaders):
             # Before the ranks are started, so that a mistake shows at once.
             training_data(model, train_dataloaders, self._settings, self.data_world_size)
+        if (launcher := self._launcher_of_calls()) is not None:
+            loaders = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders}
+            run_away(self, launcher, "fit", given, **loaders, ckpt_path=ckpt_path, weights_only=weights_only)
+            return
         if val_dataloaders is None and isinstance(train_dataloaders, DataModule):
             val_dataloaders = train_dataloaders
         self._progress, self.callback_metrics, self.metric_names, self._fit = Progress(), {}, set(), None
@@ -200,8 +217,10 @@ class Trainer(Attributes):
 
     def predict(self, model: Module, dataloaders: Loaders = None, ckpt_path: Location | None = None) -> list[Any]:
         """Each batch's output, in the loader's order, on every rank. For several loaders, a list of those."""
-        model = self._check_call(model, ckpt_path)
+        given, model = model, self._check_call(model, ckpt_path)
         bound_step(model, "predict")
+        if (launcher := self._launcher_of_calls()) is not None:
+            return list(run_away(self, launcher, "predict", given, dataloaders=dataloaders, ckpt_path=ckpt_path))
         with self._calling(model, "predict") as call:
             outputs = predict(*self._prepare(call, dataloaders, "predict_dataloader", "prediction", ckpt_path))
         return outputs[0] if len(outputs) == 1 else outputs
@@ -209,13 +228,11 @@ class Trainer(Attributes):
     def save_checkpoint(self, path: Location) -> None:
         """Call on all ranks, after a call or in a hook that all run. Returns once the folder `path` is durable."""
         arguments.require_location("The checkpoint's path", path)
+        if self._engine is None and self.model is not None and self._launcher_of_calls() is not None:
+            save_from_outside(Folder.at(path), self.model, self._run_folder)
+            return
         engine = self._require_engine()
-        run = engine.module._services
-        if isinstance(run, Run) and run.book.objects.in_step:
-            raise ConfigurationError(
-                "save_checkpoint needs all ranks and a finished update, and a step or a batch hook has neither. Call "
-                "it in on_update_end, or use ModelCheckpoint."
-            )
+        self._refuse_in_a_step("save_checkpoint", "Call it in on_update_end, or use ModelCheckpoint.")
         if own.is_catching_up():
             return
         with nullcontext(self._call) if self._call else self._calling(engine.module, "save_checkpoint") as call:
@@ -225,6 +242,8 @@ class Trainer(Attributes):
 
     def full_state_dict(self) -> dict[str, Any]:
         """Call on all ranks. Rank 0 gets a copy of the plain `state_dict()`, whole and on the CPU; others get `{}`."""
+        if self._engine is None and self.model is not None and self._launcher_of_calls() is not None:
+            return whole_state_dict(self.model, LocalCommunicator(self.model.device))
         engine = self._require_engine()
         with nullcontext() if self._call else watched(self._comm, self._settings.hang_timeout, self._progress):
             return engine.full_state_dict()
@@ -232,14 +251,22 @@ class Trainer(Attributes):
     def connect(self) -> None:
         """Start or join the ranks now, for code that needs `torch.distributed` or `seed` before the first call."""
         self._locate(None)
-        comm = self.strategy.connect(self._job, self._settings)
+        if self._launcher_of_calls() is None:
+            self.strategy.connect(self._job, self._settings)
         if self.seed is None:
-            with watched(comm, self._settings.hang_timeout, self._progress):
-                self.seed = comm.broadcast_object(torch.initial_seed())
+            self.seed = self.broadcast(torch.initial_seed())
 
     def _locate(self, model: Module | None) -> None:
         # Again for each call: a process group may have appeared, or another Trainer may share the strategy.
-        self._job = self.strategy.adopt(self._for_strategy, self._settings, model)
+        self._job = self.strategy.adopt(self._for_strategy, self._settings, model, self._job_elsewhere)
+
+    def _launcher_of_calls(self) -> Launcher | None:
+        """None where this process is one of the ranks."""
+        if self._job_elsewhere is not None:
+            return self._launcher
+        if self._job.launcher != "own" or own.current() is not None:
+            return None
+        return self._launcher or (SpawnLauncher() if self.strategy.spawns or not can_rerun() else None)
 
     def _require_engine(self) -> Engine:
         if self._engine is None:
@@ -284,9 +311,11 @@ class Trainer(Attributes):
     def _evaluate(
         self, stage: Literal["validation", "test"], model: Module, given: Loaders, ckpt_path: Location | None
     ) -> list[dict[str, float]]:
-        model = self._check_call(model, ckpt_path)
+        as_given, model = model, self._check_call(model, ckpt_path)
         bound_step(model, stage)
         name, method = ("validate", "val_dataloader") if stage == "validation" else ("test", "test_dataloader")
+        if (launcher := self._launcher_of_calls()) is not None:
+            return list(run_away(self, launcher, name, as_given, dataloaders=given, ckpt_path=ckpt_path))
         with self._calling(model, name) as call:
             run, feeds = self._prepare(call, given, method, stage, ckpt_path)
             if self.loggers and not own.is_catching_up():

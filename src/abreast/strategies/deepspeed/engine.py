@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast.core.communicator import Communicator
-from abreast.core.engine import Steps, TrainingSteps
+from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError, TrainingError, listed
 from abreast.core.module import Module
 from abreast.core.optimizers import Optimization, parameters_of
@@ -138,10 +138,6 @@ class DeepSpeedEngine(TorchEngine):
             self._maybe_edited = False
         return super().train(update, steps)
 
-    def evaluate(self, update: Update, steps: Steps) -> None:
-        super().evaluate(update, steps)
-        self.rejoin()
-
     def hook_context(self) -> AbstractContextManager[Any]:
         return gathered_when_touched() if self._partitions_weights else super().hook_context()
 
@@ -149,6 +145,8 @@ class DeepSpeedEngine(TorchEngine):
         self._maybe_edited = True
         if self._partitions_weights:
             self.lockstep.finish_round()
+        else:
+            super().rejoin()
 
     def settle(self) -> None:
         replicas.share_buffers(self.module.named_buffers(), self.comm)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor.experimental import implicit_replication
 
-from abreast.core.engine import Steps, TrainingSteps
+from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError
 from abreast.core.held import Held
 from abreast.core.module import Module
@@ -93,12 +93,10 @@ class MeshEngine(TorchEngine):
         self.layout.rest()
         return outcome
 
-    def evaluate(self, update: Update, steps: Steps) -> None:
-        super().evaluate(update, steps)
-        self.rejoin()
-
     def rejoin(self) -> None:
-        if self.units is not None:
+        if self.units is None:
+            super().rejoin()
+        else:
             self.lockstep.finish_round()
             self.units.rest()
 

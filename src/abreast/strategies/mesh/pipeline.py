@@ -159,6 +159,8 @@ class _PipelineUpdates(AutomaticUpdates):
 class PipelineEngine(MeshEngine):
     """Under FSDP a stage's weights are whole for a whole update, since its micro-batches overlap."""
 
+    runs_side_by_side = False
+
     def __init__(self, *args: Any, schedule: str, **options: Any) -> None:
         super().__init__(*args, **options)
         self.schedule = schedule

@@ -1,0 +1,181 @@
+"""torch's elastic agent, which restarts a node's ranks, taught what Abreast's ranks mean by the way they end."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed.elastic import rendezvous
+from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
+from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+from abreast.launch import own, restarts
+from abreast.launch.clusters import LOCALHOST, OWN_RANKS
+from abreast.launch.supervisor import Board
+
+_PASSED_ON = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Where the agents of several nodes meet."""
+
+    least: int
+    most: int
+    endpoint: str
+    name: str
+    address: str | None
+    options: dict[str, str]
+
+
+class _OneNode(rendezvous.RendezvousHandler):
+    """torch's own handlers would listen on every interface."""
+
+    def __init__(self) -> None:
+        self._name = uuid.uuid4().hex
+
+    def next_rendezvous(self) -> rendezvous.RendezvousInfo:
+        with socket.create_server((LOCALHOST, 0)) as probe:
+            port = probe.getsockname()[1]
+        return rendezvous.RendezvousInfo(dist.HashStore(), 0, 1, rendezvous.RendezvousStoreInfo(LOCALHOST, port))
+
+    def get_backend(self) -> str:
+        return "local"
+
+    def get_run_id(self) -> str:
+        return self._name
+
+    def num_nodes_waiting(self) -> int:
+        return 0
+
+    def is_closed(self) -> bool:
+        return False
+
+    def set_closed(self) -> None:
+        pass
+
+    def shutdown(self) -> bool:
+        return True
+
+
+class _Agent(LocalElasticAgent):
+    def __init__(self, spec: WorkerSpec, board: Board) -> None:
+        super().__init__(spec, DefaultLogsSpecs(str(board.folder)))
+        self._board = board
+        self._lives = 0
+        self._pids: Iterable[int] = ()
+        self.signum: int | None = None
+        self._listen()
+
+    def _listen(self) -> None:
+        for signum in _PASSED_ON:
+            signal.signal(signum, self._pass_on)
+
+    def _pass_on(self, signum: int, frame: object) -> None:
+        """The ranks get all the time that they need to save. torch's handler would give them 30 seconds."""
+        self.signum = signum
+        if not self._pids:
+            raise SignalException("No rank is running.", signal.Signals(signum))
+        for pid in self._pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signum)
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        self._lives += 1
+        os.environ[restarts.LIFE] = str(self._lives)
+        if self._lives > 1 and worker_group.group_rank == 0:
+            _say(f"starting again on {worker_group.group_world_size} node(s).")
+        pids: dict[int, Any] = super()._start_workers(worker_group)
+        self._pids = list(pids.values())
+        self._listen()
+        return pids
+
+    def _stop_workers(self, *args: Any, **kwargs: Any) -> None:
+        super()._stop_workers(*args, **kwargs)
+        self._pids = ()
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        result: RunResult = super()._monitor_workers(worker_group)
+        if not result.is_failed():
+            return result
+        self._pids = ()
+        allowed = worker_group.spec.max_restarts
+        if self.signum is not None or self._board.has(own.FINAL):
+            self._remaining_restarts = 0
+            return result
+        # The agent itself ends the ranks that outlive the first, with SIGTERM.
+        rank, failure = min(result.failures.items(), key=lambda item: (item[1].exitcode != -signal.SIGKILL, item[0]))
+        code, left = failure.exitcode, self._remaining_restarts
+        cause = f"rank {rank} was killed by SIGKILL" if code == -signal.SIGKILL else "the ranks have stopped"
+        if left:
+            _say(f"{cause}; restart {allowed - left + 1} of {allowed}.")
+        else:
+            _say(f"{cause}, and --max-restarts {allowed} allows no more restarts.")
+        return result
+
+
+def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, nodes: Nodes | None) -> int:
+    """Returns the exit code. With no number of `ranks`, the command starts its own."""
+    # What it would log, the ranks or this agent have said already.
+    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
+    # A store that agents share with their ranks goes stale when the first node changes.
+    os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    if ranks is None:
+        os.environ[OWN_RANKS] = "1"
+    elif (threads := own.threads_per_rank(ranks)) is not None:
+        os.environ["OMP_NUM_THREADS"] = str(threads)
+    try:
+        with tempfile.TemporaryDirectory(prefix="abreast-") as folder:
+            os.environ.update({restarts.LAUNCH: uuid.uuid4().hex, own.AGENT: f"{os.getpid()}:{folder}"})
+            spec = WorkerSpec(
+                role="rank",
+                local_world_size=ranks or 1,
+                rdzv_handler=_OneNode() if nodes is None else _handler_for(nodes),
+                entrypoint=command[0],
+                args=tuple(command[1:]),
+                max_restarts=max_restarts,
+            )
+            return _run(_Agent(spec, Board(Path(folder))), spec)
+    except (rendezvous.RendezvousError, dist.DistError) as error:
+        assert nodes is not None
+        if isinstance(error, rendezvous.RendezvousTimeoutError):
+            _say(f"fewer than {nodes.least} nodes came to {nodes.endpoint} in time (--rdzv-conf join_timeout=SECONDS).")
+        elif isinstance(error, rendezvous.RendezvousClosedError):
+            _say("the job has ended on another node.")
+        else:
+            _say(f"the node {nodes.endpoint}, where the job's nodes meet, cannot be reached from here.")
+        return 1
+
+
+def _run(agent: _Agent, spec: WorkerSpec) -> int:
+    try:
+        result: RunResult | None = agent.run()
+    except SignalException as leaving:
+        return 128 + leaving.sigval
+    # A node that is told to leave does not end the job for the others.
+    if agent.signum is None:
+        spec.rdzv_handler.shutdown()
+    codes = [failure.exitcode for failure in result.failures.values()] if result is not None else []
+    return next((code for code in codes if code > 0), 128 - codes[0] if codes else 0)
+
+
+def _handler_for(nodes: Nodes) -> rendezvous.RendezvousHandler:
+    parameters = rendezvous.RendezvousParameters(
+        "c10d", nodes.endpoint, nodes.name, nodes.least, nodes.most, nodes.address, **nodes.options
+    )
+    return get_rendezvous_handler(parameters)
+
+
+def _say(text: str) -> None:
+    print(f"abreast: {text}", file=sys.stderr, flush=True)

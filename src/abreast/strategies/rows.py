@@ -1,0 +1,93 @@
+"""`Module.all_gather`: every rank's rows, with gradients, though some ranks may have no micro-batch."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import TrainingError
+from abreast.core.module import Module
+from abreast.strategies.lockstep import ORDER_MAX, Kind, Lockstep, Meeting, Wish
+
+
+def gathers(module: Module) -> bool:
+    """Idle ranks must know beforehand that they will be needed, and that costs a message in each round."""
+    if module.gathers_across_ranks is not None:
+        return module.gathers_across_ranks
+    classes = [cls for cls in type(module).__mro__ if not cls.__module__.startswith(("abreast.", "torch."))]
+    members = [getattr(member, "__wrapped__", member) for cls in classes for member in vars(cls).values()]
+    codes = [member.__code__ for member in members if isinstance(getattr(member, "__code__", None), CodeType)]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
+    return any("all_gather" in code.co_names for code in codes)
+
+
+class GatheredRows:
+    def __init__(self, comm: Communicator, lockstep: Lockstep) -> None:
+        self._comm = comm
+        self._lockstep = lockstep
+        # The shape and type of each gather in this round, by the clock at which it was made.
+        self._made: dict[int, tuple[torch.Size, torch.dtype]] = {}
+        lockstep.servers[Kind.ROWS_FORWARD] = self._serve_forward
+        lockstep.servers[Kind.ROWS_BACKWARD] = self._serve_backward
+        self.gather: Callable[[Tensor], Tensor] = torch.compiler.disable(self._gather)
+
+    def _gather(self, rows: Tensor) -> Tensor:
+        self._lockstep.attend(Wish(Kind.ROWS_FORWARD))
+        return _gather_with_gradients(rows, self)
+
+    def _exchange(self, rows: Tensor | None) -> tuple[Tensor, int]:
+        """All rows, and where this rank's start."""
+        comm = self._comm
+        kinds = comm.all_gather_object(None if rows is None else (rows.shape, rows.dtype))
+        present = {rank: kind for rank, kind in enumerate(kinds) if kind is not None}
+        (first, (shape, dtype)), *others = present.items()
+        for rank, (other_shape, other_dtype) in others:
+            if (other_shape[1:], other_dtype) != (shape[1:], dtype):
+                raise TrainingError(
+                    f"all_gather was given {dtype} {tuple(shape)} on rank {first} and {other_dtype} "
+                    f"{tuple(other_shape)} on rank {rank}. Only the first dimension may differ: pad the others."
+                )
+        counts = [0 if kind is None else kind[0][0] for kind in kinds]
+        joined = torch.zeros(sum(counts), *shape[1:], dtype=dtype, device=comm.device)
+        start = sum(counts[: comm.topology.rank])
+        if rows is not None:
+            joined.narrow(0, start, len(rows)).copy_(rows)
+        if joined.numel():
+            # As bytes, which every back end can add, and of which all but one rank's are zero.
+            comm.all_reduce(joined.view(-1).view(torch.uint8))
+        self._made[self._lockstep.clock] = joined.shape, dtype
+        return joined, start
+
+    def _sum_gradients(self, gradient: Tensor, made_at: int) -> Tensor:
+        self._lockstep.attend(Wish(Kind.ROWS_BACKWARD, ORDER_MAX - made_at))
+        total = gradient.to(self._comm.device, copy=True, memory_format=torch.contiguous_format)
+        self._comm.all_reduce(total)
+        return total
+
+    def _serve_forward(self, meeting: Meeting) -> None:
+        self._exchange(None)
+
+    def _serve_backward(self, meeting: Meeting) -> None:
+        shape, dtype = self._made[ORDER_MAX - meeting.wish.order]
+        self._comm.all_reduce(torch.zeros(shape, dtype=dtype, device=self._comm.device))
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, gathered: GatheredRows) -> Tensor:
+        joined, start = gathered._exchange(rows)
+        ctx.rest = gathered, gathered._lockstep.clock, start, len(rows)
+        return joined.to(rows.device)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        gathered, made_at, start, count = ctx.rest
+        return gathered._sum_gradients(gradient, made_at).narrow(0, start, count).to(gradient.device), None
+
+
+_gather_with_gradients: Callable[[Tensor, GatheredRows], Tensor] = _Gather.apply
