@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-extended test-engines lint soak bench-scale bench-memory bench-checkpoint
+.PHONY: demo test test-extended test-engines lint soak bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -17,13 +17,13 @@ test-extended: .venv/installed
 # The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics manual reduction batchnorm sharding resume))
 
-CLUSTERS := $(addprefix tests/engines/test_,$(addsuffix .py,hosts slurm ray notebook mpi))
+engine_tests = $(patsubst %,tests/engines/test_%.py,$(1))
 
 test-engines: .venv/installed
 	engines/system.sh
-	engines/test.sh clusters -n 2 --dist loadfile $(CLUSTERS)
-	engines/test.sh deepspeed-horovod -n 2 --dist worksteal tests/engines/test_deepspeed.py tests/engines/test_horovod.py
-	engines/test.sh xla -n 2 --dist worksteal tests/engines/test_xla.py tests/engines/test_s3.py $(QUICK)
+	engines/test.sh clusters -n 2 --dist loadfile $(call engine_tests,ray hosts slurm notebook mpi)
+	engines/test.sh deepspeed-horovod -n 2 --dist worksteal $(call engine_tests,deepspeed deepspeed_finetune horovod)
+	engines/test.sh xla -n 2 --dist worksteal $(call engine_tests,xla s3) $(QUICK)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -40,10 +40,13 @@ bench-checkpoint: .venv/installed
 bench-scale: .venv/installed
 	$(BIN)/python benchmarks/scale.py
 
+bench-tokenise: .venv/installed
+	$(BIN)/python benchmarks/tokenise.py
+
 bench-memory: .venv/installed
 	$(BIN)/python benchmarks/memory.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,transformers]'
 	touch $@

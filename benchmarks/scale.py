@@ -1,8 +1,10 @@
 """Counts rank 0's messages and bytes in a step and in a checkpoint, on torch's fake process group."""
 
+import itertools
 import statistics
 import tempfile
 import time
+import warnings
 from dataclasses import dataclass
 
 import torch
@@ -94,7 +96,7 @@ class Task(abreast.Module):
 
     def on_train_end(self):
         times = self.times[COUNTED_STEP:]
-        self.counts.step_seconds = statistics.median(b - a for a, b in zip(times, times[1:], strict=False))
+        self.counts.step_seconds = statistics.median(b - a for a, b in itertools.pairwise(times))
         with tempfile.TemporaryDirectory() as folder:
             keys = self.store.num_keys()
             with Counter() as counter:
@@ -110,6 +112,7 @@ class Task(abreast.Module):
 
 def count(strategy, ranks):
     """In a fresh process."""
+    warnings.filterwarnings("ignore", "Set timeout")
     dist.Backend.default_device_backend_map["cpu"] = "fake"
     dist.init_process_group("fake", store=(store := dist.HashStore()), rank=0, world_size=ranks)
     abreast.strategies.base.DistributedCommunicator = WithImaginedPeers
@@ -124,8 +127,6 @@ if __name__ == "__main__":
     for strategy in "ddp", "ddp_sharded", "fsdp":
         for ranks in 8, 64, 1024:
             (found,) = run_ranks(count, 1, strategy, ranks, timeout=600)
-            print(
-                f"| `{strategy}` | {ranks:,} | {found.step[0]} | {found.step[1] / 1e6:.1f} | {found.step_seconds * 1e3:.0f} "
-                f"| {found.checkpoint[0]} | {found.checkpoint[1] / 1e6:.2f} | {found.store_keys:,} "
-                f"| {found.checkpoint_seconds:.2f} |"
-            )
+            step = f"{found.step[0]} | {found.step[1] / 1e6:.1f} | {found.step_seconds * 1e3:.0f}"
+            save = f"{found.checkpoint[0]} | {found.checkpoint[1] / 1e6:.2f} | {found.store_keys:,}"
+            print(f"| `{strategy}` | {ranks:,} | {step} | {save} | {found.checkpoint_seconds:.2f} |")

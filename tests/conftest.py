@@ -5,6 +5,7 @@ from abreast.testing import preload
 
 torch.set_num_threads(1)
 preload("pytest", "hypothesis.strategies", "torchmetrics", "accelerate", "transformers.models.llama.modeling_llama")
+preload("peft", "sklearn.metrics", "sacrebleu", "rouge_score.rouge_scorer")
 
 
 @pytest.fixture(autouse=True)

@@ -139,6 +139,8 @@ def finish(process, timeout=120):
         while session_members(process.pid) and time.monotonic() < deadline:
             time.sleep(0.05)
         assert not session_members(process.pid), output
+    except subprocess.TimeoutExpired as error:
+        raise AssertionError(f"Still running after {timeout} s:\n{(error.output or b'').decode()}") from None
     finally:
         for pid in session_members(process.pid):
             os.kill(pid, 9)

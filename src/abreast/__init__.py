@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from abreast.launch.own import adopt_job as _adopt_job
 
 if TYPE_CHECKING:
-    from abreast import callbacks, data, loggers, strategies
+    from abreast import callbacks, data, loggers, recipes, strategies
     from abreast.core.datamodule import DataModule
     from abreast.core.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
     from abreast.core.module import Module
@@ -26,6 +26,7 @@ __all__ = [
     "callbacks",
     "data",
     "loggers",
+    "recipes",
     "strategies",
 ]
 

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import cluster_job
 import pytest
@@ -55,7 +57,8 @@ def test_two_hosts_train_together_one_is_cut_off_and_the_job_ends_with_the_right
         hosts[1].call("ip", "link", "set", "cable", "down")
     finally:
         (tmp_path / "go").touch()
-        (code, output), (cut_off_code, cut_off_output) = (finish(process, timeout=170) for process in agents)
+        with ThreadPoolExecutor() as pool:
+            (code, output), (cut_off_code, cut_off_output) = pool.map(partial(finish, timeout=170), agents)
     assert code == 0, output
     assert "The job is stuck: rank 1 does not answer" in output
     assert cluster_job.steps_taken(tmp_path) == [(n, 2) for n in range(1, 8)] + [(n, 1) for n in range(7, 16)]

@@ -14,6 +14,7 @@ _COMMANDS = {
     "validate": "Run validation_step over the validation data",
     "test": "Run test_step over the test data",
     "predict": "Run predict_step over the prediction data, and save the outputs",
+    "finetune": "Fine-tune a Hugging Face model on your own file",
     "plan": "Estimate each strategy's memory on a device, without making the model",
     "inspect": "Show a checkpoint, and verify its files",
     "export": "Write a checkpoint's weights as one plain safetensors file",
@@ -59,6 +60,11 @@ def _run(command: str, arguments: list[str]) -> None:
         from abreast.cli.checkpoints import run_export, run_inspect
 
         (run_inspect if command == "inspect" else run_export)(_COMMANDS[command], arguments)
+    elif command == "finetune":
+        restart_if_asked(command, arguments)
+        from abreast.cli.finetune import run_finetune
+
+        run_finetune(_COMMANDS[command], arguments)
     elif command == "run":
         run_script(_COMMANDS[command], arguments)
     elif command == "doctor":

@@ -45,11 +45,11 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     parser = _parser(command, summary)
-    config = _parse(parser, arguments)
+    config = parse(parser, arguments)
     if command == "plan":
-        print_plan(config, partial(_build, parser, config, "model"), partial(_build, parser, config, "data"))
+        print_plan(config, partial(build, parser, config, "model"), partial(build, parser, config, "data"))
         return
-    trainer: Trainer = _build(parser, config, "trainer")
+    trainer: Trainer = build(parser, config, "trainer")
     if config.trainer.seed is None and config.ckpt_path is not None and not config.get("weights_only"):
         # The data is about to be made under it.
         trainer.seed = seed_of(config.ckpt_path, Folder.at(trainer.default_root_dir))
@@ -58,9 +58,9 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
     config.trainer.seed = trainer.seed
     # Unlike a script's, this model and this data are made after the seed is known.
     Seeds(trainer.seed, "command").apply("model")
-    model: Module = _build(parser, config, "model")
+    model: Module = build(parser, config, "model")
     Seeds(trainer.seed, "command").apply("data")
-    data: DataModule | None = _build(parser, config, "data")
+    data: DataModule | None = build(parser, config, "data")
     if command != "fit" and config.ckpt_path is None and trainer.is_global_zero:
         print("abreast: no --ckpt_path is given, so the model runs as its class builds it.", file=sys.stderr)
     options = {name: config.pop(name) for name in ("ckpt_path", "weights_only") if name in config}
@@ -105,7 +105,7 @@ def _parser(command: str, summary: str) -> ArgumentParser:
     return parser
 
 
-def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
+def parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
     try:
         return parser.parse_args(with_files_read(arguments))
     except argparse.ArgumentError as error:
@@ -113,7 +113,7 @@ def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
         raise ConfigurationError(explain(str(error), dict.fromkeys(keys))) from None
 
 
-def _build(parser: ArgumentParser, config: Namespace, key: str) -> Any:
+def build(parser: ArgumentParser, config: Namespace, key: str) -> Any:
     part = Namespace()
     part[key] = config.clone().get(key)
     return parser.instantiate(part, instantiate_groups=key == "trainer")[key]

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import re
+import socket
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
@@ -104,7 +105,7 @@ def _nodes(options: argparse.Namespace, cluster: clusters.Cluster | None) -> "No
         settings.setdefault("is_host", str(cluster.job.rank == 0))
     if endpoint is None:
         raise ConfigurationError("Several nodes need --rdzv-endpoint HOST:PORT, the same on each: a node that stays.")
-    from abreast.comm.interfaces import own_address_towards
+    from abreast.comm.interfaces import has_public_name, own_address_towards
     from abreast.launch.agent import Nodes
 
     address = options.local_addr
@@ -113,6 +114,8 @@ def _nodes(options: argparse.Namespace, cluster: clusters.Cluster | None) -> "No
         host = endpoint.rpartition(":")[0] or endpoint
         own = own_address_towards(host)
         address = address or (host if own.startswith("127.") else own)
-        if own == host:
-            settings.setdefault("is_host", "1")
+        is_here = own.startswith("127.") or own == socket.gethostbyname(host)
+        # Where the endpoint is another of this host's names torch can tell, but only if it can look its own up.
+        if is_here or not has_public_name():
+            settings.setdefault("is_host", str(is_here))
     return Nodes(least, most, endpoint, options.rdzv_id, address, settings)

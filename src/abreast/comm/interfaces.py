@@ -20,7 +20,7 @@ def choose_interface(rank_zero: str | None, *, on_one_machine: bool) -> None:
         return
     if on_one_machine:
         os.environ[_VARIABLE] = LOOPBACK
-    elif rank_zero is not None and sys.platform == "linux" and not _name_is_reachable():
+    elif rank_zero is not None and sys.platform == "linux" and not has_public_name():
         with contextlib.suppress(OSError, KeyError):
             os.environ[_VARIABLE] = _interfaces()[own_address_towards(rank_zero)]
 
@@ -32,7 +32,7 @@ def own_address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def _name_is_reachable() -> bool:
+def has_public_name() -> bool:
     try:
         return not ipaddress.ip_address(socket.gethostbyname(socket.gethostname())).is_loopback
     except OSError:

@@ -27,11 +27,16 @@ def read_text(name: str | os.PathLike[str], what: str) -> str:
     return "\n".join(line.lstrip(" \xa0").rjust(len(line)).rstrip("\t") for line in lines)
 
 
+def marked_encoding(start: bytes) -> str | None:
+    """The one that a byte-order mark shows, or the zero bytes of UTF-16."""
+    marked = next((name for mark, name in _MARKS if start.startswith(mark)), None)
+    if marked is None and b"\0" in start[:2]:
+        return "utf-16-be" if start[0] == 0 else "utf-16-le"
+    return marked
+
+
 def _decode(content: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and b"\0" in content[:2]:
-        encoding = "utf-16-be" if content[0] == 0 else "utf-16-le"
     try:
-        return content.decode(encoding)
+        return content.decode(marked_encoding(content) or "utf-8")
     except UnicodeDecodeError:
         return content.decode("cp1252")

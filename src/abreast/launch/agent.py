@@ -7,6 +7,8 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
+import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,12 +21,15 @@ from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, Worke
 from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from abreast.launch import own, restarts
 from abreast.launch.clusters import LOCALHOST, OWN_RANKS
 from abreast.launch.supervisor import Board
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+# torch's defaults.
+_PORT, _READ_SECONDS = 29400, 60
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Nodes:
     name: str
     address: str | None
     options: dict[str, str]
+
+    @property
+    def out_of_reach(self) -> str:
+        return f"the node {self.endpoint}, where the job's nodes meet, cannot be reached from here."
 
 
 class _OneNode(rendezvous.RendezvousHandler):
@@ -76,7 +85,23 @@ class _Agent(LocalElasticAgent):
         self._lives = 0
         self._pids: Iterable[int] = ()
         self.signum: int | None = None
+        self._looked_at = time.monotonic()
         self._listen()
+
+    def leave_if_cut_off(self, nodes: Nodes) -> None:
+        """For a thread. Past its own time-out, torch's store waits until TCP gives up, which takes many minutes."""
+        patience = int(nodes.options.get("read_timeout", _READ_SECONDS))
+        while True:
+            time.sleep(patience / 4)
+            if time.monotonic() - self._looked_at > patience:
+                try:
+                    socket.create_connection(parse_rendezvous_endpoint(nodes.endpoint, _PORT), patience / 2).close()
+                except OSError:
+                    _say(nodes.out_of_reach)
+                    self._board.remove()
+                    # The ranks die with this process.
+                    os._exit(1)
+                self._looked_at = time.monotonic()
 
     def _listen(self) -> None:
         for signum in _PASSED_ON:
@@ -106,6 +131,7 @@ class _Agent(LocalElasticAgent):
         self._pids = ()
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        self._looked_at = time.monotonic()
         result: RunResult = super()._monitor_workers(worker_group)
         if not result.is_failed():
             return result
@@ -146,7 +172,10 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
                 args=tuple(command[1:]),
                 max_restarts=max_restarts,
             )
-            return _run(_Agent(spec, Board(Path(folder))), spec)
+            agent = _Agent(spec, Board(Path(folder)))
+            if nodes is not None:
+                threading.Thread(target=agent.leave_if_cut_off, args=(nodes,), daemon=True).start()
+            return _run(agent, spec)
     except (rendezvous.RendezvousError, dist.DistError) as error:
         assert nodes is not None
         if isinstance(error, rendezvous.RendezvousTimeoutError):
@@ -154,7 +183,7 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
         elif isinstance(error, rendezvous.RendezvousClosedError):
             _say("the job has ended on another node.")
         else:
-            _say(f"the node {nodes.endpoint}, where the job's nodes meet, cannot be reached from here.")
+            _say(nodes.out_of_reach)
         return 1
 
 

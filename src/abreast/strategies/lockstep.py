@@ -93,5 +93,6 @@ def let_generate_run_alone(module: nn.Module, patches: Patches) -> None:
         return method(*args, **kwargs | {"synced_gpus": False})
 
     for layer in module.modules():
-        if hasattr(layer, "generate") and hasattr(layer, "generation_config"):
+        # Of its class, since peft's wrappers only pass the name on to the model inside.
+        if hasattr(type(layer), "generate") and hasattr(layer, "generation_config"):
             patches.wrap(layer, "generate", generate)

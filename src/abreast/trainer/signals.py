@@ -64,8 +64,10 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
             signal.signal(signum, signal.SIG_DFL)
             signal.raise_signal(signum)
         if signum == signal.SIGINT:
-            if "interrupt" in progress.signals or pulse.hung or own.has_failed():
+            if pulse.hung or own.has_failed():
                 raise KeyboardInterrupt
+            if "interrupt" in progress.signals:
+                raise leaving_for("interrupt") if comm.topology.world_size == 1 else KeyboardInterrupt
             if comm.topology.world_size == 1:
                 os.write(2, notice)
         if signum == signal.SIGUSR1:

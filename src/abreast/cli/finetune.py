@@ -1,0 +1,84 @@
+"""`abreast finetune`: from flags to a task, its data and a Trainer."""
+
+import inspect
+from typing import Any
+
+from jsonargparse import ArgumentParser
+
+from abreast.callbacks import ModelCheckpoint
+from abreast.cli.commands import build, parse
+from abreast.core.errors import ConfigurationError, require_choice
+from abreast.recipes import CausalLM, Classifier, Seq2Seq, TextData
+from abreast.recipes.job import finetune
+from abreast.recipes.task import Task
+from abreast.trainer import Trainer
+
+_TASKS: dict[str, type[Task]] = {"causal-lm": CausalLM, "seq2seq": Seq2Seq, "classification": Classifier}
+_EPOCHS = 3
+_SECONDS_BETWEEN_SAVES = 600
+# These leave the training as it is. The data is compared by its tokens.
+_FREE_ON_RESUME = ("num_beams", "num_workers", "device_map", "offload_folder", "max_length")
+
+
+def run_finetune(summary: str, arguments: list[str]) -> None:
+    name, *flags = arguments or ["--help"]
+    if name in ("-h", "--help"):
+        print(f"usage: abreast finetune {{{','.join(_TASKS)}}} --model NAME --train FILE --out FOLDER ...\n")
+        print(f"{summary}. `abreast finetune TASK --help` lists a task's settings.")
+        return
+    require_choice("task", name, _TASKS)
+    parser, of_task, of_data = _parser(name, summary)
+    config = parse(parser, flags)
+    if "://" in config.out:
+        raise ConfigurationError("--out must be a folder on a disk, since `from_pretrained` reads the model there.")
+    if config.export == "adapter" and config.lora_rank is None:
+        raise ConfigurationError("--export adapter needs --lora_rank, such as 8.")
+    task_options, data_options = ({key: config[key] for key in keys} for keys in (of_task, of_data))
+    task = _TASKS[name](config.model, **task_options)
+    data = TextData(task, config.train, config.val, cache_dir=f"{config.out}/tokens", **data_options)
+    trainer = _trainer(parser, config)
+    kept = {key: value for key, value in (task_options | data_options).items() if key not in _FREE_ON_RESUME}
+    settings = {"task": name, "model": config.model, **{k: v for k, v in kept.items() if not k.endswith("_column")}}
+    finetune(trainer, task, data, settings, adapter=config.export == "adapter")
+
+
+def _parser(name: str, summary: str) -> tuple[ArgumentParser, list[str], list[str]]:
+    task = _TASKS[name]
+    parser = ArgumentParser(
+        prog=f"abreast finetune {name}",
+        description=f"{summary}. Run again, it resumes. It takes the options of `abreast run` too.",
+        exit_on_error=False,
+        allow_abbrev=False,
+    )
+    parser.add_argument("-c", "--config", action="config", help="A YAML file. Later files and flags override it.")
+    parser.add_argument("--model", type=str, required=True, help="A name on the Hugging Face hub, or a folder.")
+    parser.add_argument("--train", type=str, required=True, help="A file, a folder, or a data set's name on the hub.")
+    parser.add_argument("--val", type=str, help="The same. By default, 5 %% of the rows are held out, at most 1,000.")
+    parser.add_argument("--out", type=str, required=True, help="The folder for the model, its metrics and checkpoints.")
+    parser.add_argument("--export", choices=("merged", "adapter"), default="merged", help="What LoRA leaves in model/.")
+    parser.add_argument("--save_every_n_steps", type=int, help="Beside the checkpoint of every ten minutes.")
+    roles = {f"{role}_column" for form in task.forms for role in form}
+    others = {key for key in inspect.signature(TextData).parameters if key.endswith("_column") and key not in roles}
+    skipped = {"task", "train", "val", "cache_dir", *others, *(() if task.can_pack else ["packing"])}
+    of_data = parser.add_class_arguments(TextData, skip=skipped)
+    of_task = parser.add_class_arguments(task, skip={"model"})
+    parser.add_class_arguments(Trainer, "trainer", skip={"default_root_dir"})
+    parser.set_defaults({"trainer.gradient_clip_val": 1.0, "trainer.seed": 0})
+    return parser, of_task, of_data
+
+
+def _trainer(parser: ArgumentParser, config: Any) -> Trainer:
+    options = config.trainer
+    if options.max_epochs is None and options.max_steps is None:
+        options.max_epochs = _EPOCHS
+    if options.enable_checkpointing is False and config.save_every_n_steps:
+        raise ConfigurationError("--save_every_n_steps contradicts --trainer.enable_checkpointing false.")
+    options.default_root_dir = config.out
+    trainer: Trainer = build(parser, config, "trainer")
+    is_default = "ModelCheckpoint" not in str(options.callbacks) and trainer.checkpoint_callback is not None
+    if is_default:
+        trainer.callbacks.pop()
+    if is_default or config.save_every_n_steps:
+        every = {"every_n_train_steps": config.save_every_n_steps, "train_time_interval": _SECONDS_BETWEEN_SAVES}
+        trainer.callbacks.append(ModelCheckpoint(**every))
+    return trainer

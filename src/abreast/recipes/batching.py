@@ -1,0 +1,78 @@
+"""Putting rows of different lengths together with little padding."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, Sampler
+
+from abreast.recipes.token_store import Example, TokenStore
+
+IGNORED = -100
+_BATCHES_SORTED_TOGETHER = 50
+_OPEN_PACKS = 16
+
+
+def pad(examples: Sequence[Example], pad_id: int, multiple: int = 1) -> dict[str, Tensor]:
+    """On the right. Packed rows are told apart by their positions, and a mask would turn that off."""
+    batch = {}
+    for name in examples[0]:
+        width = max(len(example[name]) for example in examples)
+        width += -width % multiple if name != "label" else 0
+        filler = {"input_ids": pad_id, "labels": IGNORED}.get(name, 0)
+        batch[name] = torch.tensor([[*each[name], *[filler] * (width - len(each[name]))] for each in examples])
+    if "position_ids" not in batch:
+        lengths = torch.tensor([len(example["input_ids"]) for example in examples])
+        batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
+    return batch
+
+
+class LengthGroupedSampler(Sampler[int]):
+    """A shuffle in which neighbours are about as long, so the batches of one update are too, on any number of ranks."""
+
+    def __init__(self, lengths: Any, batch_size: int) -> None:
+        self._lengths = torch.from_numpy(lengths)
+        self._span = batch_size * _BATCHES_SORTED_TOGETHER
+
+    def __len__(self) -> int:
+        return len(self._lengths)
+
+    def __iter__(self) -> Iterator[int]:
+        for number, rows in enumerate(torch.randperm(len(self), dtype=torch.int32).split(self._span)):
+            # The longest come first, so that a batch which does not fit in memory is met at once.
+            yield from rows[self._lengths[rows].argsort(descending=number % 2 == 0, stable=True)].tolist()
+
+
+class Packs(Dataset[Example]):
+    """Whole rows, joined up to a length. Each starts its positions afresh, so none attends to another."""
+
+    def __init__(self, store: TokenStore, length: int) -> None:
+        self._store = store
+        self._rows, self._ends = array("i"), array("q", [0])
+        unfilled: list[tuple[int, list[int]]] = []
+        for row, size in enumerate(map(int, store.lengths())):
+            place = next((place for place, (used, _) in enumerate(unfilled) if used + size <= length), None)
+            used, rows = (0, []) if place is None else unfilled.pop(place)
+            unfilled = sorted([*unfilled, (used + size, [*rows, row])], reverse=True)
+            if len(unfilled) > _OPEN_PACKS:
+                self._close(unfilled.pop(0)[1])
+        for _, rows in unfilled:
+            self._close(rows)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, number: int) -> Example:
+        pack: dict[str, list[int]] = {"input_ids": [], "labels": [], "position_ids": []}
+        for row in self._rows[self._ends[number] : self._ends[number + 1]]:
+            example = self._store[row]
+            pack["input_ids"] += example["input_ids"]
+            pack["labels"] += [IGNORED, *example["labels"][1:]]
+            pack["position_ids"] += range(len(example["input_ids"]))
+        return pack
+
+    def _close(self, rows: list[int]) -> None:
+        self._rows.extend(rows)
+        self._ends.append(len(self._rows))

@@ -1,0 +1,56 @@
+"""Writing a tuned model in transformers' own layout."""
+
+import copy
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from abreast.core.errors import CheckpointError
+from abreast.core.pulse import pulse
+from abreast.recipes.pretrained import quietly
+
+if TYPE_CHECKING:
+    from abreast.recipes.task import Task
+
+
+def export_model(task: "Task", weights: dict[str, Tensor], folder: Path, *, adapter: bool) -> None:
+    if folder.exists() and any(folder.iterdir()) and not any(folder.glob("*config.json")):
+        raise CheckpointError(f"{folder} holds other files than a model's, and would be replaced. Choose another.")
+    unfinished, old = (folder.with_name(f".{folder.name}.{word}") for word in ("unfinished", "old"))
+    with pulse.busy("saving"), quietly():
+        net = _plain_copy(task, weights)
+        net = net.merge_and_unload() if task.lora_rank and not adapter else net
+        try:
+            for leftover in unfinished, old:
+                shutil.rmtree(leftover, ignore_errors=True)
+            net.save_pretrained(unfinished, **({"save_embedding_layers": False} if adapter else {}))
+            task.tokenizer.save_pretrained(unfinished)
+            if folder.exists():
+                folder.rename(old)
+            unfinished.rename(folder)
+        except Exception as error:
+            shutil.rmtree(unfinished, ignore_errors=True)
+            raise CheckpointError(
+                f"Cannot write the model to {folder}: {error}. The checkpoints are unharmed."
+            ) from error
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def _plain_copy(task: "Task", weights: dict[str, Tensor]) -> Any:
+    """The task's own model may be sharded or placed. This one takes the weights without copying them."""
+    import transformers
+
+    trained = task.net.get_base_model() if task.lora_rank else task.net
+    with torch.device("meta"):
+        net = getattr(transformers, task.auto_class).from_config(copy.deepcopy(trained.config))
+        if net.can_generate():
+            net.generation_config = trained.generation_config
+        if task.lora_rank:
+            import peft
+
+            net = peft.get_peft_model(net, copy.deepcopy(task.net.peft_config["default"]))
+    net.load_state_dict(weights, assign=True)
+    return net

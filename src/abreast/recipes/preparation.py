@@ -1,0 +1,151 @@
+"""From a user's files to tokens on disk, in two passes: one that checks every row, and one that tokenises."""
+
+import hashlib
+import heapq
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from abreast.core.errors import ConfigurationError, listed, suggestion
+from abreast.recipes.columns import Columns, Row
+from abreast.recipes.files.records import ROW_LIMIT, Place
+from abreast.recipes.files.sources import Source
+from abreast.recipes.token_store import Example, StoreWriter
+
+_MOST_HELD_OUT = 1000
+_HELD_OUT_SHARE = 0.05
+_MOST_LABELS = 10_000
+_ROWS_AT_A_TIME = 500
+
+# For each row its tokens, or None if it leaves nothing to predict, and whether it was cut short.
+Encoder = Callable[[list[Row]], Iterable[tuple[Example | None, bool]]]
+
+
+@dataclass
+class Survey:
+    """What has to be known of all the rows before any is tokenised."""
+
+    columns: Columns
+    train: Source
+    val: Source | None
+    roles: list[str] = field(default_factory=list)
+    labels: list[str] = field(default_factory=list)
+    # With no validation data, the training rows whose hash is at most this are held out.
+    cutoff: int = -1
+
+    def take(self) -> None:
+        count, roles, labels = 0, set[str](), set[str]()
+        smallest: list[int] = []
+        for place, row in self.columns.rows_of(self.train, Counter()):
+            count += 1
+            roles.update(row)
+            if "label" in row:
+                labels.add(row["label"])
+                if len(labels) > _MOST_LABELS:
+                    raise place.error(f"there are more than {_MOST_LABELS:,} labels. Is label_column the right one?")
+            if self.val is None:
+                _keep_if_small(smallest, _hash_of(row))
+        _require_rows(count, self.train)
+        self.roles, self.labels = sorted(roles), sorted(labels, key=_naturally)
+        if self.val is None:
+            if len(smallest) < 2:
+                raise ConfigurationError(f"{self.train} has too few different rows to hold some out. Give val as well.")
+            wanted = min(max(1, round(count * _HELD_OUT_SHARE)), len(smallest) - 1, _MOST_HELD_OUT)
+            self.cutoff = sorted(-each for each in smallest)[wanted - 1]
+        else:
+            count = 0
+            for place, row in self.columns.rows_of(self.val, Counter()):
+                count += 1
+                if "label" in row and row["label"] not in labels:
+                    advice = suggestion(row["label"], self.labels[:20])
+                    raise place.error(f"no training row has the label {row['label']!r}. {advice}")
+            _require_rows(count, self.val)
+
+    def rows(self, counts: dict[str, Counter[str]]) -> Iterator[tuple[str, Place, Row]]:
+        for place, row in self.columns.rows_of(self.train, counts["train"]):
+            yield "val" if self.val is None and _hash_of(row) <= self.cutoff else "train", place, row
+        if self.val is not None:
+            for place, row in self.columns.rows_of(self.val, counts["val"]):
+                yield "val", place, row
+
+
+def _naturally(label: str) -> tuple[list[str], str]:
+    """2 comes before 10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", label)], label
+
+
+def _require_rows(count: int, source: Source) -> None:
+    if not count:
+        raise ConfigurationError(f"{source} has no rows, or only empty ones.")
+
+
+def _hash_of(row: Row) -> int:
+    """Of the input alone, so that a row which comes twice is on one side of the split."""
+    key = json.dumps([value for role, value in row.items() if role not in ("label", "target", "completion")])
+    return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "big")
+
+
+def _keep_if_small(heap: list[int], value: int) -> None:
+    is_full = len(heap) > _MOST_HELD_OUT
+    if (not is_full or -value > heap[0]) and -value not in heap:
+        (heapq.heapreplace if is_full else heapq.heappush)(heap, -value)
+
+
+def tokenise(survey: Survey, encode: Encoder, folder: Path, max_length: int) -> dict[str, Any]:
+    """Fills `folder`, and returns the counts and what is to be said of them."""
+    counts: dict[str, Counter[str]] = {"train": Counter(), "val": Counter()}
+    firsts: dict[tuple[str, str], Place] = {}
+    with ExitStack() as stack:
+        writers = {split: StoreWriter(folder / split, stack) for split in counts}
+        val_rows = stack.enter_context((folder / "val.jsonl").open("w", encoding="utf-8"))
+        for batch in _batches(survey.rows(counts)):
+            for (split, place, row), (example, is_cut) in zip(batch, _encoded(batch, encode), strict=True):
+                if example is None or is_cut:
+                    fate = "dropped" if example is None else "truncated"
+                    counts[split][fate] += 1
+                    firsts.setdefault((split, fate), place)
+                if example is not None:
+                    counts[split].update(rows=1, tokens=len(example["input_ids"]))
+                    writers[split].add(example)
+                    if split == "val":
+                        val_rows.write(json.dumps({"file": place.file, place.unit: place.number, **row}) + "\n")
+    notices = []
+    for split, count in counts.items():
+        name = "Training" if split == "train" else "Validation" if survey.val else "Validation (held out of training)"
+        fates = {"truncated": f"truncated to {max_length} tokens", "dropped": "dropped, with nothing left to predict"}
+        details = [f"{count[f]:,} {words} (the first: {firsts[split, f]})" for f, words in fates.items() if count[f]]
+        details += [f"{count['empty']:,} dropped as empty"] if count["empty"] else []
+        notices.append("; ".join([f"{name}: {count['rows']:,} rows, {count['tokens']:,} tokens", *details]) + ".")
+        if not count["rows"]:
+            raise ConfigurationError(f"{notices[-1]} Raise max_length, and check that the rows have answers.")
+    if survey.labels:
+        notices.append(f"{len(survey.labels)} labels: {listed(map(repr, survey.labels))}.")
+    digest = writers["train"].digest.hexdigest() + writers["val"].digest.hexdigest()
+    return {"counts": counts, "notices": notices, "roles": survey.roles, "labels": survey.labels, "digest": digest}
+
+
+def _batches(rows: Iterator[tuple[str, Place, Row]]) -> Iterator[list[tuple[str, Place, Row]]]:
+    batch, size = [], 0
+    for item in rows:
+        batch.append(item)
+        size += len(str(item[2]))
+        if len(batch) == _ROWS_AT_A_TIME or size > ROW_LIMIT // 4:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _encoded(batch: list[tuple[str, Place, Row]], encode: Encoder) -> list[tuple[Example | None, bool]]:
+    try:
+        return list(encode([row for *_, row in batch]))
+    except ConfigurationError as error:
+        if len(batch) == 1:
+            raise batch[0][1].error(str(error)) from None
+    # One at a time, to find the row.
+    return [result for item in batch for result in _encoded([item], encode)]

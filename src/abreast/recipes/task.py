@@ -1,0 +1,267 @@
+"""What the fine-tuning tasks share: the model, LoRA, the optimizer and its schedule."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from abreast.core.errors import ConfigurationError, inform, listed, require_choice, require_count
+from abreast.core.module import Module
+from abreast.recipes import pretrained
+from abreast.recipes.batching import IGNORED
+from abreast.recipes.columns import Form, Row
+from abreast.recipes.export import export_model
+from abreast.recipes.token_store import Example
+from abreast.strategies.blocks import size_of
+from abreast.strategies.deepspeed.partitions import shape_of
+
+_LONGEST_BY_DEFAULT = 4096
+
+
+class Task(Module):
+    """`self.net` is the transformers model, from `configure_model` on."""
+
+    # The name of transformers' class that loads it, and peft's name for the task.
+    auto_class: ClassVar[str]
+    peft_task: ClassVar[str]
+    forms: ClassVar[Sequence[Form]]
+    can_pack: ClassVar[bool] = False
+    net: Any
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        lr: float | None = None,
+        warmup: float = 0.05,
+        schedule: Literal["linear", "cosine", "constant"] = "linear",
+        weight_decay: float = 0.01,
+        label_smoothing: float = 0.0,
+        freeze_embeddings: bool = False,
+        lora_rank: int | None = None,
+        lora_alpha: float | None = None,
+        lora_dropout: float = 0.0,
+        lora_targets: list[str] | None = None,
+        device_map: str | dict[str, str | int] | None = None,
+        offload_folder: str | None = None,
+    ) -> None:
+        """
+        Args:
+            model: A name on the Hugging Face hub, or a folder.
+            lr: AdamW's highest learning rate. By default 5e-5, and 2e-4 with LoRA.
+            warmup: The share of all steps in which the rate rises, or from 1 on their number.
+            schedule: How it falls to 0 after that.
+            weight_decay: For matrices. Biases and norms have none.
+            label_smoothing: In training only. val_loss is always the plain cross-entropy.
+            freeze_embeddings: Leave the embeddings of tokens and positions, and a head tied to them, as they are.
+            lora_rank: Train LoRA adapters of this rank, and not the model's own weights.
+            lora_alpha: By default, twice the rank.
+            lora_dropout: Of the adapters' inputs.
+            lora_targets: The names of the layers to adapt. By default, every linear layer but the head.
+            device_map: Spread the model over devices in one process, as `from_pretrained` does.
+            offload_folder: For the layers that device_map puts on "disk".
+        """
+        super().__init__()
+        pretrained.require_libraries()
+        require_choice("schedule", schedule, ("linear", "cosine", "constant"))
+        require_count("lora_rank", lora_rank)
+        for name, value, limit in (
+            *(("lr", lr, math.inf), ("warmup", warmup, math.inf), ("weight_decay", weight_decay, math.inf)),
+            *(("label_smoothing", label_smoothing, 1), ("lora_dropout", lora_dropout, 1)),
+        ):
+            if value is not None and not 0 <= value < limit:
+                raise ConfigurationError(f"{name} must be at least 0 and below {limit}, not {value!r}.")
+        if lora_rank is None and (lora_alpha is not None or lora_dropout or lora_targets):
+            raise ConfigurationError("The other lora options need lora_rank, such as 8.")
+        if offload_folder is not None and device_map is None:
+            raise ConfigurationError("offload_folder is for a device_map. Give one, or leave it out.")
+        self.model_name = os.path.expanduser(model)
+        self.lr = lr if lr is not None else 2e-4 if lora_rank else 5e-5
+        self.warmup, self.schedule, self.weight_decay = warmup, schedule, weight_decay
+        self.label_smoothing, self.freeze_embeddings = label_smoothing, freeze_embeddings
+        self.lora_rank, self.lora_dropout, self.lora_targets = lora_rank, lora_dropout, lora_targets
+        self.lora_alpha = lora_alpha or 2 * (lora_rank or 0)
+        self._placement = {} if device_map is None else {"device_map": device_map, "offload_folder": offload_folder}
+        # Tells the Trainer, before there is a model, that it is not to be replicated.
+        self.model_parallel = device_map is not None
+        # In a list, so that it is no part of this Module yet.
+        self._mapped: list[Any] = []
+
+    def encode(self, rows: list[Row], max_length: int) -> Iterable[tuple[Example | None, bool]]:
+        """For each row its tokens, or None to drop it, and whether it was truncated."""
+        raise NotImplementedError
+
+    def loss(self, batch: dict[str, Tensor], smoothing: float) -> Tensor:
+        """The mean over what `batch_weight` counts."""
+        raise NotImplementedError
+
+    def learn_data(self, roles: list[str], labels: list[str]) -> None:
+        """Called with the roles of the training data's columns, before it is tokenised and the model is built."""
+
+    def score(self, predictions: Sequence[Any], rows: Sequence[Row]) -> dict[str, float]:
+        """The metrics that need all of `predict_step`'s outputs."""
+        return {}
+
+    def encoding_stamp(self) -> list[Any]:
+        """All that `encode` depends on, so that stored tokens are made again when it changes."""
+        files = sorted(Path(self.model_name).glob("*")) if os.path.isdir(self.model_name) else []
+        code = type(self).encode.__code__
+        own_code = [code.co_code.hex(), [each for each in code.co_consts if isinstance(each, str | int)]]
+        return [type(self).__qualname__, own_code, self.model_name, [(f.name, f.stat().st_mtime_ns) for f in files]]
+
+    @cached_property
+    def config(self) -> Any:
+        import transformers
+
+        config = pretrained.load("configuration", transformers.AutoConfig.from_pretrained, self.model_name)
+        if type(config) not in getattr(transformers, self.auto_class)._model_mapping or not self.suits(config):
+            other = "seq2seq" if getattr(config, "is_encoder_decoder", False) else "classification or causal-lm"
+            raise ConfigurationError(
+                f"{self.model_name} is a {config.model_type} model, which {type(self).__name__} cannot train. Choose "
+                f"another model, or another task, such as {other}."
+            )
+        return config
+
+    def suits(self, config: Any) -> bool:
+        return True
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        tokenizer = pretrained.load("tokenizer", AutoTokenizer.from_pretrained, self.model_name, config=self.config)
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise ConfigurationError(f"{self.model_name} has no tokenizer. Save one there, with save_pretrained.")
+        return tokenizer
+
+    @property
+    def pad_id(self) -> int:
+        ids = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id, 0
+        return int(next(each for each in ids if each is not None))
+
+    def length_limit(self, asked: int | None) -> int:
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None) or math.inf
+        if asked is not None and asked > positions:
+            raise ConfigurationError(f"max_length is {asked}, and {self.model_name} has {positions} positions.")
+        return asked or int(min(positions, self.tokenizer.model_max_length, _LONGEST_BY_DEFAULT))
+
+    def map_model(self) -> None:
+        """Before `configure_model`, in which a sharding strategy needs all ranks to make weights in one order."""
+        if not hasattr(self, "net") and not self._mapped and self.trainer is not None:
+            with self.trainer.one_rank_first(on_each_node=True):
+                self._mapped = [self.load_model()]
+
+    def configure_model(self) -> None:
+        if hasattr(self, "net"):
+            return
+        if self.lora_rank and self.device_mesh is not None and self.device_mesh["tensor"].size() > 1:
+            raise ConfigurationError("Tensor parallelism cannot cut LoRA's layers. Use strategy='fsdp'.")
+        net = self._mapped.pop() if self._mapped else self.load_model()
+        if not self._placement:
+            pretrained.take_over_weights(net)
+        trainable = sum(shape_of(p).numel() for p in net.parameters() if p.requires_grad)
+        inform(f"abreast: {self.model_name}: training {trainable:,} of {size_of(net):,} parameters.")
+        self.net = net.train()
+
+    def load_model(self) -> Any:
+        """The pretrained model, with its adapters. Unless it is placed, its weights are only mapped from its files."""
+        import transformers
+
+        options = self._placement | {"dtype": torch.float32 if self._placement else "auto", "config": self.config}
+        loader = getattr(transformers, self.auto_class).from_pretrained
+        net, report = pretrained.load(
+            "weights", loader, self.model_name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
+        fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+        if fresh:
+            inform(f"abreast: not in {self.model_name}, and so newly initialised: {listed(fresh, 4)}.")
+        for layer in net.modules() if self.freeze_embeddings else ():
+            if isinstance(layer, nn.Embedding):
+                layer.requires_grad_(False)
+        if self.lora_rank:
+            net = self._with_adapters(net, sorted({name.rpartition(".")[0] for name in fresh}))
+        if offloaded := [p.requires_grad_(False) for p in net.parameters() if p.is_meta and p.requires_grad]:
+            inform(f"abreast: {len(offloaded)} weight(s) are offloaded by device_map, and so are not trained.")
+        return net
+
+    def _with_adapters(self, net: Any, trained_whole: list[str]) -> Any:
+        import peft
+        from transformers.pytorch_utils import Conv1D
+
+        settings = peft.LoraConfig(
+            task_type=self.peft_task,
+            r=self.lora_rank,
+            lora_alpha=self.lora_alpha,
+            lora_dropout=self.lora_dropout,
+            target_modules=self.lora_targets or "all-linear",
+            modules_to_save=trained_whole or None,
+            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in net.modules()),
+        )
+        try:
+            return peft.get_peft_model(net, settings)
+        except ValueError as error:
+            layers = (name for name, layer in net.named_modules() if isinstance(layer, nn.Linear | Conv1D))
+            names = listed(dict.fromkeys(name.rpartition(".")[2] for name in layers), 12)
+            raise ConfigurationError(
+                f"LoRA cannot adapt {self.lora_targets}. The linear layers are: {names}."
+            ) from error
+
+    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
+        loss = self.loss(batch, self.label_smoothing)
+        self.log("loss", loss)
+        return loss
+
+    def validation_step(self, batch: dict[str, Tensor], batch_idx: int) -> None:
+        self.log("val_loss", self.loss(batch, 0.0), prog_bar=True)
+
+    def configure_optimizers(self) -> Any:
+        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        groups = [
+            {"params": [p for p in trained if p.ndim > 1], "weight_decay": self.weight_decay},
+            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        fused = self.device.type in ("cpu", "cuda") or None
+        optimizer = torch.optim.AdamW([group for group in groups if group["params"]], lr=self.lr, fused=fused)
+        total = None if self.trainer is None else self.trainer.estimated_stepping_batches
+        rising = math.ceil(self.warmup if self.warmup >= 1 else self.warmup * (total or 0))
+        share = partial(share_of_rate, rising=rising, total=total, schedule=self.schedule)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: share(step))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+    def export(self, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
+        """Call on all ranks. Writes the whole model and its tokenizer, for `from_pretrained`.
+
+        Args:
+            folder: Replaced once the new one is complete.
+            adapter: With LoRA, write the adapter alone, and not the model with the adapter merged in.
+        """
+        if adapter and not self.lora_rank:
+            raise ConfigurationError("There is no adapter to export without lora_rank.")
+        if self.trainer is None:
+            raise ConfigurationError("There is no model to export before a Trainer has run this Module.")
+        state = self.trainer.full_state_dict()
+        weights = {name.removeprefix("net."): value for name, value in state.items() if name.startswith("net.")}
+        del state
+        with self.trainer._ranks_at_hand("export") as comm:
+            comm.on_first_rank(lambda: export_model(self, weights, Path(folder), adapter=adapter))
+
+
+def share_of_rate(step: int, *, rising: int, total: int | None, schedule: str) -> float:
+    """Neither the first step nor the last is wasted on a rate of 0."""
+    if step < rising:
+        return (step + 1) / (rising + 1)
+    if schedule == "constant" or total is None:
+        return 1.0
+    left = max(0, total - step) / max(1, total - rising)
+    return left if schedule == "linear" else (1 - math.cos(math.pi * left)) / 2
+
+
+def token_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    logits = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+    targets = targets.flatten().to(logits.device)
+    return nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED, label_smoothing=smoothing)

@@ -1,0 +1,45 @@
+"""Real pretrained models from the hub, through the real command, on 2 processes."""
+
+import json
+
+import pytest
+import sacrebleu
+import torch
+import tuning
+from rouge_score.rouge_scorer import RougeScorer
+from support import ROOT, finish, start
+
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(600)]
+
+
+def tune(folder, task, model, data, *flags):
+    files = [ROOT / "examples/data" / f"{data}-{split}.jsonl" for split in ("train", "val")]
+    arguments = task, "--model", model, "--train", files[0], "--val", files[1], "--out", "tuned", "--batch_size", 2
+    command = start(
+        "-m", "abreast", "finetune", *arguments, "--trainer.devices=2", "--trainer.max_steps=3", *flags, cwd=folder
+    )
+    code, output = finish(command, timeout=500)
+    assert (code, output.count("ddp on 2 CPU processes") + output.count("fsdp on 2 CPU processes")) == (0, 1), output
+    rows = [json.loads(line) for line in files[1].read_text(encoding="utf-8").splitlines()]
+    return tuning.metrics_in(folder / "tuned"), tuning.load(task, folder / "tuned/model"), rows
+
+
+@torch.no_grad()
+def test_distilgpt2(tmp_path):
+    metrics, tuned, rows = tune(tmp_path, "causal-lm", "distilbert/distilgpt2", "notes")
+    assert metrics["val_loss"] == pytest.approx(tuning.mean_loss("causal-lm", *tuned, rows).item(), abs=1e-4)
+    assert metrics["val_loss"] < tuning.mean_loss("causal-lm", *tuning.load("causal-lm", "distilbert/distilgpt2"), rows)
+
+
+@torch.no_grad()
+def test_t5_small(tmp_path):
+    prefix = "translate English to German: "
+    flags = "--prefix", prefix, "--max_target_length=32", "--trainer.strategy=fsdp"
+    metrics, tuned, rows = tune(tmp_path, "seq2seq", "google-t5/t5-small", "german", *flags)
+    assert metrics["val_loss"] == pytest.approx(tuning.mean_loss("seq2seq", *tuned, rows, prefix).item(), abs=1e-4)
+    predictions, targets = tuning.generated(*tuned, rows, 32, prefix), [row["target"] for row in rows]
+    assert [row["prediction"] for row in tuning.predictions_in(tmp_path / "tuned")] == predictions
+    assert metrics["val_bleu"] == pytest.approx(sacrebleu.corpus_bleu(predictions, [targets]).score)
+    scores = map(RougeScorer(["rougeL"], use_stemmer=True).score, targets, predictions)
+    assert metrics["val_rougeL"] == pytest.approx(100 * sum(each["rougeL"].fmeasure for each in scores) / len(rows))
+    assert metrics["val_bleu"] > 30
