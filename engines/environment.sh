@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Prints the folder of an environment that holds outside engines, and builds it unless it is cached.
-# Usage: environment.sh deepspeed-horovod | clusters | xla
+# Usage: environment.sh deepspeed-horovod | clusters | peers | xla
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-name=${1:?Name an environment: deepspeed-horovod, clusters or xla}
+name=${1:?Name an environment: deepspeed-horovod, clusters, peers or xla}
 pins=$here/$name.txt
 constraints=$here/../constraints.txt
 development=$here/../.venv/bin/python
@@ -19,6 +19,8 @@ build_clusters() {
     borrow
     install --constraint "$constraints" --requirement "$pins"
 }
+
+build_peers() { build_clusters; }
 
 build_deepspeed-horovod() {
     "$development" -m venv "$folder"

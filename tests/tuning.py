@@ -80,7 +80,7 @@ def make_job(folder, task, kind=None):
     )
     files = "--model", make_model(folder, kind or MODELS[task]), "--train", train, "--val", val, "--out", folder / "out"
     pace = "--batch_size=2", "--trainer.global_batch_size=12", "--trainer.max_steps=3", "--trainer.accelerator=cpu"
-    generation = ["--max_target_length=24"] if task == "seq2seq" else []
+    generation = ["--max_target_length=16"] if task == "seq2seq" else []
     return [task, *map(str, files), *pace, "--lr=0.01", "--warmup=0", "--schedule=constant", *generation]
 
 
@@ -140,7 +140,10 @@ def tune_and_check(folder, task, strategy, more):
     """On each rank. The figures must be those of a plain loop, and those that the export gives."""
     arguments = json.loads((folder / "arguments.json").read_text())
     # With no step, the export is where training starts, the new head included.
-    finetune(arguments, f"--trainer.strategy={strategy}", "--trainer.max_steps=0", f"--out={folder}/start", *more)
+    brief = ["--max_target_length=2"] if task == "seq2seq" else []
+    finetune(
+        arguments, f"--trainer.strategy={strategy}", "--trainer.max_steps=0", f"--out={folder}/start", *more, *brief
+    )
     finetune(arguments, f"--trainer.strategy={strategy}", *more)
     if torch.distributed.is_initialized() and torch.distributed.get_rank():
         return None
@@ -149,13 +152,13 @@ def tune_and_check(folder, task, strategy, more):
     figures = {"val_loss": [metrics["val_loss"], mean_loss(task, model, tokenizer, rows).item()]}
     if not any("lora" in flag for flag in more):
         figures["val_loss"].append(plainly_tuned_loss(task, folder / "start/model"))
-    assert abs(metrics["val_loss"] - metrics_in(folder / "start")["val_loss"]) > 1e-3
+    assert abs(metrics["val_loss"] - mean_loss(task, *load(task, folder / "start/model"), rows).item()) > 1e-3
     if task != "causal-lm":
         written = predictions_in(folder / "out")
         assert [row["line"] for row in written] == list(range(1, 8))
         predictions = [row["prediction"] for row in written]
     if task == "seq2seq":
-        assert predictions == generated(model, tokenizer, rows, 24)
+        assert predictions == generated(model, tokenizer, rows, 16)
     elif task == "classification":
         assert model.config.id2label == {0: "007", 1: "NA", 2: "long"}
         logits = (model(torch.tensor([tokenizer(row["text"])["input_ids"]])).logits for row in rows)
@@ -199,5 +202,4 @@ def check_memory_to_load(folder, strategy):
     save_rows(folder / "a.jsonl", make_rows("causal-lm", 11, 0))
     whole = Path(model, "model.safetensors").stat().st_size
     shares = [growth / whole for growth in run_ranks(memory_to_load, 4, model, strategy, timeout=200)]
-    print(whole, shares)
-    assert max(shares) < 0.6
+    assert max(shares) < 0.6, shares
