@@ -22,6 +22,7 @@ engine_tests = $(patsubst %,tests/engines/test_%.py,$(1))
 test-engines: .venv/installed
 	engines/system.sh
 	engines/test.sh clusters -n 2 --dist loadfile $(call engine_tests,ray hosts slurm notebook mpi)
+	engines/test.sh peers -n 2 --dist worksteal $(call engine_tests,lightning_parity services browser)
 	engines/test.sh deepspeed-horovod -n 2 --dist worksteal $(call engine_tests,deepspeed deepspeed_finetune horovod)
 	engines/test.sh xla -n 2 --dist worksteal $(call engine_tests,xla s3) $(QUICK)
 
@@ -48,5 +49,5 @@ bench-memory: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,transformers]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,report,transformers]'
 	touch $@

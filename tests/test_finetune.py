@@ -144,6 +144,36 @@ def test_rows_are_tokenised_once_and_again_when_the_file_changes(tmp_path):
         assert Counting.calls == expected
 
 
+def test_stored_tokens_follow_the_attributes_that_a_subclass_encodes_with(tmp_path):
+    class Prefixed(CausalLM):
+        def encode(self, rows, max_length):
+            return super().encode([self.changed(row) for row in rows], max_length)
+
+        def changed(self, row):
+            return {"text": self.opening + row["text"]}
+
+    task, path = Prefixed(make_model(tmp_path, "gpt2")), save_rows("a.jsonl", [{"text": " cat"}])
+    for task.opening in "the", "a":
+        data = TextData(task, path, path, cache_dir="c")
+        data.prepare_data()
+        assert task.tokenizer.decode(next(iter(data.val_dataloader()))["input_ids"][0]) == f"{task.opening} cat</s>"
+
+
+def test_a_system_column_and_content_in_parts_make_the_same_chat(tmp_path):
+    task = CausalLM(make_model(tmp_path, "llama"))
+    messages = [{"role": role, "content": content} for role, content in CHAT]
+    parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages[1:]]
+    assert learned_text(task, [{"system": "a", "messages": parts}]) == learned_text(task, [{"messages": messages}])
+
+
+def test_spare_columns_and_labels_that_look_alike_are_pointed_out(tmp_path):
+    rows = [{"id": 1, "review": "a cat", "label": label} for label in ("Good", "good", "bad")]
+    assert data_for(Classifier(make_model(tmp_path, "bert")), rows).summary["notices"][::4] == [
+        "Columns: 'review' as the text, 'label' as the label. Not used: 'id'.",
+        "These count as different labels: 'Good' and 'good'. If they are one, spell them alike.",
+    ]
+
+
 def test_the_held_out_rows_ignore_the_files_order_and_have_no_twin_in_training(tmp_path):
     rows, held_out = [{"text": f"the cat {n % 100}"} for n in range(200)], []
     for name, order in ("a.jsonl", rows), ("b.jsonl", rows[::-1]):
@@ -239,6 +269,7 @@ def test_run_again_it_resumes_and_a_changed_job_is_refused(tmp_path, monkeypatch
         assert metrics_in("out") == metrics_in("whole")
         assert_close(*(load_file(f"{name}/model/model.safetensors") for name in ("out", "whole")), 0)
     assert "resuming at step 4" in capsys.readouterr().err
+    finetune(arguments, "--model=./gpt2/")
     with pytest.raises(SystemExit, match="2"):
         finetune(arguments, "--lr=0.5")
     assert "differs from this one in lr (it was 0.01, and is now 0.5)" in capsys.readouterr().err
@@ -260,6 +291,9 @@ def test_run_again_it_resumes_and_a_changed_job_is_refused(tmp_path, monkeypatch
         ("causal-lm", ["--text_column=a", "--prompt_column=b"], "cannot use text_column with prompt_column"),
         ("causal-lm", ["--lora_alpha=4"], "need lora_rank"),
         ("causal-lm", ["--lora_rank=4", "--lora_targets=[query]"], "The linear layers are: c_attn"),
+        ("causal-lm", ["--lora_rank=4", "--lora_targets", "c_attn,c_prog"], "has 'c_prog', and there is no such"),
+        ("causal-lm", ["--packing", "--group_by_length"], "leave out group_by_length"),
+        ("causal-lm", ["--train=."], "it would become part of the data in ."),
         ("causal-lm", ["--export=adapter"], "needs --lora_rank"),
         ("causal-lm", ["--batchsize=3"], "Did you mean 'batch_size'?"),
         ("causal-lm", ["--max_steps=3"], "Did you mean 'trainer.max_steps'?"),

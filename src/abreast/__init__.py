@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from abreast.core.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
     from abreast.core.module import Module
     from abreast.launch.ray import RayLauncher
+    from abreast.rehearsal.check import check
+    from abreast.rehearsal.finders import find_batch_size, find_learning_rate
     from abreast.trainer import Trainer
 
 __all__ = [
@@ -24,7 +26,10 @@ __all__ = [
     "Trainer",
     "TrainingError",
     "callbacks",
+    "check",
     "data",
+    "find_batch_size",
+    "find_learning_rate",
     "loggers",
     "recipes",
     "strategies",
@@ -41,6 +46,9 @@ _HOMES = {
     "RayLauncher": "launch.ray",
     "Trainer": "trainer",
     "TrainingError": "core.errors",
+    "check": "rehearsal.check",
+    "find_batch_size": "rehearsal.finders",
+    "find_learning_rate": "rehearsal.finders",
 }
 
 if not TYPE_CHECKING:

@@ -3,5 +3,24 @@
 from abreast.callbacks.base import Callback
 from abreast.callbacks.early_stopping import EarlyStopping
 from abreast.callbacks.model_checkpoint import ModelCheckpoint
+from abreast.callbacks.model_summary import ModelSummary
+from abreast.callbacks.monitors import GradientNormMonitor, LearningRateMonitor
+from abreast.callbacks.prediction_writer import PredictionWriter
+from abreast.callbacks.profiler import Profiler
+from abreast.callbacks.throughput import ThroughputMonitor
+from abreast.callbacks.time_limit import TimeLimit
+from abreast.callbacks.weight_averaging import WeightAveraging
 
-__all__ = ["Callback", "EarlyStopping", "ModelCheckpoint"]
+__all__ = [
+    "Callback",
+    "EarlyStopping",
+    "GradientNormMonitor",
+    "LearningRateMonitor",
+    "ModelCheckpoint",
+    "ModelSummary",
+    "PredictionWriter",
+    "Profiler",
+    "ThroughputMonitor",
+    "TimeLimit",
+    "WeightAveraging",
+]

@@ -58,6 +58,14 @@ class Callback:
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
         """On every rank, once for each `global_step`."""
 
+    def on_sanity_check_start(self, trainer: Trainer, module: Module) -> None:
+        """Around the validation that `num_sanity_val_steps` asks for."""
+
+    def on_sanity_check_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_validation_abort(self, trainer: Trainer, module: Module) -> None:
+        """In place of the end hooks, where a signal cuts a validation short. A checkpoint follows."""
+
     def on_validation_start(self, trainer: Trainer, module: Module) -> None: ...
 
     def on_validation_epoch_start(self, trainer: Trainer, module: Module) -> None: ...
@@ -123,6 +131,9 @@ class Callback:
     def on_predict_epoch_end(self, trainer: Trainer, module: Module) -> None: ...
 
     def on_predict_end(self, trainer: Trainer, module: Module) -> None: ...
+
+    def on_step_report(self, trainer: Trainer, module: Module, metrics: dict[str, float]) -> None:
+        """Add figures, the same on every rank, to the report on the latest steps."""
 
     def on_report(self, trainer: Trainer, module: Module, span: Span, metrics: Mapping[str, float]) -> None:
         """New global metrics, for the latest "steps", a training "epoch", a "validation" or a "test"."""

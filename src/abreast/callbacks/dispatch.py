@@ -51,6 +51,7 @@ def _with_optional_last(listener: Any, count: int) -> Any:
 
 
 def warn_of_unknown_hooks(owner: object, known: list[str]) -> None:
+    known = [*known, *getattr(owner, "_more_hooks", ())]
     for name in dir(type(owner)):
         looks_like_one = name.startswith("on_") or name in _LIGHTNINGS_HOOKS
         if looks_like_one and name not in known and inspect.isfunction(getattr(type(owner), name)):

@@ -154,6 +154,9 @@ class ModelCheckpoint(Callback):
         self._saved_at = time.monotonic()
         return {"by": self.identity, "monitor": self.monitor, "mode": self.mode, "score": self.score_at(step)}
 
+    def saved_one(self) -> None:
+        """On rank 0, in the background, once a checkpoint counts and those that it displaces are gone."""
+
     def to_keep(self, saved: Sequence[Saved]) -> list[Saved]:
         own = self._own(saved)
         if self.save_top_k == -1:

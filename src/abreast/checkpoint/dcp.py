@@ -6,6 +6,7 @@ be torch's. The files have the layout of torch's `HuggingFaceStorageWriter`, so 
 
 import hashlib
 import json
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -35,7 +36,8 @@ def write_file(folder: Folder, name: str, tensors: Mapping[str, Held]) -> dict[s
 def read_into(folder: Folder, manifest: Manifest, targets: Mapping[str, Held]) -> None:
     """Fill the targets' boxes, however the stored tensors were divided."""
     if targets:
-        with _own_errors(), torch.no_grad():
+        with _own_errors(), torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
             reader = _Reader(folder, {key: manifest["tensors"][key] for key in targets})
             dcp.load(dict(targets), storage_reader=reader, planner=_LoadPlanner(), no_dist=True)
 

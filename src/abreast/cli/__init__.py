@@ -15,6 +15,8 @@ _COMMANDS = {
     "test": "Run test_step over the test data",
     "predict": "Run predict_step over the prediction data, and save the outputs",
     "finetune": "Fine-tune a Hugging Face model on your own file",
+    "check": "Rehearse a job on the CPU: one process against several, and a resumed run against an unbroken one",
+    "report": "Write one HTML page on one or several runs",
     "plan": "Estimate each strategy's memory on a device, without making the model",
     "inspect": "Show a checkpoint, and verify its files",
     "export": "Write a checkpoint's weights as one plain safetensors file",
@@ -65,6 +67,14 @@ def _run(command: str, arguments: list[str]) -> None:
         from abreast.cli.finetune import run_finetune
 
         run_finetune(_COMMANDS[command], arguments)
+    elif command == "check":
+        from abreast.cli.check import run_check
+
+        run_check(_COMMANDS[command], arguments)
+    elif command == "report":
+        from abreast.cli.report import run_report
+
+        run_report(_COMMANDS[command], arguments)
     elif command == "run":
         run_script(_COMMANDS[command], arguments)
     elif command == "doctor":

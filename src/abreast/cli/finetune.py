@@ -1,6 +1,8 @@
 """`abreast finetune`: from flags to a task, its data and a Trainer."""
 
 import inspect
+import json
+from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentParser
@@ -10,10 +12,12 @@ from abreast.cli.commands import build, parse
 from abreast.core.errors import ConfigurationError, require_choice
 from abreast.recipes import CausalLM, Classifier, Seq2Seq, TextData
 from abreast.recipes.job import finetune
+from abreast.recipes.stamps import weights_stamp
 from abreast.recipes.task import Task
 from abreast.trainer import Trainer
 
 _TASKS: dict[str, type[Task]] = {"causal-lm": CausalLM, "seq2seq": Seq2Seq, "classification": Classifier}
+_SWITCHES = ("--packing", "--group_by_length", "--freeze_embeddings")
 _EPOCHS = 3
 _SECONDS_BETWEEN_SAVES = 600
 # These leave the training as it is. The data is compared by its tokens.
@@ -28,9 +32,12 @@ def run_finetune(summary: str, arguments: list[str]) -> None:
         return
     require_choice("task", name, _TASKS)
     parser, of_task, of_data = _parser(name, summary)
-    config = parse(parser, flags)
+    config = parse(parser, _as_people_type(flags))
     if "://" in config.out:
         raise ConfigurationError("--out must be a folder on a disk, since `from_pretrained` reads the model there.")
+    for given in config.train, config.val:
+        if given is not None and Path(config.out).resolve().is_relative_to(Path(given).expanduser().resolve()):
+            raise ConfigurationError(f"Cannot write to {config.out}: it would become part of the data in {given}.")
     if config.export == "adapter" and config.lora_rank is None:
         raise ConfigurationError("--export adapter needs --lora_rank, such as 8.")
     task_options, data_options = ({key: config[key] for key in keys} for keys in (of_task, of_data))
@@ -38,8 +45,21 @@ def run_finetune(summary: str, arguments: list[str]) -> None:
     data = TextData(task, config.train, config.val, cache_dir=f"{config.out}/tokens", **data_options)
     trainer = _trainer(parser, config)
     kept = {key: value for key, value in (task_options | data_options).items() if key not in _FREE_ON_RESUME}
-    settings = {"task": name, "model": config.model, **{k: v for k, v in kept.items() if not k.endswith("_column")}}
+    settings = {key: value for key, value in kept.items() if not key.endswith("_column")}
+    settings |= {"task": name, "the model's weights": weights_stamp(task.model_name), "lr": task.lr}
+    settings |= {"lora_alpha": task.lora_alpha, "gradient_clip_val": config.trainer.gradient_clip_val}
     finetune(trainer, task, data, settings, adapter=config.export == "adapter")
+
+
+def _as_people_type(flags: list[str]) -> list[str]:
+    """A switch needs no value, and a list no brackets."""
+    typed = []
+    for before, flag, after in zip(["", *flags], flags, [*flags[1:], "--"], strict=False):
+        name, equals, value = flag.rpartition("=")
+        if "--lora_targets" in (name, before) and not value.startswith("[") and value != "null":
+            flag = name + equals + json.dumps([part.strip() for part in value.split(",")])
+        typed.append(f"{flag}=true" if flag in _SWITCHES and after.startswith("-") else flag)
+    return typed
 
 
 def _parser(name: str, summary: str) -> tuple[ArgumentParser, list[str], list[str]]:
@@ -53,7 +73,7 @@ def _parser(name: str, summary: str) -> tuple[ArgumentParser, list[str], list[st
     parser.add_argument("-c", "--config", action="config", help="A YAML file. Later files and flags override it.")
     parser.add_argument("--model", type=str, required=True, help="A name on the Hugging Face hub, or a folder.")
     parser.add_argument("--train", type=str, required=True, help="A file, a folder, or a data set's name on the hub.")
-    parser.add_argument("--val", type=str, help="The same. By default, 5 %% of the rows are held out, at most 1,000.")
+    parser.add_argument("--val", type=str, help="The same. By default, one row in 20 is held out, up to 1,000.")
     parser.add_argument("--out", type=str, required=True, help="The folder for the model, its metrics and checkpoints.")
     parser.add_argument("--export", choices=("merged", "adapter"), default="merged", help="What LoRA leaves in model/.")
     parser.add_argument("--save_every_n_steps", type=int, help="Beside the checkpoint of every ten minutes.")

@@ -1,6 +1,7 @@
 """The communicator on `torch.distributed`."""
 
 import pickle
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, cast
@@ -85,6 +86,7 @@ class DistributedCommunicator(NoticeboardCommunicator):
         return self._host() if tensor is None or tensor.is_cpu else self._device()
 
     def _checked(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        started = time.perf_counter()
         try:
             result = collective(*args, **kwargs)
         except RuntimeError as error:
@@ -92,6 +94,7 @@ class DistributedCommunicator(NoticeboardCommunicator):
                 raise
         else:
             pulse.beats += 1
+            pulse.waited += time.perf_counter() - started
             return result
         # Raised out here and with no arguments left, so that no traceback keeps the group open.
         del collective, args, kwargs

@@ -68,7 +68,8 @@ class HorovodCommunicator(NoticeboardCommunicator):
 
     def _wait(self, handle: int) -> Any:
         # Horovod's own wait holds the interpreter's lock, and cannot be called off when a rank has left.
-        next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+        started = time.monotonic()
+        next_look = started + _SECONDS_BETWEEN_LOOKS
         while not hvd.poll(handle):
             time.sleep(_POLL_SECONDS)
             if time.monotonic() > next_look:
@@ -76,6 +77,7 @@ class HorovodCommunicator(NoticeboardCommunicator):
                 if self.departure() is not None and not hvd.poll(handle):
                     raise self.lost()
         pulse.beats += 1
+        pulse.waited += time.monotonic() - started
         try:
             return hvd.synchronize(handle)
         except HorovodInternalError as error:

@@ -78,6 +78,8 @@ class Engine(ABC):
     device: torch.device
     # Whether the user has spread the model over devices.
     is_model_parallel = False
+    # Of the latest update's whole gradient, before clipping.
+    gradient_norm: float | None = None
 
     @abstractmethod
     def prepare_batch(self, batch: Any) -> Any:

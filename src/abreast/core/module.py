@@ -1,7 +1,7 @@
 """The class that users subclass."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
@@ -166,6 +166,24 @@ class Module(ModuleHooks, nn.Module):
     def device_mesh(self) -> "DeviceMesh | None":
         """The axes "pipeline", "replicate", "shard" and "tensor", under a strategy that divides the model."""
         return None if self._trainer is None else self._trainer.strategy.device_mesh
+
+    # The next five are for a layer above this one that gives its users more hooks.
+
+    def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int) -> Any:
+        return move(batch)
+
+    def _around(self, stage: str, step: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+        return step
+
+    def _optimization(self) -> Any:
+        return self.configure_optimizers()
+
+    def _step_scheduler(self, scheduler: Any, metric: float | None) -> None:
+        scheduler.step(*(() if metric is None else [metric]))
+
+    def _arguments(self) -> dict[str, Any]:
+        """What checkpoints are to hold for building this object again."""
+        return {}
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a callback's average of the weights, is not part of the run.

@@ -8,6 +8,8 @@ class Pulse:
     def __init__(self) -> None:
         # Raised by whatever has got somewhere: a batch loaded, a step run, a collective finished.
         self.beats = 0
+        # The seconds spent in collectives.
+        self.waited = 0.0
         self.chores: list[str] = []
         # Set by the watchdog before it interrupts the main thread.
         self.hung = False

@@ -6,6 +6,13 @@ from dataclasses import dataclass
 from abreast.core.errors import ConfigurationError, require_choice, require_count
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed")
+# The setting that limits each kind of loader.
+LIMITS = {
+    "training": "limit_train_batches",
+    "validation": "limit_val_batches",
+    "test": "limit_test_batches",
+    "prediction": "limit_predict_batches",
+}
 
 _MINIMUMS = {
     "max_epochs": 0,
@@ -13,7 +20,7 @@ _MINIMUMS = {
     "global_batch_size": 1,
     "micro_batches_per_step": 1,
     "accumulate_grad_batches": 1,
-    "val_check_interval": 1,
+    "num_sanity_val_steps": 0,
     "check_val_every_n_epoch": 1,
     "log_every_n_steps": 1,
     "max_non_finite_steps": 1,
@@ -34,7 +41,10 @@ class Settings:
     micro_batches_per_step: int | None = None
     accumulate_grad_batches: int | None = None
     gradient_clip_val: float | None = None
-    val_check_interval: int | None = None
+    # In updates, or as a share of an epoch.
+    val_check_interval: int | float | None = None
+    # Whether a number of updates counts from the start of each epoch.
+    val_interval_within_epoch: bool = False
     check_val_every_n_epoch: int | None = None
     log_every_n_steps: int = 50
     max_non_finite_steps: int = 10
@@ -43,11 +53,21 @@ class Settings:
     activation_checkpointing: bool = False
     # True, or the name of a back end for `torch.compile`.
     compile: bool | str = False
+    # In the loader's batches, or as a share of them.
+    limit_train_batches: int | float | None = None
+    limit_val_batches: int | float | None = None
+    limit_test_batches: int | float | None = None
+    limit_predict_batches: int | float | None = None
+    num_sanity_val_steps: int = 0
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)
         for name, minimum in _MINIMUMS.items():
             require_count(name, getattr(self, name), minimum)
+        for name in "val_check_interval", *LIMITS.values():
+            value = getattr(self, name)
+            if not (isinstance(value, float) and 0 < value <= 1):
+                require_count(f"{name}, unless it is a share such as 0.25,", value, int(name != "limit_val_batches"))
         if self.gradient_clip_val is not None:
             _require_positive("gradient_clip_val", self.gradient_clip_val, " Use None for no clipping.")
         _require_positive("hang_timeout", self.hang_timeout)

@@ -1,7 +1,7 @@
 """How displays and files follow a run."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -23,3 +23,6 @@ class Watcher:
         """A pass of validation, test or prediction has ended."""
 
     def reported(self, span: Span, metrics: Mapping[str, float]) -> None: ...
+
+    def happened(self, event: str, details: Mapping[str, Any]) -> None:
+        """Something other than a metric, such as a dropped update."""

@@ -32,6 +32,8 @@ class Feed(ABC):
         self.declared = split is not None
         # Set for training data, whose place a checkpoint holds.
         self.keeps_position = False
+        # The most batches in an epoch, of all ranks together.
+        self.limit: int | None = None
         # In the current epoch: the updates handed out, and this rank's micro-batches among them.
         self.updates_done = 0
         self._own_done = 0
@@ -70,11 +72,39 @@ class Feed(ABC):
         else:
             restore_samplers(self._samplers(), self._samplers_at_start)
         self._remainder = self._updates(epoch, size)
+        if self.limit is not None:
+            self._remainder = self._limited(self._remainder, size, self.limit)
         for update in self._remainder:
             self.updates_done += 1
             self._own_done += len(update.micro_batches)
             pulse.beats += 1
             yield slice_update(update, topology) if topology.slice_count > 1 else update
+
+    def limit_to(self, limit: int | float | None) -> None:
+        """A number of batches, or a share of them. A collective."""
+        if isinstance(limit, float) and limit < 1:
+            if (total := self.count_updates(1)) is None:
+                raise ConfigurationError(
+                    f"The {self.name} data has no length to take {limit} of. Give a number of batches."
+                )
+            self.limit = max(1, int(limit * total))
+        elif not isinstance(limit, float):
+            self.limit = limit
+
+    def _limited(self, updates: Iterator[Update], size: int, limit: int) -> Iterator[Update]:
+        topology = self.comm.topology
+        for start, update in zip(range(self.updates_done * size, limit, size), updates, strict=False):
+            if start + size > limit:
+                stride, offset = (topology.data_size, topology.data_rank) if self.split else (1, 0)
+                own = [micro for micro in update.micro_batches if micro.index * stride + offset < limit]
+                # Ranks that have run out of their own data may leave others with more than their turn.
+                rounds, lender, idle = self.comm.reduce_values(
+                    [len(own), -topology.rank if own else -math.inf, not own], "max"
+                )
+                if not rounds:
+                    return
+                update = Update([*own, *[None] * (int(rounds) - len(own))], int(-lender) if idle else None)
+            yield update
 
     def end_epoch(self) -> None:
         # A sampler or a stream may draw, or move on to its next epoch, only when it is asked for more.
@@ -90,6 +120,7 @@ class Feed(ABC):
         return {
             "samples": length_of(dataset),
             "batches": length_of(self.loader),
+            "limit": self.limit,
             "rows": self._rows,
             "split": bool(self.split),
             "workers": getattr(self.loader, "num_workers", 0),
@@ -106,6 +137,8 @@ class Feed(ABC):
         for key, what in ("samples", "the training dataset's length"), ("batches", "the number of batches in an epoch"):
             if saved[key] != now[key] and (saved["split"] or not self.split):
                 return what, saved[key], now[key]
+        if saved.get("limit") != self.limit:
+            return "the limit on training batches", saved.get("limit"), self.limit
         if saved["rows"] != now["rows"] and saved["samples"] == now["samples"]:
             return "the training Subset", "one choice of rows", "another, as an unseeded random_split makes it"
         return None
@@ -143,7 +176,8 @@ class Feed(ABC):
         if length is not None and self.split:
             length = (length - 1) * topology.data_size + topology.data_rank + 1
         most, unknown = self.comm.reduce_values([length or 0, length is None], "max")
-        return None if unknown else math.ceil(most / size)
+        count = self.limit if unknown else min(most, self.limit or most)
+        return None if count is None else math.ceil(count / size)
 
     def announce_epoch(self, epoch: int) -> None:
         for part in self._parts():

@@ -112,7 +112,7 @@ class IndexedFeed(Feed):
     def _checked_order(self, order: Iterator[Any]) -> Iterator[Any]:
         head = list(itertools.islice(order, 4))
         before, self._order_digest = self._order_digest, digest(head)
-        if self.updates_done and before != self._order_digest:
+        if self.updates_done and before not in (None, self._order_digest):
             warn(
                 f"The {self.name} sampler does not give this epoch the order that it had before the resume, so some "
                 "samples come twice in it and others not at all. Give the sampler state_dict and load_state_dict."

@@ -26,7 +26,7 @@ def slice_update(update: Update, topology: Topology) -> Update:
             continue
         any_cut = True
         rows = slice_bounds(size, topology.slice_rank, topology.slice_count)
-        piece = _cut(micro.batch, size, rows, top=True)
+        piece = cut_rows(micro.batch, size, rows)
         slots.append(MicroBatch(micro.index, piece, rows.stop - rows.start, lane=topology.slice_rank))
     return Update(slots, lender=None if any_cut else 0)
 
@@ -35,6 +35,10 @@ def slice_bounds(size: int, part: int, parts: int) -> slice:
     base, extra = divmod(size, parts)
     start = part * base + min(part, extra)
     return slice(start, start + base + (part < extra))
+
+
+def cut_rows(batch: Any, size: int, rows: slice) -> Any:
+    return _cut(batch, size, rows, top=True)
 
 
 def _cut(node: Any, size: int, rows: slice, *, top: bool = False) -> Any:

@@ -30,6 +30,9 @@ class Work(Protocol):
 
 
 class Launcher(ABC):
+    # False leaves the caller's objects as they were.
+    brings_back = True
+
     @abstractmethod
     def run(self, parcel: Parcel, job: Job, accelerator: str, hear: Messenger) -> Any:
         """Raises what the first rank to fail has raised."""

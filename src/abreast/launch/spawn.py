@@ -162,6 +162,8 @@ def run_rank() -> None:
     job = own.current()
     if job is None:
         sys.exit("abreast: the process that started this rank has ended.")
+    # It repeats nothing that the caller has done.
+    job.joined = True
     channel, lock = connection.Connection(int(sys.argv[1]), readable=False), threading.Lock()
     pid, folder = os.getpid(), job.board.folder
 

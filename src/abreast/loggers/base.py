@@ -6,17 +6,31 @@ from pathlib import Path
 from typing import Any
 
 from abreast.core.watcher import Span
+from abreast.loggers.images import Pixels
 
 
 class Logger(ABC):
     """Runs on rank 0 only, and is given global values."""
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
-        """A `fit`, `validate` or `test` begins. `folder` is the run's own."""
+        """A call begins in the run's `folder`. `settings` has "resumed_at_step" where later steps will come again."""
 
     @abstractmethod
     def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         """`span` says what the values cover: the latest "steps", an "epoch", a "validation" or a "test"."""
 
+    def log_settings(self, settings: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
+        """More of them than `start` was given."""
+
+    def log_text(self, name: str, text: str, *, step: int) -> None:  # noqa: B027 (optional)
+        pass
+
+    def log_image(self, name: str, image: Pixels, *, step: int) -> None:  # noqa: B027 (optional)
+        pass
+
     def finish(self) -> None:  # noqa: B027 (optional)
         """The call ends, perhaps in an error."""
+
+    def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+        """For a layer whose loggers have a `log_metrics` of another form."""
+        self.log_metrics(metrics, step=step, epoch=epoch, span=span)

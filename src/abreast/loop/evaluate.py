@@ -27,7 +27,7 @@ def evaluate(
     """Each loader's metrics. What the hooks log is in every loader's dict. All ranks call `check` now and then."""
     book, objects = run.book, run.book.objects
     results = []
-    in_hooks = book.new_ledger()
+    in_hooks, outer_stage = book.new_ledger(), run.progress.stage
     with run.logging_to(in_hooks), _stage(run, stage):
         counts = objects.counts()
         for index, feed in enumerate(feeds):
@@ -43,27 +43,31 @@ def evaluate(
         run.call_hooks(f"on_{stage}_epoch_end")
         from_hooks = book.conclude(in_hooks)
         objects.reset(fed)
-        run.report(stage, metrics | from_hooks)
+        if not run.progress.sanity_checking:
+            run.report(stage, metrics | from_hooks)
     run.call_hooks(f"on_{stage}_end")
+    run.progress.stage = outer_stage
     return [result | from_hooks for result in results]
 
 
-def predict(run: Run, feeds: list[Feed]) -> list[list[Any]]:
+def predict(run: Run, feeds: list[Feed], *, keeps: bool) -> list[list[Any]]:
     """Each loader's outputs, in its order."""
     results = []
     with run.logging_to(None):
         with _stage(run, "predict"):
             for index, feed in enumerate(feeds):
-                steps = PredictionSteps(run, feed.seeds, index)
+                steps = PredictionSteps(run, feed.seeds, index, keeps=keeps)
                 _run_pass(run, "predict", feed, steps)
                 results.append(_gather(run, steps))
             run.call_hooks("on_predict_epoch_end")
         run.call_hooks("on_predict_end")
+    run.progress.stage = None
     return results
 
 
 @contextmanager
 def _stage(run: Run, stage: Stage) -> Iterator[None]:
+    run.progress.stage = stage
     run.training_modes = {name: layer.training for name, layer in run.module.named_modules()}
     with ExitStack() as stack, evaluating(run.module), torch.no_grad():
         stack.callback(setattr, run, "training_modes", None)

@@ -15,6 +15,7 @@ from abreast.loop.non_finite import NonFiniteGuard
 from abreast.loop.run import Run
 from abreast.loop.schedules import Schedules
 from abreast.loop.steps import TrainingSteps
+from abreast.loop.timing import Timing
 from abreast.metrics.ledger import Tally
 
 # Hooks that run after an update's votes have been counted, and so need a vote of their own.
@@ -40,6 +41,7 @@ class FitLoop:
         self._steps = TrainingSteps(run, feed.seeds)
         self._schedules = Schedules(run)
         self._guard = NonFiniteGuard(run)
+        self._timing = Timing(run)
         self._in_steps = run.book.new_ledger()
         self._in_hooks = run.book.new_ledger()
         self._epoch_tallies: dict[str, Tally] = {}
@@ -60,11 +62,17 @@ class FitLoop:
     def dropped_updates(self) -> int:
         return self._guard.dropped
 
+    @property
+    def is_in_epoch(self) -> bool:
+        return self._in_epoch
+
     def fit(self) -> None:
         run = self._run
         with run.logging_to(self._in_hooks):
             run.module._trained = True
             run.call_hooks("on_fit_start")
+            self._check_validation()
+            run.progress.stage = "train"
             run.call_hooks("on_train_start")
             self._agree()
             if not self._in_epoch or self._is_done():
@@ -73,8 +81,10 @@ class FitLoop:
                 while not self._is_done():
                     self._train_epoch()
             run.keeper.reached("end")
+            self._timing.share()
             if self.signal is None:
                 run.call_hooks("on_train_end")
+                run.progress.stage = None
                 run.call_hooks("on_fit_end")
                 if logged := run.book.conclude(self._in_hooks):
                     run.report("epoch", logged)
@@ -144,8 +154,9 @@ class FitLoop:
             for watcher in run.watchers:
                 watcher.pass_started("train", total)
             complete = True
-            for update in itertools.chain(first, updates):
+            for update in self._timing.loading(itertools.chain(first, updates)):
                 self._train_update(update)
+                self._timing.end_step()
                 self._pause_if_due()
                 run.keeper.reached("step", more_follows=feed.updates_done == total or self._out_of_steps())
                 if self._out_of_steps():
@@ -166,6 +177,7 @@ class FitLoop:
                 # One bad batch must not turn the epoch's means to NaN either.
                 del ledger.entries[logged_before:]
             run.progress.global_step += 1
+            run.progress.loss = outcome.loss
             self._schedules.step("step", run.progress.global_step)
             if run.hooks.has("on_train_batch_end"):
                 self._steps.finish()
@@ -180,7 +192,7 @@ class FitLoop:
 
     def _pause_if_due(self) -> None:
         settings, step = self._run.settings, self._run.progress.global_step
-        validate = settings.val_check_interval is not None and step % settings.val_check_interval == 0
+        validate = self._is_time_to_validate()
         wanted = validate or self._schedules.wants_metrics("step", step) or self._run.keeper.wants_metrics()
         if self.signal is not None or self._paused_at == step or not (wanted or step % settings.log_every_n_steps == 0):
             return
@@ -191,6 +203,33 @@ class FitLoop:
         self._schedules.step_on_plateau("step", step, validation_pending=self._validation_pending)
         self._paused_at = step
         self._agree()
+
+    def _is_time_to_validate(self) -> bool:
+        run, in_epoch = self._run, self._feed.updates_done
+        interval = run.settings.val_check_interval
+        if not isinstance(interval, float):
+            count = in_epoch if run.settings.val_interval_within_epoch else run.progress.global_step
+            return interval is not None and count % interval == 0
+        if run.steps_per_epoch is None:
+            raise ConfigurationError(f"val_check_interval={interval} needs an epoch's length. Give a number of steps.")
+        return in_epoch % max(1, int(interval * run.steps_per_epoch)) == 0
+
+    def _check_validation(self) -> None:
+        """A few batches before training, so that a fault in validation shows at once. They leave no trace."""
+        run, count = self._run, self._run.settings.num_sanity_val_steps
+        if not count or not self._val_feeds or run.progress.global_step:
+            return
+        limits = [feed.limit for feed in self._val_feeds]
+        for feed in self._val_feeds:
+            feed.limit = min(count, feed.limit or count)
+        run.progress.sanity_checking = True
+        run.call_hooks("on_sanity_check_start")
+        evaluate(run, "validation", self._val_feeds)
+        run.call_hooks("on_sanity_check_end")
+        run.progress.sanity_checking = False
+        run.book.latest.clear()
+        for feed, limit in zip(self._val_feeds, limits, strict=True):
+            feed.limit = limit
 
     def _end_epoch(self, *, complete: bool) -> None:
         run, progress, book = self._run, self._run.progress, self._run.book
@@ -247,7 +286,9 @@ class FitLoop:
                 metrics[name] = tally.value
             if ledger.options[name].on_epoch is not False:
                 self._epoch_tallies.setdefault(name, Tally(tally.reduce_fx)).merge(tally.total, tally.weight)
+        run.call_hooks("on_step_report", metrics)
         run.report("steps", metrics)
+        self._timing.share_now_and_then()
 
     def _validate(self) -> None:
         run, objects = self._run, self._run.book.objects
@@ -265,6 +306,7 @@ class FitLoop:
             objects.reset(objects.counts())
             objects.restore(untouched)
             objects.in_step = False
+            run.call_hooks("on_validation_abort")
             raise
         finally:
             self._training_metrics = None

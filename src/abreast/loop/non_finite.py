@@ -25,6 +25,7 @@ class NonFiniteGuard:
         progress = self._run.progress
         place = f"step {progress.global_step} (epoch {progress.epoch})"
         cause = self._cause(outcome)
+        self._run.tell("dropped", cause=cause)
         if self.in_a_row >= self._run.settings.max_non_finite_steps:
             raise TrainingError(
                 f"The gradient was non-finite in {self.in_a_row} update(s) in a row, the last at {place}: "

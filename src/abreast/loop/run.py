@@ -33,6 +33,7 @@ class Run:
     watchers: list[Watcher] = field(default_factory=list)
     optimization: Optimization = field(default_factory=Optimization)
     keeper: Keeper = field(default_factory=Keeper)
+    steps_per_epoch: int | None = None
     # While a stage of evaluation runs: each layer's mode before it.
     training_modes: dict[str, bool] | None = None
 
@@ -57,6 +58,10 @@ class Run:
         for watcher in self.watchers:
             watcher.reported(span, metrics)
         self.call_hooks("on_report", span, metrics)
+
+    def tell(self, event: str, **details: Any) -> None:
+        for watcher in self.watchers:
+            watcher.happened(event, details)
 
     @contextmanager
     def logging_to(self, ledger: Ledger | None, *, has_steps: bool = False) -> Iterator[None]:

@@ -7,7 +7,7 @@ from abreast.loop.run import Run
 
 class Schedules:
     def __init__(self, run: Run) -> None:
-        self._book = run.book
+        self._book, self._module = run.book, run.module
         self._schedules = run.optimization.schedules
         # For each, how many values of its metric there had been when it last saw one.
         self.times_seen = [0] * len(self._schedules)
@@ -19,7 +19,7 @@ class Schedules:
         """Step those that follow the clock, after the `count`-th step or epoch."""
         for schedule in self._due(interval, count):
             if not schedule.on_plateau:
-                schedule.scheduler.step()
+                self._module._step_scheduler(schedule.scheduler, None)
 
     def wants_metrics(self, interval: str, count: int) -> bool:
         return any(schedule.on_plateau for schedule in self._due(interval, count))
@@ -34,7 +34,7 @@ class Schedules:
                 raise never_logged(type(schedule.scheduler).__name__, schedule.monitor, self._book.latest)
             if times > self.times_seen[place := self._schedules.index(schedule)]:
                 self.times_seen[place] = times
-                schedule.scheduler.step(self._book.latest[schedule.monitor])
+                self._module._step_scheduler(schedule.scheduler, self._book.latest[schedule.monitor])
 
     def _due(self, interval: str, count: int) -> list[Schedule]:
         return [s for s in self._schedules if s.interval == interval and count % s.frequency == 0]

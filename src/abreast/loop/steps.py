@@ -55,7 +55,8 @@ class _Steps:
     def __init__(self, run: Run, stage: Stage, seeds: Seeds, loader_index: int = 0) -> None:
         self._run = run
         self._seeds = seeds
-        self._step = bound_step(run.module, stage, loader_index)
+        self._step = run.module._around(stage, bound_step(run.module, stage, loader_index))
+        self._loader_index = loader_index
         self._start_hook, self._end_hook = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
         self._hook_extras = () if stage == "train" else (loader_index,)
         self._own_weight = overrides(run.module, "batch_weight")
@@ -89,7 +90,7 @@ class _Steps:
         run = self._run
         pulse.beats += 1
         self._seeds.apply("step", self.epoch, micro.index, micro.lane, device=run.engine.device)
-        batch = run.engine.prepare_batch(micro.batch)
+        batch = run.module._deliver(micro.batch, run.engine.prepare_batch, self._loader_index)
         if micro.muted:
             with run.book.muting():
                 return run.engine.call_step(self._step, batch, micro.index)
@@ -152,13 +153,14 @@ class EvaluationSteps(_Steps):
 
 
 class PredictionSteps(_Steps):
-    def __init__(self, run: Run, seeds: Seeds, loader_index: int) -> None:
+    def __init__(self, run: Run, seeds: Seeds, loader_index: int, *, keeps: bool) -> None:
         super().__init__(run, "predict", seeds, loader_index)
+        self._keeps = keeps
         # Each micro-batch's index, lane and size, and its output.
         self.outputs: list[tuple[int, int, int, Any]] = []
 
     def run(self, micro: MicroBatch) -> None:
         output = self._call(micro)
         self.finish()
-        if not micro.muted:
+        if self._keeps and not micro.muted:
             self.outputs.append((micro.index, micro.lane, micro.samples or 0, on_host(output)))

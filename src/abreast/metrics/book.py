@@ -30,7 +30,7 @@ class MetricBook:
         # The loop points these at the stage and the micro-batch that are running. No ledger means no logging.
         self.ledger: Ledger | None = None
         self.weight = 1.0
-        self._muted = False
+        self.is_muted = False
         self.has_steps = False
 
     def new_ledger(self) -> Ledger:
@@ -43,7 +43,7 @@ class MetricBook:
                 f"{name!r} is logged where no metrics are kept: in predict, or after the last report. "
                 "Log it in a step or an epoch hook."
             )
-        if self._muted:
+        if self.is_muted:
             return
         if isinstance(value, Tensor) and value.numel() == 1:
             # On a device the value stays there, because reading it would make the host wait.
@@ -61,11 +61,11 @@ class MetricBook:
     def muting(self) -> Iterator[None]:
         """Drop what is logged, and undo updates to torchmetrics objects."""
         saved = self.objects.save(self.objects.counts())
-        self._muted = True
+        self.is_muted = True
         try:
             yield
         finally:
-            self._muted = False
+            self.is_muted = False
             self.objects.restore(saved)
 
     def settle(self, ledger: Ledger) -> dict[str, Tally]:

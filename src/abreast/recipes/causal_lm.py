@@ -22,7 +22,7 @@ class CausalLM(Task):
 
     auto_class, peft_task, can_pack = "AutoModelForCausalLM", "CAUSAL_LM", True
     forms = (
-        {"messages": ("messages", "conversations", "conversation")},
+        {"messages": ("messages", "conversations", "conversation"), "system": ("system", "system_prompt")},
         {"text": ("text",)},
         {"prompt": ("prompt", "instruction", "question"), "context": ("input", "context"), "completion": _ANSWERS},
         {"prompt": ("input", "source"), "completion": _ANSWERS},
@@ -51,7 +51,9 @@ class CausalLM(Task):
                 tokens[:-1] if tokens[-1:] == [end] and not _opening_of(row).endswith(tokenizer.eos_token) else tokens
             )
             if "messages" in row:
-                tokens, labels = self._encode_chat(row["messages"])
+                opening = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+                has_one = row["messages"][0]["role"] == "system"
+                tokens, labels = self._encode_chat(row["messages"] if has_one else opening + row["messages"])
             elif "text" in row:
                 tokens = labels = [*tokens, end]
             else:

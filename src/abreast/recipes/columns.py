@@ -5,7 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from abreast.core.errors import ConfigurationError, listed, suggestion
@@ -18,7 +18,7 @@ Form = Mapping[str, Sequence[str]]
 Row = dict[str, Any]
 
 # Roles whose column a form can do without, and whose cells may be empty.
-OPTIONAL = ("context", "pair")
+OPTIONAL = ("context", "pair", "system")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant"}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -33,6 +33,8 @@ class Columns:
     forms: Sequence[Form]
     # The columns that the user has named, by role.
     named: Mapping[str, str]
+    # What is to be said of files that have columns to spare, in the order in which they were read.
+    choices: dict[str, None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not self._possible():
@@ -88,7 +90,11 @@ class Columns:
                     f"the {role} could be in {' or in '.join(map(repr, candidates))}. Say which with {role}_column."
                 )
         if found:
-            return {role: candidates[0] for role, candidates in found.items()}
+            chosen = {role: candidates[0] for role, candidates in found.items()}
+            if spare := [repr(name[:40]) for name in names if name not in chosen.values()]:
+                used = ", ".join(f"{name!r} as the {role}" for role, name in chosen.items())
+                self.choices[f"Columns: {used}. Not used: {listed(spare)}."] = None
+            return chosen
         for role, name in self.named.items():
             if _plain(name) not in map(_plain, names):
                 raise place.error(f"{role}_column is {name!r}, and there is no such column. {suggestion(name, names)}")
@@ -161,6 +167,9 @@ def _messages(value: Any, place: Place) -> list[dict[str, str]]:
         role = fields.get("role") or fields.get("from")
         if not isinstance(role, str) or not fields.keys() & {"content", "value"} or fields.get("tool_calls"):
             raise place.error('messages must be a list of {"role": ..., "content": ...}, with text as the content.')
-        content = _text(fields.get("content", fields.get("value")), "content", place)
+        content = fields.get("content", fields.get("value"))
+        if isinstance(content, list) and all(isinstance(p, dict) and p.get("type") == "text" for p in content):
+            content = "".join(_text(part.get("text"), "text", place) for part in content)
+        content = _text(content, "content", place)
         messages.append({"role": _SPEAKERS.get(role.lower(), role.lower()), "content": content})
     return messages

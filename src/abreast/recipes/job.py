@@ -8,12 +8,13 @@ from typing import Any
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder
-from abreast.core.errors import ConfigurationError, listed
+from abreast.core.errors import CheckpointError, ConfigurationError, listed
 from abreast.core.module import overrides
 from abreast.launch import clusters, own
 from abreast.recipes.task import Task
 from abreast.recipes.text_data import TextData
 from abreast.trainer import Trainer
+from abreast.trainer.saving.weights import WEIGHTS_ONLY
 
 _RECORD = "finetune.json"
 
@@ -28,7 +29,11 @@ def finetune(trainer: Trainer, task: Task, data: TextData, settings: Mapping[str
         data.prepare_data()
     with trainer._ranks_at_hand("finetune") as comm:
         comm.on_first_rank(lambda: _require_same_job(out, {**settings, "the tokenised data": data.summary["digest"]}))
-    trainer.fit(task, data, ckpt_path="last")
+    trainer._how_to_resume = "run the command again to resume"
+    try:
+        trainer.fit(task, data, ckpt_path="last")
+    except CheckpointError as error:
+        raise CheckpointError(str(error).replace(WEIGHTS_ONLY, "Or choose another --out.")) from error
     # First, since it is what the job is for.
     task.export(out / "model", adapter=adapter)
     metrics = {name: value for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
@@ -58,7 +63,7 @@ def _require_same_job(out: Path, settings: dict[str, Any]) -> None:
     folder = Folder.at(out)
     try:
         names = folder.sizes()
-        if _RECORD in names and any(map(runs.checkpoints_in, runs.runs_under(folder))):
+        if _RECORD in names and ("model" in names or any(map(runs.checkpoints_in, runs.runs_under(folder)))):
             before = json.loads(folder.read(_RECORD))
             if changed := [name for name, value in settings.items() if before.get(name, value) != value]:
                 changes = (

@@ -96,7 +96,7 @@ def _keep_if_small(heap: list[int], value: int) -> None:
         (heapq.heapreplace if is_full else heapq.heappush)(heap, -value)
 
 
-def tokenise(survey: Survey, encode: Encoder, folder: Path, max_length: int) -> dict[str, Any]:
+def tokenise(survey: Survey, encode: Encoder, folder: Path, limit: str) -> dict[str, Any]:
     """Fills `folder`, and returns the counts and what is to be said of them."""
     counts: dict[str, Counter[str]] = {"train": Counter(), "val": Counter()}
     firsts: dict[tuple[str, str], Place] = {}
@@ -114,10 +114,10 @@ def tokenise(survey: Survey, encode: Encoder, folder: Path, max_length: int) -> 
                     writers[split].add(example)
                     if split == "val":
                         val_rows.write(json.dumps({"file": place.file, place.unit: place.number, **row}) + "\n")
-    notices = []
+    notices = list(survey.columns.choices)
     for split, count in counts.items():
         name = "Training" if split == "train" else "Validation" if survey.val else "Validation (held out of training)"
-        fates = {"truncated": f"truncated to {max_length} tokens", "dropped": "dropped, with nothing left to predict"}
+        fates = {"truncated": f"truncated to {limit}", "dropped": "dropped, with nothing left to predict"}
         details = [f"{count[f]:,} {words} (the first: {firsts[split, f]})" for f, words in fates.items() if count[f]]
         details += [f"{count['empty']:,} dropped as empty"] if count["empty"] else []
         notices.append("; ".join([f"{name}: {count['rows']:,} rows, {count['tokens']:,} tokens", *details]) + ".")
@@ -125,8 +125,19 @@ def tokenise(survey: Survey, encode: Encoder, folder: Path, max_length: int) -> 
             raise ConfigurationError(f"{notices[-1]} Raise max_length, and check that the rows have answers.")
     if survey.labels:
         notices.append(f"{len(survey.labels)} labels: {listed(map(repr, survey.labels))}.")
+        notices += _doubts_about(survey.labels)
     digest = writers["train"].digest.hexdigest() + writers["val"].digest.hexdigest()
     return {"counts": counts, "notices": notices, "roles": survey.roles, "labels": survey.labels, "digest": digest}
+
+
+def _doubts_about(labels: list[str]) -> Iterator[str]:
+    spellings: dict[str, list[str]] = {}
+    for label in labels:
+        spellings.setdefault(re.sub(r"(?<=\d)\.0+$", "", " ".join(label.casefold().split())), []).append(label)
+    if alike := [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]:
+        yield f"These count as different labels: {listed(alike, 3)}. If they are one, spell them alike."
+    if sum(bool(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", label)) for label in labels) > len(labels) / 2:
+        yield "The labels look like measurements. Each value is a class of its own: there is no regression."
 
 
 def _batches(rows: Iterator[tuple[str, Place, Row]]) -> Iterator[list[tuple[str, Place, Row]]]:

@@ -63,6 +63,9 @@ class Seq2Seq(Task):
             example = {"input_ids": self._cut(source, max_length), "labels": self._cut(target, self._longest_target)}
             yield example, len(source) > max_length or len(target) > self._longest_target
 
+    def describe_limit(self, max_length: int) -> str:
+        return f"{max_length} tokens of source or {self._longest_target} of target"
+
     @property
     def _longest_target(self) -> int:
         return min(self.max_target_length, getattr(self.config, "max_position_embeddings", None) or 1 << 30)

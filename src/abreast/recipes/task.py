@@ -16,6 +16,7 @@ from abreast.recipes import pretrained
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.columns import Form, Row
 from abreast.recipes.export import export_model
+from abreast.recipes.stamps import ingredients_of
 from abreast.recipes.token_store import Example
 from abreast.strategies.blocks import size_of
 from abreast.strategies.deepspeed.partitions import shape_of
@@ -103,6 +104,9 @@ class Task(Module):
     def learn_data(self, roles: list[str], labels: list[str]) -> None:
         """Called with the roles of the training data's columns, before it is tokenised and the model is built."""
 
+    def describe_limit(self, max_length: int) -> str:
+        return f"{max_length} tokens"
+
     def score(self, predictions: Sequence[Any], rows: Sequence[Row]) -> dict[str, float]:
         """The metrics that need all of `predict_step`'s outputs."""
         return {}
@@ -110,17 +114,22 @@ class Task(Module):
     def encoding_stamp(self) -> list[Any]:
         """All that `encode` depends on, so that stored tokens are made again when it changes."""
         files = sorted(Path(self.model_name).glob("*")) if os.path.isdir(self.model_name) else []
-        code = type(self).encode.__code__
-        own_code = [code.co_code.hex(), [each for each in code.co_consts if isinstance(each, str | int)]]
-        return [type(self).__qualname__, own_code, self.model_name, [(f.name, f.stat().st_mtime_ns) for f in files]]
+        of_model = self.model_name, [(file.name, file.stat().st_mtime_ns) for file in files]
+        return [type(self).__qualname__, list(ingredients_of(self, "encode")), *of_model]
 
     @cached_property
     def config(self) -> Any:
         import transformers
 
+        files = os.listdir(self.model_name) if os.path.isdir(self.model_name) else []
+        if "adapter_config.json" in files and "config.json" not in files:
+            raise ConfigurationError(
+                f"{self.model_name} holds a LoRA adapter, and no model. Name one that was exported with it merged in."
+            )
         config = pretrained.load("configuration", transformers.AutoConfig.from_pretrained, self.model_name)
         if type(config) not in getattr(transformers, self.auto_class)._model_mapping or not self.suits(config):
-            other = "seq2seq" if getattr(config, "is_encoder_decoder", False) else "classification or causal-lm"
+            is_pair = getattr(config, "is_encoder_decoder", False)
+            other = "seq2seq" if is_pair else "causal-lm" if self.peft_task == "SEQ_CLS" else "classification"
             raise ConfigurationError(
                 f"{self.model_name} is a {config.model_type} model, which {type(self).__name__} cannot train. Choose "
                 f"another model, or another task, such as {other}."
@@ -202,14 +211,16 @@ class Task(Module):
             modules_to_save=trained_whole or None,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in net.modules()),
         )
+        linear = [name for name, layer in net.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
+        advice = f"The linear layers are: {listed(dict.fromkeys(name.rpartition('.')[2] for name in linear), 12)}."
+        # peft is content if any one of them is found.
+        for target in self.lora_targets or ():
+            if not any(f".{name}".endswith(f".{target}") for name, _ in net.named_modules()):
+                raise ConfigurationError(f"lora_targets has {target!r}, and there is no such layer. {advice}")
         try:
             return peft.get_peft_model(net, settings)
         except ValueError as error:
-            layers = (name for name, layer in net.named_modules() if isinstance(layer, nn.Linear | Conv1D))
-            names = listed(dict.fromkeys(name.rpartition(".")[2] for name in layers), 12)
-            raise ConfigurationError(
-                f"LoRA cannot adapt {self.lora_targets}. The linear layers are: {names}."
-            ) from error
+            raise ConfigurationError(f"LoRA cannot adapt {self.lora_targets}. {advice}") from error
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         loss = self.loss(batch, self.label_smoothing)

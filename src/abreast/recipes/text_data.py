@@ -48,6 +48,7 @@ class TextData(DataModule):
         context_column: str | None = None,
         completion_column: str | None = None,
         messages_column: str | None = None,
+        system_column: str | None = None,
         source_column: str | None = None,
         target_column: str | None = None,
         num_workers: int = 0,
@@ -69,6 +70,7 @@ class TextData(DataModule):
             context_column: Follows the prompt after an empty line, as the input follows an instruction.
             completion_column: For causal-lm.
             messages_column: A chat, for causal-lm.
+            system_column: A system message to open the chat with.
             source_column: For seq2seq. A field of a field is written as translation.en.
             target_column: For seq2seq.
             num_workers: Loader processes for each rank.
@@ -85,6 +87,7 @@ class TextData(DataModule):
             "pair": pair_column,
             "label": label_column,
             "messages": messages_column,
+            "system": system_column,
             "prompt": prompt_column,
             "context": context_column,
             "completion": completion_column,
@@ -173,6 +176,7 @@ class TextData(DataModule):
         self.task.learn_data(self._survey.roles, self._survey.labels)
         max_length = self.task.length_limit(self._max_length)
         shutil.rmtree(folder, ignore_errors=True)
-        summary = tokenise(self._survey, partial(self.task.encode, max_length=max_length), folder, max_length)
+        encode = partial(self.task.encode, max_length=max_length)
+        summary = tokenise(self._survey, encode, folder, self.task.describe_limit(max_length))
         (folder / "unfinished").write_text(json.dumps(summary | {"max_length": max_length}), encoding="utf-8")
         (folder / "unfinished").replace(folder / _SUMMARY)

@@ -130,7 +130,7 @@ class Strategy:
 
     def optimization_for(self, module: Module, batch_size: int | None, update_size: int) -> Optimization:
         """Called once the engine has laid the model out. `update_size` counts micro-batches of `batch_size`."""
-        return read_optimization(module.configure_optimizers(), manual=not module.automatic_optimization)
+        return read_optimization(module._optimization(), manual=not module.automatic_optimization)
 
     def is_strict(self, module: Module) -> bool:
         """Whether a parameter that a whole update left unused is an error."""

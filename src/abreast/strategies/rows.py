@@ -17,12 +17,17 @@ def gathers(module: Module) -> bool:
     """Idle ranks must know beforehand that they will be needed, and that costs a message in each round."""
     if module.gathers_across_ranks is not None:
         return module.gathers_across_ranks
-    classes = [cls for cls in type(module).__mro__ if not cls.__module__.startswith(("abreast.", "torch."))]
+    return "all_gather" in names_used_by(module)
+
+
+def names_used_by(owner: object) -> set[str]:
+    """The attributes and globals that the methods of its own classes name."""
+    classes = [cls for cls in type(owner).__mro__ if not cls.__module__.startswith(("abreast.", "torch."))]
     members = [getattr(member, "__wrapped__", member) for cls in classes for member in vars(cls).values()]
     codes = [member.__code__ for member in members if isinstance(getattr(member, "__code__", None), CodeType)]
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    return any("all_gather" in code.co_names for code in codes)
+    return {name for code in codes for name in code.co_names}
 
 
 class GatheredRows:

@@ -56,7 +56,7 @@ class Updates:
         engine.gradients.prepare_step()
         if engine.strict:
             self._require_used(parameters)
-        norm = engine.gradients.norm(parameters)
+        norm = engine.gradient_norm = engine.gradients.norm(parameters)
         if not math.isfinite(norm):
             # No scale is small enough for a loss that is itself NaN.
             loss_is_finite = loss is None or math.isfinite(loss)

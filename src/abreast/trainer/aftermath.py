@@ -17,7 +17,7 @@ from abreast.trainer.saving.snapshot import switches_of
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
 
-_OF_THE_TRAINER = ("seed", "callback_metrics", "metric_names", "estimated_stepping_batches", "_run_folder", "_progress")
+_OF_THE_TRAINER = ("seed", "_metrics", "metric_names", "estimated_stepping_batches", "_run_folder", "_progress")
 _NOT_THE_USERS = {*vars(nn.Module()), "_trainer", "_services", "_compiler", ATTRIBUTE}
 
 

@@ -1,16 +1,18 @@
 """Checking the Trainer's arguments that are objects, and those of its calls."""
 
+import dataclasses
 import os
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from torch import nn
 
-from abreast.callbacks import Callback, ModelCheckpoint
+from abreast.callbacks import Callback, EarlyStopping, ModelCheckpoint, Profiler, TimeLimit
 from abreast.core.communicator import Communicator
 from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError, require_choice
+from abreast.core.errors import ConfigurationError, require_choice, require_count
 from abreast.core.module import Module
+from abreast.core.settings import LIMITS, Settings
 from abreast.data.loaders import list_loaders
 from abreast.launch.launcher import Launcher
 from abreast.launch.ray import RayLauncher
@@ -73,6 +75,19 @@ def with_checkpointing(callbacks: list[Callback], enabled: bool | None) -> list[
             "Two ModelCheckpoints have the same monitor, or none and the same intervals. Keep one."
         )
     return callbacks if identities or enabled is False else [*callbacks, ModelCheckpoint()]
+
+
+def for_a_quick_trial(settings: Settings, size: bool | int) -> Settings:
+    require_count("fast_dev_run", count := 1 if size is True else size)
+    rest: dict[str, Any] = {name: count for name in LIMITS.values() if name != "limit_train_batches"}
+    rest |= {"limit_val_batches": 0} if settings.limit_val_batches == 0 else {}
+    pace: dict[str, Any] = {"val_check_interval": None, "check_val_every_n_epoch": None, "num_sanity_val_steps": 0}
+    return dataclasses.replace(settings, max_steps=count, max_epochs=1, **pace, **rest)
+
+
+def without_side_effects(callbacks: list[Callback]) -> list[Callback]:
+    """Those that remain in a trial, which is to save nothing and to end at its own time."""
+    return [each for each in callbacks if not isinstance(each, ModelCheckpoint | EarlyStopping | TimeLimit | Profiler)]
 
 
 def require_location(name: str, given: object) -> None:

@@ -12,12 +12,14 @@ from abreast.core.module import Module
 from abreast.core.progress import Progress
 from abreast.core.settings import Settings
 from abreast.core.topology import Job
+from abreast.loggers import Logger
 from abreast.strategies import Strategy
 
 
 class Attributes:
     strategy: Strategy
     callbacks: list[Callback]
+    loggers: list[Logger]
     model: Module | None = None
 
     _settings: Settings
@@ -25,6 +27,9 @@ class Attributes:
     _job: Job
     _root: Folder
     _optimizers: list[Optimizer]
+    _metrics: dict[str, float]
+    _shows_results = True
+    _how_to_resume = "resume with ckpt_path='last'"
     _engine: Engine | None = None
     _run_folder: Folder | None = None
 
@@ -32,6 +37,15 @@ class Attributes:
     def global_step(self) -> int:
         """The updates so far, dropped ones included."""
         return self._progress.global_step
+
+    @property
+    def callback_metrics(self) -> dict[str, float]:
+        """The latest global value of every logged name, the same on every rank."""
+        return self._metrics
+
+    @property
+    def sanity_checking(self) -> bool:
+        return self._progress.sanity_checking
 
     @property
     def current_epoch(self) -> int:
@@ -106,6 +120,14 @@ class Attributes:
     def log_dir(self) -> Path | str | None:
         """The latest run's folder: a path, or a URL."""
         return None if self._run_folder is None else self._run_folder.local or str(self._run_folder)
+
+    @property
+    def _keeps_logs(self) -> bool:
+        return bool(self.loggers)
+
+    @property
+    def _loggers_in_use(self) -> list[Logger]:
+        return self.loggers
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:

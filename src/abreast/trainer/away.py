@@ -50,9 +50,10 @@ def _conditions() -> dict[str, Any]:
 @dataclass
 class _Errand:
     trainer: "Trainer"
-    method: str
+    method: Callable[..., Any]
     arguments: dict[str, Any]
     seconds_between_frames: float
+    brings_back: bool
     conditions: dict[str, Any] = field(default_factory=_conditions)
 
     def run(self, received: Received, tell: Messenger) -> Any:
@@ -62,15 +63,15 @@ class _Errand:
         warnings.showwarning = _relayed(tell)
         result, cause = None, None
         try:
-            result = getattr(trainer, self.method)(**self.arguments)
+            result = self.method(trainer, **self.arguments)
         except Preempted as leaving:
             # Kept, since repeated signals are ignored for as long as it lives.
             self._leaving, cause = leaving, leaving.cause
-        aftermath = Aftermath.of(trainer, received.obstacle_to)
+        aftermath = Aftermath.of(trainer, received.obstacle_to) if self.brings_back else None
         return (result, cause, aftermath) if trainer.is_global_zero else None
 
     def stop(self, cause: Signal) -> bool:
-        if self.method != "fit" or self.trainer._call is None:
+        if self.method.__name__ != "fit" or self.trainer._call is None:
             return False
         self.trainer._progress.signals.add(cause)
         return True
@@ -95,7 +96,9 @@ def _relayed(tell: Messenger) -> Callable[..., None]:
     return relay
 
 
-def run_away(trainer: "Trainer", launcher: Launcher, method: str, model: Module, **arguments: Any) -> Any:
+def run_away(
+    trainer: "Trainer", launcher: Launcher, method: Callable[..., Any], model: Module, **arguments: Any
+) -> Any:
     module, screen = users_module(model), screen_here()
 
     def hear(message: tuple[Any, ...]) -> None:
@@ -107,13 +110,16 @@ def run_away(trainer: "Trainer", launcher: Launcher, method: str, model: Module,
 
     own = {id(each) for each in (trainer, *trainer.callbacks, *trainer.loggers, *module.modules())}
     own |= {id(parameter) for parameter in module.parameters()}
-    errand = _Errand(trainer, method, {"model": model, **arguments}, screen.seconds_between_frames)
+    errand = _Errand(
+        trainer, method, {"model": model, **arguments}, screen.seconds_between_frames, launcher.brings_back
+    )
     parcel = Parcel(errand, lambda value: id(value) in own or isinstance(value, Dataset | DataLoader | DataModule))
     with closing(screen), notices_shown(True), warnings_shown_once(LocalCommunicator(CPU), shown=True):
         with _travelling_light(trainer):
             _require_sendable(trainer, module, arguments)
             result, cause, aftermath = launcher.run(parcel, trainer._job, trainer._settings.accelerator, hear)
-        aftermath.bring_to(trainer, module)
+        if aftermath is not None:
+            aftermath.bring_to(trainer, module)
     if cause is not None:
         raise leaving_for(cause)
     return result

@@ -26,6 +26,7 @@ from abreast.core.module import Module
 from abreast.core.progress import Progress
 from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds, preserved_random_state
+from abreast.core.settings import LIMITS
 from abreast.data.feed import Feed
 from abreast.data.loaders import open_feed
 from abreast.launch import own
@@ -65,7 +66,7 @@ class Call:
     def __init__(self, trainer: "Trainer", module: Module, name: str, comm: Communicator) -> None:
         self._trainer = trainer
         self.module = module
-        self._name = name
+        self.name = name
         self.comm = comm
         self.settings = trainer._settings
         self._progress = trainer._progress
@@ -74,6 +75,7 @@ class Call:
         self._initial_seed = torch.initial_seed()
         self.stack = ExitStack()
         self.display: ProgressDisplay | None = None
+        self.loggers: LoggerWatcher | None = None
         self.keeper: RunKeeper | None = None
 
     def __enter__(self) -> "Call":
@@ -83,7 +85,7 @@ class Call:
             self.stack.enter_context(warnings_shown_once(self.comm, not own.is_catching_up()))
             self.stack.enter_context(watched(self.comm, self.settings.hang_timeout, self._progress))
             self.stack.enter_context(preserved_random_state(self.comm.device))
-            require_agreement({"the call": self._name, **self._description()}, self.comm)
+            require_agreement({"the call": self.name, **self._description()}, self.comm)
             self.stack = self.stack.pop_all()
         return self
 
@@ -98,11 +100,11 @@ class Call:
         self.module._trainer = trainer
         self._hooks = collect_hooks(trainer, self.module, trainer.callbacks)
         self.reseed("setup")
-        self._hooks("setup", self._name)
+        self._hooks("setup", self.name)
 
     def __exit__(self, kind: Any, error: BaseException | None, trace: TracebackType | None) -> None:
         if error is None:
-            self.stack.callback(self._hooks, "teardown", self._name)
+            self.stack.callback(self._hooks, "teardown", self.name)
         else:
             if isinstance(error, SystemExit):
                 own.note_exit(error.code)
@@ -155,7 +157,7 @@ class Call:
                     data.prepare_data()
             self.comm.reduce_values([0])
             self.reseed("data setup")
-            data.setup(self._name)
+            data.setup(self.name)
         self.reseed("data")
 
     def open_feeds(self, loaders: Sequence[Iterable[Any]], name: str) -> list[Feed]:
@@ -164,6 +166,9 @@ class Call:
             label = name if len(loaders) == 1 else f"{name} {index}"
             feed = open_feed(loader, label, self.comm, Seeds(self._seed, f"{name}/{index}"))
             feeds.append(self.stack.enter_context(closing(feed)))
+            feed.limit_to(getattr(self.settings, LIMITS[name]))
+        self._trainer._feeds[name] = feeds
+        self.stack.callback(self._trainer._feeds.pop, name, None)
         return feeds
 
     def build_run(self) -> Run:
@@ -174,9 +179,9 @@ class Call:
             strategy.configure_model(module, self.comm, self.settings)
             with gradient_hooks_kept(module):
                 engine = self.stack.enter_context(closing(strategy.build_engine(module, self.comm, self.settings)))
-        if self._name != "fit":
+        if self.name != "fit":
             engine.start_evaluating()
-        book = MetricBook(module, self.comm, self._trainer.callback_metrics, self._trainer.metric_names)
+        book = MetricBook(module, self.comm, self._trainer._metrics, self._trainer.metric_names)
         self.stack.enter_context(closing(book.objects)).find()
         run = Run(module, engine, self.comm, self.settings, self._seed, self._progress, self._hooks, book)
         module._services, self._trainer._engine = run, engine
@@ -188,10 +193,10 @@ class Call:
         return run
 
     def start_loggers(self, run: Run, folder: RunFolder | None, **extras: object) -> None:
-        if self._speaks and folder is not None and self._trainer.loggers:
-            watcher = LoggerWatcher(self._trainer.loggers, self._progress)
-            watcher.start(folder.for_loggers(), {**self._description(), **extras})
-            self.stack.callback(watcher.finish)
+        if self._speaks and folder is not None and self._trainer._keeps_logs:
+            watcher = self.loggers = LoggerWatcher(self._trainer._loggers_in_use, self._progress)
+            watcher.start(folder.for_loggers(), {"call": self.name, **self._description(), **extras})
+            self.stack.push(lambda _, error, __: watcher.finish(error))
             run.watchers.append(watcher)
 
     def _description(self) -> dict[str, Any]:

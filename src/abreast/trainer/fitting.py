@@ -47,6 +47,8 @@ def training_data(module: Module, given: Any, settings: Settings, data_size: int
 
 
 def _validation_data(module: Module, given: Any, settings: Settings) -> list[Iterable[Any]]:
+    if settings.limit_val_batches == 0:
+        return []
     loaders = arguments.loaders_from(given, module, "val_dataloader", "validation", required=False)
     if loaders:
         bound_step(module, "validation")
@@ -64,7 +66,7 @@ class Fitting:
         # A rank that is repeating what rank 0 did before it started the others writes nothing.
         policies = [] if own.is_catching_up() else trainer.callbacks
         self._policies = [callback for callback in policies if isinstance(callback, ModelCheckpoint)]
-        self._writes = not own.is_catching_up() and bool(self._policies or trainer.loggers)
+        self._writes = not own.is_catching_up() and bool(self._policies or trainer._keeps_logs)
         self._folder: RunFolder | None = None
         self._lives: dict[str, str] = {}
         # That of an earlier life of this job which ended before its first checkpoint.
@@ -158,8 +160,10 @@ class Fitting:
         (feed,) = call.open_feeds([loader], "training")
         feed.keeps_position = True
         val_feeds = call.open_feeds(trainer.val_dataloaders, "validation")
-        trainer.estimated_stepping_batches = settings.total_steps(feed.count_updates(update_size))
+        steps_per_epoch = feed.count_updates(update_size)
+        trainer.estimated_stepping_batches = settings.total_steps(steps_per_epoch)
         run = call.build_run()
+        run.steps_per_epoch = steps_per_epoch
         if start_from is not None:
             load_weights(start_from, run.engine, strict=False)
         call.reseed("configure_optimizers")
@@ -193,7 +197,7 @@ class Fitting:
         trainer, loop = self._trainer, fit.loop
         if loop.signal is not None:
             newest = keeper.newest
-            saved = f"Saved {newest.path}; resume with ckpt_path='last'." if newest else "Nothing was saved."
+            saved = f"Saved {newest.path}; {trainer._how_to_resume}." if newest else "Nothing was saved."
             cause = "Ctrl-C" if loop.signal == "interrupt" else "a signal"
             inform(f"abreast: stopped by {cause} after step {trainer.global_step}. {saved}")
             self._requeue_if_warned(has_saved=newest is not None)
@@ -201,11 +205,11 @@ class Fitting:
             raise leaving_for(loop.signal)
         if self._call.display is not None:
             dropped = f", {loop.dropped_updates} of them dropped" if loop.dropped_updates else ""
-            where = f" The run is in {trainer.log_dir}." if trainer.log_dir else ""
+            where = f" The run is in {trainer._run_folder}." if trainer._run_folder else ""
             title = (
                 f"Trained for {trainer.global_step} steps{dropped} in {time.monotonic() - self._started:.1f} s.{where}"
             )
-            self._call.display.show_table(title, {"value": trainer.callback_metrics})
+            self._call.display.show_table(title, {"value": trainer._metrics})
 
     def _requeue_if_warned(self, *, has_saved: bool) -> None:
         """SIGUSR1 is Slurm's warning of the time limit. SIGTERM may be `scancel`, which must stay final."""

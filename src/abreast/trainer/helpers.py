@@ -1,8 +1,8 @@
-"""The Trainer's small collectives, for what a job does around its steps."""
+"""What a job asks of the Trainer around its steps: small collectives, and logs other than numbers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from abreast.comm.local import LocalCommunicator
 from abreast.core.communicator import Communicator
@@ -10,6 +10,7 @@ from abreast.core.errors import ConfigurationError, RankLostError
 from abreast.core.module import Module
 from abreast.core.pulse import pulse
 from abreast.core.randomness import CPU
+from abreast.loggers.images import as_pixels
 from abreast.loop.run import Run
 from abreast.trainer.attributes import Attributes
 from abreast.trainer.call import watched
@@ -22,7 +23,7 @@ T = TypeVar("T")
 
 
 class Helpers(Attributes):
-    """All ranks call these, before or after a Trainer call or in a hook that all of them run."""
+    """All ranks call the collectives, before or after a Trainer call or in a hook that all of them run."""
 
     _call: "Call | None" = None
 
@@ -57,6 +58,20 @@ class Helpers(Attributes):
                 comm.all_gather_object(f"{type(error).__name__}: {error}")
                 raise
             _go_on_unless_failed(comm)
+
+    def log_text(self, name: str, text: str) -> None:
+        """In a step or a hook. Rank 0's goes to the loggers."""
+        self._log_other("log_text", name, str(text))
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Likewise: a tensor or an array with 1, 3 or 4 channels or none, of bytes or of values from 0 to 1."""
+        self._log_other("log_image", name, as_pixels(image))
+
+    def _log_other(self, method: str, name: str, value: Any) -> None:
+        if self._call is None:
+            raise ConfigurationError(f"{method} works only during a Trainer call, in its steps and hooks.")
+        if self._call.loggers is not None and not self.sanity_checking:
+            self._call.loggers.tell(method, name, value, step=self.global_step)
 
     @contextmanager
     def _ranks_at_hand(self, purpose: str) -> Iterator[Communicator]:

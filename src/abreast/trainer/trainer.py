@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 
 from abreast.callbacks.base import Callback
+from abreast.callbacks.prediction_writer import PredictionWriter
 from abreast.callbacks.screens import Screen
 from abreast.checkpoint.folder import Folder, Location
 from abreast.comm.local import LocalCommunicator
@@ -65,8 +66,14 @@ class Trainer(Helpers):
         find_unused_parameters: bool | None = None,
         activation_checkpointing: bool = False,
         compile: bool | str = False,
-        val_check_interval: int | None = None,
+        val_check_interval: int | float | None = None,
         check_val_every_n_epoch: int | None = None,
+        num_sanity_val_steps: int = 0,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        fast_dev_run: bool | int = False,
         log_every_n_steps: int = Settings.log_every_n_steps,
         max_non_finite_steps: int = Settings.max_non_finite_steps,
         hang_timeout: float = Settings.hang_timeout,
@@ -95,8 +102,14 @@ class Trainer(Helpers):
             find_unused_parameters: False makes a parameter that a whole update left unused an error.
             activation_checkpointing: Recompute each repeated block in backward, to save memory.
             compile: Compile each repeated block with torch.compile. A string names its back end.
-            val_check_interval: Validate every this many updates, and not after each epoch.
+            val_check_interval: Validate every this many updates, or this share of an epoch, and not after each epoch.
             check_val_every_n_epoch: Validate after every this many epochs.
+            num_sanity_val_steps: Validate this many batches before training, and keep nothing of it.
+            limit_train_batches: Only this many of the loader's batches in each epoch, or this share of them.
+            limit_val_batches: The same for validation. 0 leaves it out of a fit.
+            limit_test_batches: The same for test.
+            limit_predict_batches: The same for predict.
+            fast_dev_run: A quick trial that writes nothing: this many updates, and as many batches of the rest.
             log_every_n_steps: How many updates each report of training metrics covers.
             max_non_finite_steps: How many updates in a row may be dropped before the run ends in an error.
             hang_timeout: How many seconds the job may stand still before it ends with a report of why.
@@ -144,18 +157,26 @@ class Trainer(Helpers):
             seed=seed,
             activation_checkpointing=activation_checkpointing,
             compile=compile,
+            num_sanity_val_steps=num_sanity_val_steps,
+            limit_train_batches=limit_train_batches,
+            limit_val_batches=limit_val_batches,
+            limit_test_batches=limit_test_batches,
+            limit_predict_batches=limit_predict_batches,
         )
         self._settings = self.strategy.amend(self._settings)
         self.callbacks = arguments.with_checkpointing(
             arguments.instances("callbacks", callbacks, Callback), enable_checkpointing
         )
         self.loggers = arguments.instances("logger", JSONLinesLogger() if logger is True else logger or None, Logger)
+        if fast_dev_run:
+            self._settings = arguments.for_a_quick_trial(self._settings, fast_dev_run)
+            self.callbacks, self.loggers = arguments.without_side_effects(self.callbacks), []
         self._root = Folder.at(default_root_dir or ".")
         self.enable_progress_bar = enable_progress_bar
         # The seed in use, once the ranks are connected.
         self.seed = seed
-        # The latest global value of every logged name, the same on every rank.
-        self.callback_metrics: dict[str, float] = {}
+        self._metrics = {}
+        self._feeds: dict[str, list[Feed]] = {}
         self.metric_names: set[str] = set()
         self._optimizers = []
         self.val_dataloaders: list[Iterable[Any]] = []
@@ -195,11 +216,11 @@ class Trainer(Helpers):
             training_data(model, train_dataloaders, self._settings, self.data_world_size)
         if (launcher := self._launcher_of_calls()) is not None:
             loaders = {"train_dataloaders": train_dataloaders, "val_dataloaders": val_dataloaders}
-            run_away(self, launcher, "fit", given, **loaders, ckpt_path=ckpt_path, weights_only=weights_only)
+            run_away(self, launcher, Trainer.fit, given, **loaders, ckpt_path=ckpt_path, weights_only=weights_only)
             return
         if val_dataloaders is None and isinstance(train_dataloaders, DataModule):
             val_dataloaders = train_dataloaders
-        self._progress, self.callback_metrics, self.metric_names, self._fit = Progress(), {}, set(), None
+        self._progress, self._metrics, self.metric_names, self._fit = Progress(), {}, set(), None
         with self._calling(model, "fit") as call:
             Fitting(self, call).run(train_dataloaders, val_dataloaders, ckpt_path, weights_only=weights_only)
 
@@ -215,14 +236,28 @@ class Trainer(Helpers):
         """What `test_step` logs: one dict for each loader, the same on every rank."""
         return self._evaluate("test", model, dataloaders, ckpt_path)
 
-    def predict(self, model: Module, dataloaders: Loaders = None, ckpt_path: Location | None = None) -> list[Any]:
-        """Each batch's output, in the loader's order, on every rank. For several loaders, a list of those."""
+    def predict(
+        self,
+        model: Module,
+        dataloaders: Loaders = None,
+        ckpt_path: Location | None = None,
+        *,
+        return_predictions: bool | None = None,
+    ) -> list[Any]:
+        """Each batch's output, in the loader's order, on every rank. For several loaders, a list of those.
+
+        With `return_predictions=False`, the default beside a PredictionWriter, they are not kept.
+        """
+        if return_predictions is None:
+            return_predictions = not any(isinstance(callback, PredictionWriter) for callback in self.callbacks)
         given, model = model, self._check_call(model, ckpt_path)
         bound_step(model, "predict")
         if (launcher := self._launcher_of_calls()) is not None:
-            return list(run_away(self, launcher, "predict", given, dataloaders=dataloaders, ckpt_path=ckpt_path))
+            options = {"ckpt_path": ckpt_path, "return_predictions": return_predictions}
+            return list(run_away(self, launcher, Trainer.predict, given, dataloaders=dataloaders, **options))
         with self._calling(model, "predict") as call:
-            outputs = predict(*self._prepare(call, dataloaders, "predict_dataloader", "prediction", ckpt_path))
+            run, feeds = self._prepare(call, dataloaders, "predict_dataloader", "prediction", ckpt_path)
+            outputs = predict(run, feeds, keeps=return_predictions)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def save_checkpoint(self, path: Location) -> None:
@@ -315,15 +350,17 @@ class Trainer(Helpers):
         bound_step(model, stage)
         name, method = ("validate", "val_dataloader") if stage == "validation" else ("test", "test_dataloader")
         if (launcher := self._launcher_of_calls()) is not None:
-            return list(run_away(self, launcher, name, as_given, dataloaders=given, ckpt_path=ckpt_path))
+            return list(
+                run_away(self, launcher, getattr(Trainer, name), as_given, dataloaders=given, ckpt_path=ckpt_path)
+            )
         with self._calling(model, name) as call:
             run, feeds = self._prepare(call, given, method, stage, ckpt_path)
-            if self.loggers and not own.is_catching_up():
+            if self._keeps_logs and not own.is_catching_up():
                 folder = RunFolder(self._run_folder or RunFolder.make(self._root, call.comm), call.comm, call.stack)
                 self._run_folder = folder.folder
                 call.start_loggers(run, folder)
             results = evaluate(run, stage, feeds)
-            if call.display is not None:
+            if call.display is not None and self._shows_results:
                 headings = ["value"] if len(results) == 1 else [f"loader {i}" for i in range(len(results))]
                 call.display.show_table(f"Results of {name}:", dict(zip(headings, results, strict=True)))
         return results

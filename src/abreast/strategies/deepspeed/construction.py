@@ -11,6 +11,7 @@ from torch import nn
 from abreast.strategies.deepspeed.partitions import is_partitioned
 from abreast.strategies.deepspeed.runtime import classes_restored
 from abreast.strategies.deepspeed.touched import gathered_when_touched
+from abreast.strategies.heap import return_freed_memory
 
 
 class _Init(zero.Init):  # type: ignore[misc]
@@ -26,6 +27,7 @@ class _Init(zero.Init):  # type: ignore[misc]
 
 @contextmanager
 def partitioned_construction(config: dict[str, Any], group: Any) -> Iterator[None]:
+    return_freed_memory()
     zero_options = config["zero_optimization"] | {"override_module_apply": False}
     # With no overrides, tensors are made where and as one process would make them, from the same generator.
     init = _Init(

@@ -24,7 +24,7 @@ _IMPLEMENTATION_KEYS = ("torch_adam", "adam_w_mode")
 def optimization_for(module: Module, config: Mapping[str, Any], total_steps: int | None) -> Optimization:
     section = config.get("optimizer", {})
     if overrides(module, "configure_optimizers"):
-        optimization = read_optimization(module.configure_optimizers(), manual=False)
+        optimization = read_optimization(module._optimization(), manual=False)
         for optimizer in optimization.optimizers if section else ():
             _require_described(optimizer, section)
     else:

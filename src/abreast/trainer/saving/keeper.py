@@ -129,12 +129,20 @@ class RunKeeper(Keeper):
             for saved in others:
                 if saved not in kept[finite]:
                     remove_checkpoint(runs.step_folder(folder.parent.parent, saved.step))
+            for policy in self._policies:
+                policy.saved_one()
             self._after_saving()
 
         draft, complaints = take_snapshot(self._run.engine, self._run.comm, self._fit, claims)
-        self._writer.start(folder, draft, tidy)
-        self._writing = new, kept[False]
+        before = self._saved
+        # First, since the write may finish at any moment.
         self._note(kept[True])
+        try:
+            self._writer.start(folder, draft, tidy)
+        except CheckpointError:
+            self._note(before)
+            raise
+        self._writing = new, kept[False]
         if complaints:
             self.wait()
             raise _incomplete(folder, complaints)

@@ -17,7 +17,7 @@ from abreast.core.pulse import pulse
 from abreast.trainer.saving.weights import WEIGHTS_ONLY
 
 # These choose an implementation for the hardware at hand, and so are not taken from a checkpoint.
-_NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # One number for a whole parameter, even where that is one number too.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
 # A scheduler's idea of the run's length, which follows a step limit that has been changed.
@@ -41,7 +41,7 @@ def encode_optimizer(
     groups = [
         {
             "parameters": [named[parameter] for parameter in group["params"]],
-            "options": encoder.encode(_storable_part(group, _NOT_RESTORED), f"{path}/group {place}"),
+            "options": encoder.encode(_storable_part(group, NOT_RESTORED), f"{path}/group {place}"),
         }
         for place, group in enumerate(optimizer.param_groups)
     ]
@@ -170,7 +170,7 @@ class SchedulerRestorer:
         self._scheduler = scheduler
         self._fresh = copy.deepcopy(scheduler_state(scheduler))
         groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
-        self._fresh_options = [copy.deepcopy(_storable_part(group, _NOT_RESTORED)) for group in groups]
+        self._fresh_options = [copy.deepcopy(_storable_part(group, NOT_RESTORED)) for group in groups]
 
     def restore(self, saved: dict[str, Any], *, limit_changed: bool) -> None:
         """A schedule whose length has changed is followed anew from its start, since most build on their last rate."""

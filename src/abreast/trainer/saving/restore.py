@@ -1,7 +1,7 @@
 """Putting a fit back where a checkpoint left it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
@@ -132,6 +132,9 @@ class Restorer:
 
 def _sharded_places(node: Any, current: Any, engine: EngineState) -> dict[str, tuple[Tensor, Held]]:
     """Where a callback holds a sharded tensor, such as an average of the weights, it gets one like it back."""
+    if isinstance(current, Held) and (key := tree.key_of(node)) is not None:
+        # Read in place.
+        return {key: (cast(Tensor, current), current)}
     if isinstance(current, Tensor):
         key, held = tree.key_of(node), engine.held(current)
         if key is None or [tuple(box.values.shape) for box in held.boxes] == [held.shape]:

@@ -122,6 +122,8 @@ def take_snapshot(
         "kept_for": list(claims),
         "model": _encode_each(weights, WEIGHTS.rstrip("/"), encoder, complaints),
     }
+    if arguments := engine.module._arguments():
+        content["arguments"] = encoder.encode(arguments, "arguments")
     trainable = {f"{WEIGHTS}{name}" for name, parameter in engine.module.named_parameters() if parameter.requires_grad}
     if fit is None:
         return Draft(encoder.tensors, None, lambda _: content, trainable), complaints

@@ -1,0 +1,42 @@
+"""A table of the model's layers."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from abreast.callbacks.base import Callback
+from abreast.core.errors import inform, require_count
+from abreast.core.module import Module
+from abreast.strategies.blocks import class_of, size_of
+from abreast.strategies.deepspeed.partitions import shape_of
+
+if TYPE_CHECKING:
+    from abreast.trainer import Trainer
+
+
+class ModelSummary(Callback):
+    """Shown when a fit starts. The sizes are those of the whole model, however it is sharded."""
+
+    def __init__(self, max_depth: int = 1) -> None:
+        """
+        Args:
+            max_depth: How many levels of layers to list. -1 lists all.
+        """
+        require_count("max_depth, unless it is -1,", None if max_depth == -1 else max_depth)
+        self.max_depth = max_depth
+
+    def on_fit_start(self, trainer: Trainer, module: Module) -> None:
+        layers = module.named_modules()
+        shown = [(n, layer) for n, layer in layers if n and (self.max_depth == -1 or n.count(".") < self.max_depth)]
+        rows = [("layer", "class", "parameters", "trainable"), *(_row(*each) for each in [*shown, ("in all", module)])]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        form = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<>>", widths, strict=True))
+        inform("\n".join(form.format(*row) for row in rows))
+
+
+def _row(name: str, layer: nn.Module) -> tuple[str, str, str, str]:
+    trainable = sum(shape_of(p).numel() for p in layer.parameters() if p.requires_grad and not is_lazy(p))
+    return name, class_of(layer).__name__, f"{size_of(layer):,}", f"{trainable:,}"

@@ -1,0 +1,35 @@
+"""Logging the learning rate and the gradient's norm."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from abreast.callbacks.base import Callback
+from abreast.core.module import Module
+
+if TYPE_CHECKING:
+    from abreast.trainer import Trainer
+
+
+class LearningRateMonitor(Callback):
+    """Adds the next update's rates to each report: "lr", or one name for each optimizer and parameter group."""
+
+    def on_step_report(self, trainer: Trainer, module: Module, metrics: dict[str, float]) -> None:
+        for number, optimizer in enumerate(trainer.optimizers):
+            name = "lr" if len(trainer.optimizers) == 1 else f"lr/{number}"
+            for place, group in enumerate(optimizer.param_groups):
+                part = f"/{group.get('name', f'group {place}')}" if len(optimizer.param_groups) > 1 else ""
+                if group.get("lr") is not None:
+                    metrics[name + part] = float(group["lr"])
+
+
+class GradientNormMonitor(Callback):
+    """Logs the 2-norm of each update's whole gradient before clipping, as "grad_norm" and "grad_norm_max"."""
+
+    def on_update_end(self, trainer: Trainer, module: Module) -> None:
+        engine = module._running("trainer").engine
+        norm, engine.gradient_norm = engine.gradient_norm, None
+        if norm is not None and math.isfinite(norm):
+            module._running("log").log("grad_norm", norm, ("mean", None, False, False), 1)
+            module._running("log").log("grad_norm_max", norm, ("max", None, False, False), 1)

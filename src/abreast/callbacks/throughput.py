@@ -1,0 +1,73 @@
+"""How fast a run trains, and what it takes of the hardware."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from abreast.callbacks.base import Callback
+from abreast.core.errors import ConfigurationError
+from abreast.core.module import Module
+from abreast.core.peak_memory import peak_memory
+from abreast.strategies.blocks import size_of
+
+if TYPE_CHECKING:
+    from abreast.trainer import Trainer
+
+# Dense operations a second in 16 bits, by a part of the device's name. The first match counts.
+_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "V100": 125e12}
+
+
+class ThroughputMonitor(Callback):
+    """Adds steps and items a second, peak memory and model-FLOPs use to each report. Validation is not counted.
+
+    An item is what `batch_weight` counts: a sample, or a token.
+    """
+
+    def __init__(self, *, flops_per_item: float | None = None, peak_flops: float | None = None) -> None:
+        """
+        Args:
+            flops_per_item: Of the forward and backward passes. By default 6 × the parameters, as for a token.
+            peak_flops: Of one device. Known for the usual NVIDIA data-centre GPUs in 16 bits.
+        """
+        for name, value in ("flops_per_item", flops_per_item), ("peak_flops", peak_flops):
+            if value is not None and not value > 0:
+                raise ConfigurationError(f"{name} must be above 0, not {value!r}.")
+        self.flops_per_item, self.peak_flops = flops_per_item, peak_flops
+        self._items = self._since = self._paused_at = 0.0
+        self._step = 0
+
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        self._items, self._since, self._step = 0.0, time.perf_counter(), trainer.global_step
+
+    def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
+        run: Any = module._services
+        self._items += run.book.weight * run.comm.topology.reports
+
+    def on_validation_start(self, trainer: Trainer, module: Module) -> None:
+        self._paused_at = time.perf_counter()
+
+    def on_validation_end(self, trainer: Trainer, module: Module) -> None:
+        self._since += time.perf_counter() - self._paused_at
+
+    def on_step_report(self, trainer: Trainer, module: Module, metrics: dict[str, float]) -> None:
+        run: Any = module._services
+        if module.device.type == "cuda":
+            torch.cuda.synchronize(module.device)
+        (items,) = run.comm.reduce_values([self._items])
+        seconds, memory = run.comm.reduce_values([time.perf_counter() - self._since, peak_memory(module.device)], "max")
+        metrics["steps_per_second"] = (trainer.global_step - self._step) / seconds
+        metrics["items_per_second"] = items / seconds
+        metrics["peak_memory_gb"] = memory / 1e9
+        flops = (self.flops_per_item or 6 * size_of(module)) * items / seconds
+        metrics["model_tflops"] = flops / 1e12
+        if (peak := self.peak_flops or _peak_of(module.device, run.settings.precision)) is not None:
+            metrics["mfu"] = flops / (peak * trainer.world_size * trainer.strategy.devices_per_rank)
+        self.on_train_start(trainer, module)
+
+
+def _peak_of(device: torch.device, precision: str) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" and "16" in precision else ""
+    return next((peak for part, peak in _PEAKS.items() if part in name), None)

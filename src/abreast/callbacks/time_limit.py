@@ -1,0 +1,53 @@
+"""Ending a fit after a time."""
+
+from __future__ import annotations
+
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from abreast.callbacks.base import Callback
+from abreast.core.errors import ConfigurationError, inform
+from abreast.core.module import Module
+
+if TYPE_CHECKING:
+    from abreast.trainer import Trainer
+
+
+class TimeLimit(Callback):
+    """Stops all ranks at the first step past the limit. The time before a resume counts too."""
+
+    def __init__(self, duration: float | timedelta) -> None:
+        """
+        Args:
+            duration: In seconds, or a timedelta.
+        """
+        seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+        if not (isinstance(seconds, int | float) and seconds > 0):
+            raise ConfigurationError(f"duration must be a timedelta or seconds above 0, not {duration!r}.")
+        self.seconds = seconds
+        self._earlier, self._started = 0.0, time.monotonic()
+
+    @property
+    def elapsed(self) -> float:
+        return self._earlier + time.monotonic() - self._started
+
+    def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
+        if stage == "fit":
+            self._earlier, self._started = 0.0, time.monotonic()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"elapsed": self.elapsed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._earlier, self._started = state_dict["elapsed"], time.monotonic()
+
+    def on_update_end(self, trainer: Trainer, module: Module) -> None:
+        # By rank 0's clock, which is the one that is saved.
+        if trainer.is_global_zero and self.elapsed >= self.seconds:
+            trainer._progress.should_stop = True
+            inform(f"abreast: stopping at step {trainer.global_step}, since {self.seconds:g} s have passed.")
+
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        if trainer.global_step:
+            self.on_update_end(trainer, module)

@@ -1,0 +1,109 @@
+"""A running average of the weights."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from abreast.callbacks.base import Callback
+from abreast.core.errors import ConfigurationError, require_count
+from abreast.core.held import Box, Held
+from abreast.core.module import Module
+
+if TYPE_CHECKING:
+    from abreast.trainer import Trainer
+
+
+class WeightAveraging(Callback):
+    """A fit validates the averaged weights, and ends with them. Each rank averages its own shards."""
+
+    def __init__(self, decay: float | None = 0.999, *, every_n_steps: int = 1, start_step: int = 0) -> None:
+        """
+        Args:
+            decay: Of the exponential average. None gives all updates the same weight.
+            every_n_steps: How many updates lie between two that are averaged in.
+            start_step: The average starts from the weights after this many updates, and at least one.
+        """
+        if decay is not None and not 0 <= decay < 1:
+            raise ConfigurationError(f"decay must be at least 0 and below 1, or None, not {decay!r}.")
+        require_count("every_n_steps", every_n_steps)
+        require_count("start_step", start_step, 0)
+        self.decay, self.every_n_steps, self.start_step = decay, every_n_steps, start_step
+        self.count = 0
+        self._averages: dict[str, Held] = {}
+        self._set_aside: list[Tensor] = []
+        self._module: Module | None = None
+
+    def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
+        self._module = module if stage == "fit" else None
+        if stage == "fit":
+            self.count, self._averages, self._set_aside = 0, {}, []
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._module is not None and not self._averages:
+            # A resumed run reads into these.
+            self._averages = {name: _like(held) for name, held in _weights_of(self._module).items()}
+        return {"count": self.count, "averages": self._averages}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.count = state_dict["count"]
+
+    @torch.no_grad()
+    def on_update_end(self, trainer: Trainer, module: Module) -> None:
+        if trainer.global_step < self.start_step or trainer.global_step % self.every_n_steps:
+            return
+        self.count += 1
+        share = 1 / self.count if self.decay is None or self.count == 1 else 1 - self.decay
+        self.state_dict()
+        for average, weight in self._pairs(module):
+            average.lerp_(weight.to(average.dtype), share)
+
+    def on_validation_start(self, trainer: Trainer, module: Module) -> None:
+        if self._module is not None and self.count:
+            self._set_aside = self._put_in(module)
+
+    @torch.no_grad()
+    def on_validation_end(self, trainer: Trainer, module: Module) -> None:
+        if self._module is not None and self.count:
+            for (_, weight), own in zip(self._pairs(module), self._set_aside, strict=True):
+                weight.copy_(own)
+            self._set_aside = []
+            module._running("trainer").engine.state.weights_loaded()
+
+    on_validation_abort = on_validation_end
+
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:
+        if self.count:
+            self._put_in(module)
+        self._module = None
+
+    @torch.no_grad()
+    def _put_in(self, module: Module) -> list[Tensor]:
+        replaced = []
+        for average, weight in self._pairs(module):
+            replaced.append(weight.clone())
+            weight.copy_(average)
+        module._running("trainer").engine.state.weights_loaded()
+        return replaced
+
+    def _pairs(self, module: Module) -> list[tuple[Tensor, Tensor]]:
+        return [
+            (average.values, own.values)
+            for name, held in _weights_of(module).items()
+            for average, own in zip(self._averages[name].boxes, held.boxes, strict=True)
+        ]
+
+
+def _weights_of(module: Module) -> dict[str, Held]:
+    """Frozen ones too, since they may be unfrozen. A tied one comes once."""
+    state = module._running("trainer").engine.state.weights()
+    named = {held: name for name, held in reversed(state.items()) if isinstance(held, Held) and held.alike}
+    return {name: held for held, name in named.items() if held.dtype.is_floating_point}
+
+
+def _like(held: Held) -> Held:
+    # In 16 bits, a thousandth of a difference would be rounded away.
+    dtype = torch.promote_types(held.dtype, torch.float32)
+    return Held(held.shape, dtype, [Box(box.offsets, box.values.to(dtype, copy=True)) for box in held.boxes], True)

@@ -1,0 +1,74 @@
+"""`abreast check`: runs a script or a config file up to its first `fit`, and rehearses that."""
+
+import argparse
+import functools
+import os
+import runpy
+import sys
+from typing import Any, NoReturn
+
+from abreast.cli.parser import Parser, count
+from abreast.core.errors import ConfigurationError
+from abreast.rehearsal.check import check
+from abreast.trainer import Trainer
+
+
+class _Reached(BaseException):
+    """Leaves the script, past any `except Exception` in it."""
+
+
+def run_check(summary: str, arguments: list[str]) -> NoReturn:
+    usage = "abreast check [options] SCRIPT.py [its arguments]\n       abreast check [options] --config FILE.yaml [...]"
+    parser = Parser("check", summary, usage=usage)
+    parser.add_argument("--devices", type=count, default=2, help="The CPU processes to compare with one (2).")
+    parser.add_argument("--strategy", help="By default, the job's own.")
+    parser.add_argument("--steps", type=count, default=6, help="The updates in each run (6).")
+    parser.add_argument(
+        "-c", "--config", "--model", dest="flags", nargs=argparse.REMAINDER, help="As for `abreast fit`."
+    )
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="It runs up to its first fit.")
+    options = parser.parse_args(arguments)
+    flags = None if options.flags is None else arguments[-len(options.flags) - 1 :]
+    if flags is None and not (options.script and os.path.isfile(options.script[0])):
+        raise ConfigurationError("Name the script to check, or give --config FILE.yaml. See `abreast check --help`.")
+    try:
+        _run_up_to_fit(options.script, flags, options.devices)
+    except _Reached as reached:
+        trainer, *fit = reached.args
+    else:
+        raise ConfigurationError("The script has ended without calling fit, so there is nothing to check.")
+    print(f"Rehearsing {options.steps} steps on the CPU, four times over.", flush=True)
+    verdicts = check(trainer, *fit, devices=options.devices, strategy=options.strategy, steps=options.steps)
+    sys.exit(0 if verdicts.passed else 1)
+
+
+def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> None:
+    build, fit = Trainer.__init__, Trainer.fit
+
+    def on_the_cpu(self: Trainer, **options: Any) -> None:
+        # The script may ask for hardware that is not here, and must start no ranks.
+        here: dict[str, Any] = {"accelerator": "cpu", "devices": devices, "num_nodes": None, "launcher": "spawn"}
+        is_elsewhere = str(getattr(given := options.get("strategy"), "name", given)).startswith(("single", "xla"))
+        if not isinstance(given, str | None):
+            given.devices = given.num_nodes = None
+        here |= {"strategy": "ddp"} if is_elsewhere else {}
+        build(self, **options | here)
+
+    def stop(
+        self: Trainer, model: Any, train_dataloaders: Any = None, val_dataloaders: Any = None, *_: Any, **__: Any
+    ) -> None:
+        raise _Reached(self, model, train_dataloaders, val_dataloaders)
+
+    Trainer.__init__, Trainer.fit = functools.wraps(build)(on_the_cpu), stop  # type: ignore[method-assign]
+    try:
+        if flags is not None:
+            from abreast.cli.commands import run_command
+
+            run_command("fit", "", flags)
+        else:
+            sys.argv = script
+            sys.path.insert(0, os.path.dirname(os.path.abspath(script[0])))
+            # As the main module, whose classes are then sent to the ranks whole.
+            runpy.run_path(script[0], run_name="__main__")
+    finally:
+        Trainer.__init__, Trainer.fit = build, fit  # type: ignore[method-assign]

@@ -1,0 +1,49 @@
+"""Lightning's import paths, so that a script's other import lines can stay."""
+
+import sys
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from typing import NoReturn
+
+from abreast.core.errors import ConfigurationError
+
+_HERE = "abreast.lightning"
+# Each module here, and those inside Lightning's that it stands for too.
+_INNER = {
+    "callbacks": "callback early_stopping finetuning lambda_function lr_monitor model_checkpoint model_summary "
+    "prediction_writer progress timer",
+    "loggers": "csv_logs logger mlflow tensorboard wandb",
+    "plugins": "training_type",
+    "strategies": "ddp deepspeed fsdp model_parallel",
+    "tuner": "tuning",
+    "utilities": "exceptions rank_zero seed types",
+}
+
+
+def answer_to_lightnings_paths() -> None:
+    """An installed Lightning keeps its own."""
+    absent = [name for name in ("lightning", "pytorch_lightning") if name not in sys.modules and not find_spec(name)]
+    roots = [_HERE, f"{_HERE}.pytorch", *absent, *(["lightning.pytorch"] if "lightning" in absent else [])]
+    for root in roots:
+        sys.modules.setdefault(root, sys.modules[_HERE])
+        for name, inner in _INNER.items():
+            for path in name, *(f"{name}.{each}" for each in inner.split()):
+                sys.modules.setdefault(f"{root}.{path}", sys.modules[f"{_HERE}.{name}"])
+
+
+def refusing(module: str, advice: Mapping[str, str]) -> Callable[[str], NoReturn]:
+    """A module's `__getattr__`, which says what to use in place of the names of Lightning's that it lacks."""
+
+    def missing(name: str) -> NoReturn:
+        if name in advice:
+            raise ConfigurationError(f"Abreast has no {name}. {advice[name]}")
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+    return missing
+
+
+def refuse_options(owner: str, options: Mapping[str, object], advice: Mapping[str, str] | str) -> None:
+    """Those that are left when the honoured ones have been taken out."""
+    for name, value in options.items():
+        way_out = advice if isinstance(advice, str) else advice.get(name, "Leave it out.")
+        raise ConfigurationError(f"{owner}({name}={value!r}) is not supported. {way_out}")

@@ -1,0 +1,75 @@
+"""The callbacks that give the core's run Lightning's further hooks and options. Each is there only when needed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from abreast.callbacks import Callback
+from abreast.core.pulse import pulse
+from abreast.core.watcher import Span
+from abreast.lightning.data import DataHooks, defines
+
+
+class Preparation(Callback):
+    """The first, since Lightning sets the data up before its callbacks and its module."""
+
+    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+        call, data = trainer._call, trainer.datamodule
+        trainer._lend_to_strategy()
+        trainer._recent.clear()
+        if trainer._detects_anomaly:
+            call.stack.enter_context(torch.autograd.set_detect_anomaly(True))
+        if data is not None:
+            data.trainer = trainer
+        for owner in (owner for owner in (data, module) if defines(owner, DataHooks, "prepare_data")):
+            if (trainer.local_rank if getattr(owner, "prepare_data_per_node", True) else trainer.global_rank) == 0:
+                with pulse.busy("in prepare_data"):
+                    owner.prepare_data()
+            call.comm.reduce_values([0])
+        call.reseed("data setup")
+        if data is not None:
+            data.setup(stage)
+
+    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
+        if hasattr(trainer.datamodule, "teardown"):
+            trainer.datamodule.teardown(stage)
+
+    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
+        if hasattr(trainer.datamodule, "on_exception"):
+            trainer.datamodule.on_exception(exception)
+
+    def on_report(self, trainer: Any, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
+        trainer._recent.clear()
+
+
+class BackwardEnd(Callback):
+    """The engine owns the backward pass, so its end is told before whatever comes next."""
+
+    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Optimizer) -> None:
+        trainer._end_backward()
+
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        trainer._end_backward()
+
+
+class OwnClipping(Callback):
+    """By value, or as the module says. On the optimizers, so that it follows every `on_before_optimizer_step`."""
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        def clip(optimizer: Optimizer, *_: Any) -> None:
+            module.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+
+        for optimizer in trainer.optimizers:
+            trainer._call.stack.callback(optimizer.register_step_pre_hook(clip).remove)
+
+
+class Minimum(Callback):
+    """The last. Grants a wish to stop once `min_epochs` and `min_steps` are reached."""
+
+    def on_update_end(self, trainer: Any, module: Any) -> None:
+        trainer._stop_if_allowed(trainer.current_epoch)
+
+    def on_report(self, trainer: Any, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
+        trainer._stop_if_allowed(trainer.current_epoch + (span == "epoch"))

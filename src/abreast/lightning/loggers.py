@@ -1,0 +1,249 @@
+"""Lightning's loggers, on the core's."""
+
+import json
+import os
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from abreast import loggers as core
+from abreast.core.watcher import Span
+from abreast.lightning.aliases import refuse_options, refusing
+from abreast.lightning.utilities import is_rank_zero, rank_zero_only
+from abreast.loggers.images import Pixels, as_pixels
+
+__getattr__ = refusing(__name__, dict.fromkeys(("CometLogger", "NeptuneLogger"), "Subclass Logger."))
+_UPLOAD = {"log_model": "Export the weights with `abreast export`, and upload those."}
+
+
+class Logger(core.Logger):
+    """Override `log_metrics(metrics, step)` and `log_hyperparams(params)`."""
+
+    _trainer: Any = None
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:  # type: ignore[override]
+        raise NotImplementedError
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None: ...
+
+    def save(self) -> None: ...
+
+    def finalize(self, status: str) -> None: ...
+
+    def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        owners = (self._trainer.model, self._trainer.datamodule) if self._trainer is not None else ()
+        logged = [owner.hparams for owner in owners if getattr(owner, "_logs_hyperparameters", False)]
+        if params := {name: value for hparams in logged for name, value in hparams.items()}:
+            self.log_hyperparams(params)
+
+    def finish(self) -> None:
+        self.save()
+        self.finalize("success")
+
+    def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+        if written := self._written(metrics):
+            self.log_metrics(written | {"epoch": epoch}, step)
+
+    def _written(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        return {name: value for name, value in metrics.items() if name not in getattr(self._trainer, "_unwritten", ())}
+
+
+class _Nothing:
+    """Takes any call, as `experiment` must on the ranks that do not log."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def __setitem__(self, key: Any, value: Any) -> None: ...
+
+
+class DummyLogger(Logger):
+    experiment = _Nothing()
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None: ...  # type: ignore[override]
+
+
+class _Versioned(Logger):
+    """Has a folder `save_dir/name/version_N`, and opens its writer when it is first needed."""
+
+    def __init__(self, save_dir: Any, name: str | None, version: int | str | None, prefix: str) -> None:
+        self.save_dir, self.name, self._version, self._prefix = os.fspath(save_dir), name or "", version, prefix
+        self._inner: Any = None
+
+    @property
+    def root_dir(self) -> str:
+        return os.path.join(self.save_dir, self.name)
+
+    @property
+    def version(self) -> int | str:
+        if self._version is None:
+            numbers = (path.name.removeprefix("version_") for path in Path(self.root_dir).glob("version_*"))
+            self._version = max((int(number) for number in numbers if number.isdecimal()), default=-1) + 1
+        return self._version
+
+    @property
+    def log_dir(self) -> str:
+        return os.path.join(self.root_dir, self.version if isinstance(self.version, str) else f"version_{self.version}")
+
+    @property
+    def experiment(self) -> Any:
+        return getattr(writer := self._writer(), "experiment", writer) if is_rank_zero() else _Nothing()
+
+    def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        note = folder / f"{type(self).__name__}.json"
+        if note.exists() and self._inner is None and self._version is None:
+            self._version = json.loads(note.read_text(encoding="utf-8"))["version"]
+        note.write_text(json.dumps({"version": self.version}), encoding="utf-8")
+        self._writer(settings)
+        super().start(folder, settings)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        trainer = self._trainer
+        step, epoch = (
+            step if step is not None else trainer.global_step if trainer else 0,
+            trainer and trainer.current_epoch,
+        )
+        self._report({name: float(value) for name, value in metrics.items()}, step=step, epoch=epoch or 0, span="steps")
+
+    @rank_zero_only
+    def log_hyperparams(self, params: Any, metrics: Mapping[str, float] | None = None) -> None:
+        plain = json.loads(json.dumps(vars(params) if isinstance(params, Namespace) else dict(params), default=str))
+        writer, file = self._writer(), Path(self.log_dir, "hparams.yaml")
+        earlier = yaml.safe_load(file.read_text(encoding="utf-8")) if file.exists() else {}
+        file.write_text(yaml.safe_dump(earlier | plain), encoding="utf-8")
+        if new := {name: value for name, value in plain.items() if name not in earlier}:
+            writer.log_settings(new)
+        if metrics:
+            self.log_metrics(metrics)
+
+    def log_text(self, name: str, text: str, *, step: int) -> None:
+        self._writer().log_text(name, text, step=step)
+
+    def log_image(self, name: str, image: Pixels, *, step: int) -> None:
+        self._writer().log_image(name, image, step=step)
+
+    def finalize(self, status: str) -> None:
+        inner, self._inner = self._inner, None
+        if inner is not None:
+            inner.finish()
+
+    def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+        if written := {"-".join(filter(None, [self._prefix, n])): v for n, v in self._written(metrics).items()}:
+            self._writer().log_metrics(written, step=step, epoch=epoch, span=span)
+
+    def _writer(self, settings: Mapping[str, Any] | None = None) -> Any:
+        if self._inner is None:
+            Path(self.log_dir).mkdir(parents=True, exist_ok=True)
+            inner = self._make()
+            inner.start(Path(self.log_dir), settings or {})
+            self._inner = inner
+        return self._inner
+
+    def _make(self) -> core.Logger:
+        raise NotImplementedError
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_inner": None, "_trainer": None}
+
+
+class CSVLogger(_Versioned):
+    def __init__(
+        self,
+        save_dir: Any,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        prefix: str = "",
+        flush_logs_every_n_steps: int = 100,
+    ) -> None:
+        """Each row is flushed at once, which is at least as often as anyone asks."""
+        super().__init__(save_dir, name, version, prefix)
+
+    def _make(self) -> core.Logger:
+        return core.CSVLogger()
+
+
+class TensorBoardLogger(_Versioned):
+    def __init__(
+        self,
+        save_dir: Any,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool = False,
+        prefix: str = "",
+        **others: Any,
+    ) -> None:
+        others |= {key: True for key, on in (("log_graph", log_graph), ("default_hp_metric", default_hp_metric)) if on}
+        refuse_options("TensorBoardLogger", others, {"log_graph": "Call logger.experiment.add_graph."})
+        super().__init__(save_dir, name, version, prefix)
+        self._make()
+
+    def _make(self) -> core.Logger:
+        return core.TensorBoardLogger()
+
+
+class MLFlowLogger(_Versioned):
+    def __init__(
+        self,
+        experiment_name: str = "lightning_logs",
+        run_name: str | None = None,
+        tracking_uri: str | None = None,
+        tags: dict[str, str] | None = None,
+        save_dir: Any = ".",
+        prefix: str = "",
+        **others: Any,
+    ) -> None:
+        refuse_options("MLFlowLogger", {name: value for name, value in others.items() if value}, _UPLOAD)
+        super().__init__(save_dir, "lightning_logs", None, prefix)
+        self._options: dict[str, Any] = {"run_name": run_name, "tracking_uri": tracking_uri, "tags": tags}
+        self._experiment_name = experiment_name
+        self._make()
+
+    @property
+    def run_id(self) -> str | None:
+        return self._writer().run_id if is_rank_zero() else None
+
+    def _make(self) -> core.Logger:
+        return core.MLflowLogger(self._experiment_name, **self._options)
+
+
+class WandbLogger(_Versioned):
+    def __init__(
+        self,
+        name: str | None = None,
+        save_dir: Any = ".",
+        version: str | None = None,
+        offline: bool = False,
+        project: str | None = None,
+        prefix: str = "",
+        **options: Any,
+    ) -> None:
+        """`options` are those of `wandb.init`."""
+        refused = {key: options.pop(key, None) for key in ("log_model", "experiment", "checkpoint_name")}
+        refuse_options("WandbLogger", {key: value for key, value in refused.items() if value}, _UPLOAD)
+        super().__init__(options.pop("dir", save_dir), "lightning_logs", None, prefix)
+        self._project = project or os.environ.get("WANDB_PROJECT", "lightning_logs")
+        more = options | ({"id": version} if version else {})
+        self._options: dict[str, Any] = {"name": name, "offline": offline, "options": more}
+        self._make()
+
+    def watch(self, model: Any, **options: Any) -> None:
+        self.experiment.watch(model, **options)
+
+    @rank_zero_only
+    def log_image(self, key: str, images: Any, step: int | None = None) -> None:
+        step = step if step is not None else self._trainer.global_step if self._trainer else 0
+        several = {f"{key}/{place}": each for place, each in enumerate(images)} if isinstance(images, list) else {}
+        for name, image in (several if len(several) > 1 else {key: next(iter(several.values()), images)}).items():
+            super().log_image(name, as_pixels(image), step=step)
+
+    def _make(self) -> core.Logger:
+        return core.WandbLogger(self._project, **self._options)

@@ -1,0 +1,96 @@
+"""Lightning's strategy classes, as the core's with other arguments."""
+
+from typing import Any
+
+from abreast import strategies as core
+from abreast.core.errors import ConfigurationError, require_choice
+from abreast.lightning.aliases import refuse_options
+from abreast.strategies import SingleDeviceStrategy, Strategy, XLAStrategy
+from abreast.strategies.mesh.strategy import MeshStrategy
+
+__all__ = [
+    "DDPStrategy",
+    "DeepSpeedStrategy",
+    "FSDPStrategy",
+    "ModelParallelStrategy",
+    "SingleDeviceStrategy",
+    "Strategy",
+    "XLAStrategy",
+]
+
+_ADVICE = {
+    "timeout": "Use Trainer(hang_timeout=seconds).",
+    "cluster_environment": "Leave it out: the cluster is detected.",
+    "process_group_backend": "Leave it out: the back end follows the device.",
+    "mixed_precision": "Use Trainer(precision=...).",
+    "activation_checkpointing": "Use Trainer(activation_checkpointing=True).",
+    "activation_checkpointing_policy": "Use Trainer(activation_checkpointing=True).",
+    "broadcast_buffers": "Leave it out: ranks take rank 0's buffers when they validate.",
+}
+_SHARED = ("devices", "num_nodes", "sync_batchnorm", "find_unused_parameters")
+
+
+def _take(owner: object, options: dict[str, Any], *names: str, always_so: tuple[str, ...] = ()) -> dict[str, Any]:
+    """`always_so` are switches for savings that the engine makes anyway."""
+    rest = {name: value for name, value in options.items() if name not in (*names, *_SHARED, *always_so)}
+    refuse_options(type(owner).__name__, {name: value for name, value in rest.items() if value is not None}, _ADVICE)
+    return {name: value for name, value in options.items() if name in (*names, *_SHARED)}
+
+
+class DDPStrategy(core.DDPStrategy):
+    def __init__(self, *, start_method: str = "popen", **options: Any) -> None:
+        require_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
+        self.spawns = start_method != "popen"
+        names = "bucket_cap_mb", "ddp_comm_hook", "ddp_comm_state"
+        super().__init__(**_take(self, options, *names, always_so=("gradient_as_bucket_view", "static_graph")))
+
+
+class FSDPStrategy(core.HSDPStrategy):
+    name = "fsdp"
+
+    def __init__(
+        self,
+        *,
+        auto_wrap_policy: Any = None,
+        cpu_offload: Any = False,
+        sharding_strategy: Any = "FULL_SHARD",
+        **options: Any,
+    ) -> None:
+        how = str(getattr(sharding_strategy, "name", sharding_strategy))
+        require_choice("sharding_strategy", how, ("FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD", "NO_SHARD"))
+        classes = getattr(auto_wrap_policy, "keywords", {}).get("transformer_layer_cls", auto_wrap_policy)
+        if callable(classes) or not isinstance(classes, set | frozenset | list | tuple | None):
+            raise ConfigurationError(
+                "auto_wrap_policy takes a set of classes here. Without it, repeated blocks are found."
+            )
+        self._is_hybrid = how == "HYBRID_SHARD"
+        super().__init__(
+            shard_size=1 if how == "NO_SHARD" else None,
+            wrap_policy=classes,
+            cpu_offload=bool(getattr(cpu_offload, "offload_params", cpu_offload)),
+            reshard_after_forward=how != "SHARD_GRAD_OP",
+            **_take(self, options, always_so=("state_dict_type", "use_orig_params", "limit_all_gathers")),
+        )
+
+    def default_shard_size(self, data_size: int, job: Any) -> int:
+        return super().default_shard_size(data_size, job) if self._is_hybrid else data_size
+
+
+class ModelParallelStrategy(MeshStrategy):
+    """The axes of `self.device_mesh` are named "shard" and "tensor"."""
+
+    def __init__(
+        self, data_parallel_size: int | str = "auto", tensor_parallel_size: int | str = "auto", **options: Any
+    ) -> None:
+        shard, tensor = (None if size == "auto" else int(size) for size in (data_parallel_size, tensor_parallel_size))
+        super().__init__(
+            shard_size=shard, tensor_size=tensor, **_take(self, options, always_so=("save_distributed_checkpoint",))
+        )
+
+
+class DeepSpeedStrategy(core.DeepSpeedStrategy):
+    def __init__(self, **options: Any) -> None:
+        names = "stage", "offload_optimizer", "offload_parameters", "config"
+        rest = {name: value for name, value in options.items() if name not in (*names, *_SHARED)}
+        refuse_options(type(self).__name__, rest, "Put it in DeepSpeed's own config.")
+        super().__init__(**options)

@@ -1,0 +1,313 @@
+"""The Trainer, with Lightning's arguments."""
+
+import dataclasses
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+import abreast.callbacks
+from abreast.checkpoint.folder import Location
+from abreast.core.datamodule import DataModule
+from abreast.core.errors import ConfigurationError, require_choice, require_count, warn
+from abreast.lightning import arguments, bridge, callbacks, loggers
+from abreast.lightning.attributes import Attributes
+from abreast.lightning.checkpoints import followed, is_lightnings
+from abreast.lightning.data import Sources, defines
+from abreast.lightning.module import BACKWARD_HOOKS, LightningModule
+from abreast.lightning.takeover import Takeover
+from abreast.loggers import JSONLinesLogger, Logger
+from abreast.trainer.arguments import instances, users_module
+
+_EPOCHS_BY_DEFAULT = 1000
+_OF_THE_CORE = set(inspect.signature(Attributes.__init__).parameters)
+# The engine owns these, so that they are right under every strategy.
+_REFUSED_HOOKS = {
+    "backward": "Use manual optimization.",
+    "optimizer_step": "Warm up with a scheduler or in on_before_optimizer_step, or use manual optimization.",
+    "optimizer_zero_grad": "Remove it: gradients are always set to None.",
+    "training_epoch_end": "Use on_train_epoch_end.",
+    "validation_epoch_end": "Use on_validation_epoch_end.",
+    "test_epoch_end": "Use on_test_epoch_end.",
+}
+
+
+class Trainer(Attributes):
+    """Takes the core's own arguments too, such as `global_batch_size`."""
+
+    _follows_backward = _in_backward = False
+
+    def __init__(
+        self,
+        *,
+        accelerator: str | None = "auto",
+        strategy: Any = "auto",
+        devices: list[int] | str | int | None = "auto",
+        num_nodes: int | None = None,
+        precision: str | int | None = None,
+        logger: Any = None,
+        callbacks: Any = None,
+        fast_dev_run: int | bool = False,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int | None = -1,
+        min_steps: int | None = None,
+        max_time: str | timedelta | dict[str, int] | None = None,
+        limit_val_batches: int | float | None = None,
+        val_check_interval: int | float | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        deterministic: bool | str | None = None,
+        benchmark: bool | None = None,
+        inference_mode: bool = True,
+        use_distributed_sampler: bool = True,
+        profiler: Any = None,
+        detect_anomaly: bool = False,
+        barebones: bool = False,
+        plugins: Any = None,
+        default_root_dir: str | os.PathLike[str] | None = None,
+        gpus: list[int] | str | int | None = None,
+        tpu_cores: int | None = None,
+        num_processes: int | None = None,
+        replace_sampler_ddp: bool = True,
+        **others: Any,
+    ) -> None:
+        known = [*_OF_THE_CORE, *inspect.signature(Trainer.__init__).parameters]
+        arguments.refuse_the_rest({name: value for name, value in others.items() if name not in _OF_THE_CORE}, known)
+        for name, count in ("min_epochs", min_epochs), ("min_steps", min_steps):
+            require_count(name, count, 0)
+        require_count("accumulate_grad_batches", accumulate_grad_batches)
+        require_choice("gradient_clip_algorithm", gradient_clip_algorithm or "norm", ("norm", "value"))
+        counts = {"gpus": gpus, "tpu_cores": tpu_cores, "num_processes": num_processes}
+        accelerator, devices, strategy = arguments.hardware(accelerator, devices, strategy, plugins, counts)
+        shows = {"enable_checkpointing": enable_checkpointing, "enable_progress_bar": enable_progress_bar}
+        shows = {name: not barebones if value is None else value for name, value in shows.items()}
+        given = _callbacks(callbacks, shows, not barebones if enable_model_summary is None else enable_model_summary)
+        given += [*_timer(max_time, given), *arguments.profiler_named(profiler)]
+        folders = [each.dirpath for each in given if getattr(each, "dirpath", None)]
+        root = default_root_dir or next(iter(folders), None)
+        has_end = max_epochs is not None or max_steps not in (None, -1) or max_time is not None
+        sanity = 2 * (not barebones) if num_sanity_val_steps is None else num_sanity_val_steps
+        self._recent, self._unwritten = {}, set()
+        self._rate_names: dict[Any, str] = {}
+        super().__init__(
+            accelerator=accelerator,
+            strategy=strategy,
+            devices=devices or "auto",
+            num_nodes=num_nodes,
+            precision=arguments.precision_named(precision),
+            logger=_loggers(False if barebones and logger is None else logger, default_root_dir or "."),
+            callbacks=given,
+            fast_dev_run=fast_dev_run,
+            max_epochs=max_epochs if has_end else _EPOCHS_BY_DEFAULT,
+            max_steps=max_steps,
+            limit_val_batches=0 if limit_val_batches == 0 else limit_val_batches,
+            num_sanity_val_steps=2**62 if sanity == -1 else sanity,
+            log_every_n_steps=log_every_n_steps or 50,
+            accumulate_grad_batches=None if accumulate_grad_batches == 1 else accumulate_grad_batches,
+            gradient_clip_val=gradient_clip_val or None,
+            default_root_dir=root,
+            enable_checkpointing=shows["enable_checkpointing"],
+            enable_progress_bar=bool(shows["enable_progress_bar"]),
+            **arguments.pace(val_check_interval, check_val_every_n_epoch, accumulate_grad_batches),
+            **{name: value for name, value in others.items() if name in _OF_THE_CORE},
+        )
+        self._settings = dataclasses.replace(self._settings, val_interval_within_epoch=bool(check_val_every_n_epoch))
+        self.min_epochs, self.min_steps, self.fast_dev_run = min_epochs, min_steps, fast_dev_run
+        self.gradient_clip_val, self.gradient_clip_algorithm = self._settings.gradient_clip_val, gradient_clip_algorithm
+        self._deals_out, self._detects_anomaly = use_distributed_sampler and replace_sampler_ddp, detect_anomaly
+        if fast_dev_run:
+            self.loggers = [loggers.DummyLogger()]
+        if deterministic is not None:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")
+        if benchmark is not None or deterministic:
+            torch.backends.cudnn.benchmark = bool(benchmark)
+        self._lend_to_strategy()
+
+    def fit(  # type: ignore[override]
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        ckpt_path: Location | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """`weights_only` is torch.load's, and makes no difference: no checkpoint can run code here."""
+        self._wants_to_stop = False
+        with self._bridged(model, datamodule, ckpt_path, train=train_dataloaders, val=val_dataloaders) as (data, path):
+            super().fit(model, data, ckpt_path=path)
+
+    def validate(self, model: Any = None, dataloaders: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self._run(super().validate, "val", model, dataloaders, *args, **kwargs)
+
+    def test(self, model: Any = None, dataloaders: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self._run(super().test, "test", model, dataloaders, *args, **kwargs)
+
+    def predict(  # type: ignore[override]
+        self,
+        model: LightningModule | None = None,
+        dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: Location | None = None,
+        weights_only: bool | None = None,
+    ) -> list[Any] | None:
+        predict = super().predict
+        outputs: list[Any] = self._run(
+            lambda *given: predict(*given, return_predictions=return_predictions),
+            *("predict", model, dataloaders, ckpt_path, True, datamodule),
+        )
+        return None if return_predictions is False else outputs
+
+    def save_checkpoint(self, filepath: Location, weights_only: bool | None = None) -> None:
+        """Writes a folder of that name."""
+        if weights_only:
+            warn("A checkpoint always holds the optimizers too. For the weights alone, use `abreast export`.")
+        super().save_checkpoint(filepath)
+
+    def _run(
+        self,
+        call: Callable[..., Any],
+        name: str,
+        model: Any,
+        dataloaders: Any,
+        ckpt_path: Location | None = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> Any:
+        if model is None:
+            if (model := self.model) is None:
+                raise ConfigurationError("This Trainer has run no model yet. Pass one.")
+            if ckpt_path is None and (policy := self.checkpoint_callback) is not None:
+                ckpt_path = policy.best_model_path or None
+        if datamodule is None and dataloaders is None and model is self.model:
+            datamodule = self.datamodule
+        self._shows_results = verbose
+        with self._bridged(model, datamodule, ckpt_path, **{name: dataloaders}) as (data, path):
+            return call(model, data, path)
+
+    @contextmanager
+    def _bridged(
+        self, given: Any, datamodule: DataModule | None, ckpt_path: Location | None, **loaders: Any
+    ) -> Iterator[tuple[DataModule, Location | None]]:
+        model = _lightning_module(given)
+        if isinstance(first := next(iter(loaders.values())), Sources):
+            # `abreast check` has stopped this call once already.
+            datamodule, loaders = first.datamodule, first.given
+        elif isinstance(first, DataModule):
+            datamodule, loaders = first, dict.fromkeys(loaders)
+        if datamodule is not None and any(each is not None for each in loaders.values()):
+            raise ConfigurationError("Pass loaders or a datamodule, not both.")
+        self.datamodule = datamodule
+        added = instances("configure_callbacks", model.configure_callbacks(), abreast.callbacks.Callback)
+        own = [*(each for each in self.callbacks if type(each) not in map(type, added)), *added]
+        self._follows_backward = any(
+            defines(owner, base, name)
+            for owner, base in [(model, LightningModule), *((each, callbacks.Callback) for each in own)]
+            for name in BACKWARD_HOOKS
+        )
+        clips = self.gradient_clip_algorithm == "value" or defines(
+            model, LightningModule, "configure_gradient_clipping"
+        )
+        self._settings = dataclasses.replace(
+            self._settings, gradient_clip_val=None if clips else self.gradient_clip_val
+        )
+        is_file = ckpt_path is not None and is_lightnings(ckpt_path)
+        before = [
+            bridge.Preparation(),
+            *([Takeover(ckpt_path)] if is_file and ckpt_path is not None else []),
+            *([bridge.BackwardEnd()] if self._follows_backward else []),
+            *([bridge.OwnClipping()] if clips else []),
+        ]
+        self.callbacks = [*before, *own, *([bridge.Minimum()] if self.min_epochs or self.min_steps else [])]
+        if ckpt_path == "best" and self.checkpoint_callback is not None:
+            ckpt_path = self.checkpoint_callback.best_model_path or ckpt_path
+        try:
+            yield Sources(self, datamodule, **loaders), None if is_file or ckpt_path is None else followed(ckpt_path)
+        finally:
+            self.callbacks = own
+
+    @property
+    def _loggers_in_use(self) -> list[Logger]:
+        for logger in self.loggers:
+            if isinstance(logger, loggers.Logger):
+                logger._trainer = self
+        # For `abreast report`.
+        return [*self.loggers, JSONLinesLogger()]
+
+    @property
+    def _keeps_logs(self) -> bool:
+        return bool(self.loggers) and not self.fast_dev_run
+
+    def _end_backward(self) -> None:
+        if self._in_backward:
+            self._in_backward = False
+            self.lightning_module._tell("on_after_backward")
+
+    def _lend_to_strategy(self) -> None:
+        """Lightning's users reach these through `trainer.strategy`."""
+        lent = {"barrier": lambda name=None: self.barrier(), "broadcast": self.broadcast}
+        vars(self.strategy).update(lent, **({} if self._call is None else {"root_device": self._call.comm.device}))
+
+
+def _lightning_module(given: Any) -> LightningModule:
+    inner = getattr(given, "_orig_mod", given)
+    if not isinstance(inner, LightningModule):
+        raise ConfigurationError(f"{type(inner).__name__} is not a subclass of abreast.lightning.LightningModule.")
+    users_module(given)
+    for name, advice in _REFUSED_HOOKS.items():
+        if inspect.isfunction(getattr(type(inner), name, None)):
+            raise ConfigurationError(f"{type(inner).__name__}.{name} is not supported. {advice}")
+    return inner
+
+
+def _callbacks(given: Any, shows: dict[str, Any], summarises: bool) -> list[Any]:
+    for item in given if isinstance(given, list | tuple) else [given]:
+        _refuse_lightnings_own(item, "callbacks")
+    found = instances("callbacks", given, abreast.callbacks.Callback)
+    if any(isinstance(each, callbacks.TQDMProgressBar) and not each.refresh_rate for each in found):
+        shows["enable_progress_bar"] = False
+    if summarises and not any(isinstance(each, abreast.callbacks.ModelSummary) for each in found):
+        found.append(callbacks.ModelSummary())
+    if shows["enable_checkpointing"] and not any(isinstance(e, abreast.callbacks.ModelCheckpoint) for e in found):
+        found.append(callbacks.ModelCheckpoint())
+    return found
+
+
+def _timer(max_time: Any, given: list[Any]) -> list[Any]:
+    if max_time is not None and any(isinstance(each, callbacks.Timer) for each in given):
+        raise ConfigurationError("max_time and the Timer in callbacks both limit the time. Keep one.")
+    return [] if max_time is None else [callbacks.Timer(max_time)]
+
+
+def _loggers(given: Any, root: Any) -> Any:
+    for item in given if isinstance(given, list | tuple) else [given]:
+        _refuse_lightnings_own(item, "loggers")
+    if given is None or given is True:
+        if "://" in str(root):
+            return loggers.DummyLogger()
+        return (loggers.TensorBoardLogger if find_spec("tensorboard") else loggers.CSVLogger)(root)
+    return given
+
+
+def _refuse_lightnings_own(item: object, package: str) -> None:
+    if any(kind.__module__.startswith(("lightning.", "pytorch_lightning.")) for kind in type(item).__mro__):
+        raise ConfigurationError(
+            f"{type(item).__name__} is built on the Lightning that is installed here. Import from "
+            f"abreast.lightning.{package} instead, or uninstall Lightning, and its import paths lead there."
+        )

@@ -1,0 +1,67 @@
+"""Lightning's Tuner."""
+
+from typing import Any, NoReturn
+
+from abreast.core.errors import ConfigurationError, inform
+from abreast.lightning.data import LightningDataModule
+from abreast.lightning.module import LightningModule
+from abreast.lightning.trainer import Trainer
+from abreast.rehearsal.finders import LearningRates, find_learning_rate
+
+
+class Sweep:
+    def __init__(self, found: LearningRates) -> None:
+        self._found = found
+        self.results = {"lr": found.rates, "loss": found.losses}
+
+    def suggestion(self) -> float:
+        return self._found.suggestion
+
+    def plot(self, suggest: bool = False, show: bool = False) -> Any:
+        from matplotlib import pyplot
+
+        figure, axes = pyplot.subplots()
+        axes.semilogx(self.results["lr"], self.results["loss"])
+        axes.set(xlabel="learning rate", ylabel="loss")
+        if suggest:
+            axes.axvline(self.suggestion(), color="red")
+        if show:
+            pyplot.show()
+        return figure
+
+
+class Tuner:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def lr_find(
+        self,
+        model: LightningModule,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        *,
+        datamodule: LightningDataModule | None = None,
+        min_lr: float = 1e-8,
+        max_lr: float = 1.0,
+        num_training: int = 100,
+        update_attr: bool = True,
+        attr_name: str = "",
+    ) -> Sweep:
+        """The search goes by the training loss, so it does not read `val_dataloaders`."""
+        names = [attr_name] if attr_name else ["lr", "learning_rate"]
+        places = [(owner, name) for name in names for owner in (model, model.hparams) if hasattr(owner, name)]
+        if update_attr and not places:
+            raise ConfigurationError(
+                f"The model has no {' or '.join(names)} to set. Give attr_name, or update_attr=False."
+            )
+        data = train_dataloaders if datamodule is None else datamodule
+        sweep = Sweep(find_learning_rate(self._trainer, model, data, low=min_lr, high=max_lr, steps=num_training))
+        for owner, name in places if update_attr else ():
+            setattr(owner, name, sweep.suggestion())
+            inform(f"abreast: {name} is now {sweep.suggestion():.3g}.")
+        return sweep
+
+    def scale_batch_size(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigurationError(
+            "A larger batch is another run. Use abreast.find_batch_size, which keeps the global one."
+        )

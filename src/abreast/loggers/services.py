@@ -1,0 +1,250 @@
+"""The loggers that write through another library: TensorBoard, MLflow, and Weights & Biases."""
+
+import contextlib
+import html
+import json
+import os
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from abreast.core.errors import ConfigurationError
+from abreast.core.watcher import Span
+from abreast.loggers.base import Logger
+from abreast.loggers.files import file_name
+from abreast.loggers.images import Pixels, as_png
+
+
+class _ServiceLogger(Logger):
+    """These keep one curve for each name, and two of them cannot take a point back."""
+
+    package: str
+    # The library's own writer, client or run, during a call.
+    experiment: Any = None
+
+    def __init__(self) -> None:
+        if find_spec(self.package) is None:
+            raise ConfigurationError(f"{type(self).__name__} needs {self.package}. Run: pip install {self.package}")
+
+    def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
+        self._record_file = folder / f"{self.package}.json"
+        # The service's name for the run, the names that steps report, and the last step of each curve.
+        self._record: dict[str, Any] = {"id": None, "in_steps": [], "last": {}}
+        with contextlib.suppress(OSError, ValueError):
+            self._record |= json.loads(self._record_file.read_text(encoding="utf-8"))
+        self._already: dict[str, int] = dict(self._record["last"]) if "resumed_at_step" in settings else {}
+        self._open(folder, settings, is_new=self._record["id"] is None)
+        self._keep_record()
+
+    def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+        if span == "steps":
+            self._record["in_steps"] = sorted({*self._record["in_steps"], *metrics})
+        clashes = self._record["in_steps"] if span != "steps" else ()
+        values = {f"{name}_{span}" if name in clashes else name: value for name, value in metrics.items()}
+        if values := {name: value for name, value in values.items() if self._is_new(name, step)}:
+            self._write(values, step)
+            self._keep_record()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"experiment": None}
+
+    def _is_new(self, name: str, step: int) -> bool:
+        """A resumed run takes its steps again with the same results, so what is there already can stay."""
+        self._record["last"][name] = max(step, self._record["last"].get(name, -1))
+        return step > self._already.get(name, -1)
+
+    def _keep_record(self) -> None:
+        partial = self._record_file.with_suffix(".partial")
+        partial.write_text(json.dumps(self._record), encoding="utf-8")
+        partial.replace(self._record_file)
+
+    def _open(self, folder: Path, settings: Mapping[str, Any], *, is_new: bool) -> None:
+        raise NotImplementedError
+
+    def _write(self, values: dict[str, float], step: int) -> None:
+        raise NotImplementedError
+
+
+class TensorBoardLogger(_ServiceLogger):
+    package = "tensorboard"
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        """
+        Args:
+            folder: By default, the run's. `tensorboard --logdir runs` then shows all runs.
+        """
+        super().__init__()
+        self._given = folder
+
+    def _open(self, folder: Path, settings: Mapping[str, Any], *, is_new: bool) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        resumed = settings.get("resumed_at_step")
+        # Its readers drop the later steps, and so also those that a crash has kept from the disk come again.
+        self._already = {name: min(step, resumed or 0) for name, step in self._already.items()}
+        self.experiment = SummaryWriter(str(self._given or folder), purge_step=None if resumed is None else resumed + 1)
+        if is_new:
+            self._record["id"] = ""
+            self.log_settings(settings)
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        if settings:
+            self.log_text("settings", json.dumps(settings, indent=2, default=str), step=0)
+
+    def _write(self, values: dict[str, float], step: int) -> None:
+        for name, value in values.items():
+            self.experiment.add_scalar(name, value, step)
+        self.experiment.flush()
+
+    def log_text(self, name: str, text: str, *, step: int) -> None:
+        # It shows text as Markdown, except in an indented block.
+        self.experiment.add_text(name, "".join(f"    {line}" for line in text.splitlines(keepends=True)), step)
+
+    def log_image(self, name: str, image: Pixels, *, step: int) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        height, width, channels = image.shape
+        picture = Summary.Image(height=height, width=width, colorspace=channels, encoded_image_string=as_png(image))
+        self.experiment.file_writer.add_summary(Summary(value=[Summary.Value(tag=name, image=picture)]), step)
+
+    def finish(self) -> None:
+        if self.experiment is not None:
+            self.experiment.close()
+
+
+class MLflowLogger(_ServiceLogger):
+    package = "mlflow"
+
+    def __init__(
+        self,
+        experiment_name: str = "abreast",
+        *,
+        run_name: str | None = None,
+        tracking_uri: str | None = None,
+        tags: dict[str, str] | None = None,
+    ) -> None:
+        """
+        Args:
+            experiment_name: Made if it does not exist.
+            run_name: By default, that of the run's folder.
+            tracking_uri: By default MLflow's own, which MLFLOW_TRACKING_URI sets.
+            tags: Of the run.
+        """
+        super().__init__()
+        self.experiment_name, self.run_name, self.tracking_uri, self.tags = (
+            experiment_name,
+            run_name,
+            tracking_uri,
+            tags,
+        )
+        self.run_id: str | None = None
+
+    def _open(self, folder: Path, settings: Mapping[str, Any], *, is_new: bool) -> None:
+        import mlflow
+
+        client = self.experiment = mlflow.MlflowClient(self.tracking_uri)
+        if is_new:
+            found = client.get_experiment_by_name(self.experiment_name)
+            experiment = found.experiment_id if found else client.create_experiment(self.experiment_name)
+            run = client.create_run(experiment, tags=self.tags, run_name=self.run_name or folder.name)
+            self._record["id"] = run.info.run_id
+        self.run_id = self._record["id"]
+        client.update_run(self.run_id, "RUNNING")
+        if is_new:
+            self.log_settings(settings)
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        from mlflow.entities import Param
+
+        # It refuses a second value for a name.
+        known = self.experiment.get_run(self.run_id).data.params
+        params = [Param(_mlflows(n), str(value)[:500]) for n, value in settings.items() if _mlflows(n) not in known]
+        self.experiment.log_batch(self.run_id, params=params)
+
+    def _write(self, values: dict[str, float], step: int) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        self.experiment.log_batch(self.run_id, [Metric(_mlflows(n), value, now, step) for n, value in values.items()])
+
+    def log_text(self, name: str, text: str, *, step: int) -> None:
+        self.experiment.log_text(self.run_id, text, f"texts/{file_name(name)}-{step:08}.txt")
+
+    def log_image(self, name: str, image: Pixels, *, step: int) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, f"{file_name(name)}-{step:08}.png")).write_bytes(as_png(image))
+            self.experiment.log_artifact(self.run_id, str(path), "images")
+
+    def finish(self) -> None:
+        if self.run_id is not None:
+            self.experiment.set_terminated(self.run_id)
+
+
+def _mlflows(name: str) -> str:
+    """It refuses most punctuation, and names that look like a path which leaves its folder."""
+    return "/".join(part.strip(".") or "_" for part in re.sub(r"[^\w .:/-]", "_", name).split("/"))[:250]
+
+
+class WandbLogger(_ServiceLogger):
+    package = "wandb"
+
+    def __init__(
+        self,
+        project: str | None = None,
+        *,
+        name: str | None = None,
+        offline: bool = False,
+        options: dict[str, Any] | None = None,
+    ) -> None:
+        """
+        Args:
+            project: As for `wandb.init`.
+            name: The run's.
+            offline: Write locally, for a later `wandb sync`.
+            options: Further arguments of `wandb.init`.
+        """
+        super().__init__()
+        self._options = {
+            "project": project,
+            "name": name,
+            **({"mode": "offline"} if offline else {}),
+            **(options or {}),
+        }
+
+    def _open(self, folder: Path, settings: Mapping[str, Any], *, is_new: bool) -> None:
+        import wandb
+
+        self._record["id"] = self._record["id"] or self._options.get("id") or uuid.uuid4().hex[:12]
+        config = {**(settings if is_new else {}), **self._options.get("config", {})}
+        own = {"id": self._record["id"], "config": config}
+        self.experiment = wandb.init(**{"dir": folder, "resume": "allow", **self._options, **own})
+        # Its own step may only rise, and a validation shares that of the report before it.
+        self.experiment.define_metric("*", step_metric="global_step")
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        self.experiment.config.update(dict(settings), allow_val_change=True)
+
+    def _write(self, values: dict[str, Any], step: int) -> None:
+        self.experiment.log(values | {"global_step": step})
+
+    def log_text(self, name: str, text: str, *, step: int) -> None:
+        import wandb
+
+        if self._is_new(name, step):
+            self._write({name: wandb.Html(f"<pre>{html.escape(text)}</pre>", inject=False)}, step)
+
+    def log_image(self, name: str, image: Pixels, *, step: int) -> None:
+        import wandb
+
+        if self._is_new(name, step):
+            self._write({name: wandb.Image(image)}, step)
+
+    def finish(self) -> None:
+        if self.experiment is not None:
+            self._keep_record()
+            self.experiment.finish()

@@ -1,0 +1,1 @@
+"""One HTML page on what runs have left in their folders."""

@@ -1,0 +1,111 @@
+"""`abreast check`, on jobs that are sound and on one with each fault."""
+
+import pytest
+import torch
+from support import ROOT, run, trainer, write
+from torch import nn
+from torch.utils.data import DataLoader
+
+import abreast
+from abreast.testing.data import Rows
+from abreast.testing.tasks import PADDING, VOCABULARY, Language, Regression
+
+pytestmark = pytest.mark.extended
+
+
+class WithBatchNorm(Regression):
+    def __init__(self):
+        super().__init__()
+        self.net.entry = nn.Sequential(self.net.entry, nn.BatchNorm1d(8))
+
+
+class Unweighted(Language):
+    batch_weight = abreast.Module.batch_weight
+
+
+class ByRank(Regression):
+    def loss(self, batch, batch_idx):
+        return super().loss(batch, batch_idx) * (1 + self.global_rank * (self.global_step >= 2))
+
+
+class OwnGenerator(Regression):
+    def setup(self, stage):
+        self.noise = torch.Generator()
+        self.noise.seed()
+
+    def forward(self, inputs):
+        return super().forward(inputs + torch.randn(inputs.shape, generator=self.noise))
+
+
+class Forgetful(Regression):
+    def __init__(self):
+        super().__init__()
+        self.temperature = 1.0
+
+    def on_update_end(self):
+        self.temperature *= 0.5
+
+    def criterion(self, output, batch):
+        return super().criterion(output, batch) * self.temperature
+
+
+def tokens():
+    generator = torch.Generator().manual_seed(0)
+    inputs = torch.randint(VOCABULARY, (40, 6), generator=generator)
+    targets = inputs.masked_fill(torch.arange(6) > torch.randint(6, (40, 1), generator=generator), PADDING)
+    return DataLoader(list(zip(inputs, targets, range(40), strict=True)), 4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "failing", "place", "cause"),
+    [
+        (WithBatchNorm, [0], (1, "net.entry.1.running_mean"), "BatchNorm (net.entry.1)"),
+        (Unweighted, [2], (1, "net.entry.weight"), "a token loss without batch_weight"),
+        (ByRank, [0], (3, "net.entry.weight"), "rank-dependent code: ByRank uses global_rank"),
+        (
+            OwnGenerator,
+            [0, 1],
+            (1, "net.entry.weight"),
+            "unseeded generator: the run's seed does not reach OwnGenerator.noise",
+        ),
+        (Forgetful, [1], (3, "net.entry.weight"), "state missing from the checkpoint (Forgetful.temperature)"),
+    ],
+)
+def test_each_fault_is_placed_and_named(kind, failing, place, cause):
+    data = tokens() if kind is Unweighted else DataLoader(Rows(40), 4, shuffle=True)
+    verdicts = abreast.check(trainer(max_epochs=9), kind(), data)
+    assert [number for number, verdict in enumerate(verdicts) if verdict.same is False] == failing
+    first = verdicts[failing[0]]
+    assert (first.step, first.name) == place
+    assert cause in first.cause
+
+
+def test_a_sound_job_passes_under_fsdp_and_is_left_as_it_was(tmp_path):
+    model, job = Language(), trainer(max_epochs=9, global_batch_size=12)
+    before = model.net.head.weight.clone()
+    assert [verdict.same for verdict in abreast.check(job, model, tokens(), tokens(), strategy="fsdp")] == [True] * 3
+    assert torch.equal(model.net.head.weight, before)
+    assert (job.global_step, list(tmp_path.iterdir())) == (0, [])
+
+
+SCRIPT = """
+    import abreast.lightning as L
+    from lightning_scripts import classifier, package
+
+    _, model, data = classifier(package("abreast.lightning"))
+    model.register_forward_hook(lambda layer, inputs, output: output * (1 + layer.global_rank))
+    L.Trainer(accelerator="gpu", devices=8, max_epochs=9, precision="bf16-mixed").fit(model, **data)
+    print("trained")
+"""
+
+
+def test_the_command_rehearses_a_script_that_is_written_for_other_hardware(tmp_path):
+    code, output = run("-m", "abreast", "check", write(tmp_path / "train.py", SCRIPT), cwd=tmp_path)
+    assert (code, output.count("DIFFERS"), "trained" in output) == (1, 1, False), output
+    assert "first after step 1, in net.0.weight" in output
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_the_command_rehearses_a_config_file():
+    code, output = run("-m", "abreast", "check", "--config", "examples/digits.yaml", cwd=ROOT)
+    assert (code, output.count(" same ")) == (0, 3), output
