@@ -52,7 +52,7 @@ class Forgetful(Regression):
 def tokens():
     generator = torch.Generator().manual_seed(0)
     inputs = torch.randint(VOCABULARY, (40, 6), generator=generator)
-    targets = inputs.masked_fill(torch.arange(6) > torch.randint(6, (40, 1), generator=generator), PADDING)
+    targets = inputs.masked_fill(torch.arange(6) > torch.arange(40)[:, None] % 5, PADDING)
     return DataLoader(list(zip(inputs, targets, range(40), strict=True)), 4)
 
 

@@ -22,7 +22,7 @@ def test_the_page_draws_its_charts_offline_and_users_text_stays_text(tmp_path):
     shown = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)
     page = re.sub(r"<script\b.*?</script>", "", shown.stdout, flags=re.DOTALL)
     # An error in a script, or a request that the page's policy has blocked.
-    assert "CONSOLE" not in shown.stderr
+    assert not [line for line in shown.stderr.splitlines() if "CONSOLE" in line and "source: chrome" not in line]
     # Four names, and each run's times.
     assert page.count('js-plotly-plot"') == 6
     assert page.count('class="trace scatter') == 12

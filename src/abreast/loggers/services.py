@@ -8,7 +8,7 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -176,13 +176,19 @@ class MLflowLogger(_ServiceLogger):
         self.experiment.log_text(self.run_id, text, f"texts/{file_name(name)}-{step:08}.txt")
 
     def log_image(self, name: str, image: Pixels, *, step: int) -> None:
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder, f"{file_name(name)}-{step:08}.png")).write_bytes(as_png(image))
-            self.experiment.log_artifact(self.run_id, str(path), "images")
+        with _as_file(name, image, step) as path:
+            self.experiment.log_artifact(self.run_id, path, "images")
 
     def finish(self) -> None:
         if self.run_id is not None:
             self.experiment.set_terminated(self.run_id)
+
+
+@contextlib.contextmanager
+def _as_file(name: str, image: Pixels, step: int) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, f"{file_name(name)}-{step:08}.png")).write_bytes(as_png(image))
+        yield str(path)
 
 
 def _mlflows(name: str) -> str:
@@ -222,7 +228,7 @@ class WandbLogger(_ServiceLogger):
         self._record["id"] = self._record["id"] or self._options.get("id") or uuid.uuid4().hex[:12]
         config = {**(settings if is_new else {}), **self._options.get("config", {})}
         own = {"id": self._record["id"], "config": config}
-        self.experiment = wandb.init(**{"dir": folder, "resume": "allow", **self._options, **own})
+        self.experiment = wandb.init(**{"dir": folder.absolute(), "resume": "allow", **self._options, **own})
         # Its own step may only rise, and a validation shares that of the report before it.
         self.experiment.define_metric("*", step_metric="global_step")
 
@@ -242,7 +248,9 @@ class WandbLogger(_ServiceLogger):
         import wandb
 
         if self._is_new(name, step):
-            self._write({name: wandb.Image(image)}, step)
+            # As a file, since it would take an array of one row for a grey picture.
+            with _as_file(name, image, step) as path:
+                self._write({name: wandb.Image(path)}, step)
 
     def finish(self) -> None:
         if self.experiment is not None:

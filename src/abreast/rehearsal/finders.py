@@ -74,10 +74,11 @@ class LearningRates:
 
     @property
     def suggestion(self) -> float:
-        """Where the loss falls most steeply, before it is lowest."""
+        """Where the loss falls most steeply, in the two decades before it is lowest."""
         lowest, reach = self.losses.index(min(self.losses)), max(1, len(self.losses) // 20)
         # The first few say more of their batches than of their rates.
-        places = range(len(self.losses) // 10 + reach, lowest - reach + 1)
+        settled = range(len(self.losses) // 10 + reach, lowest - reach + 1)
+        places = [place for place in settled if self.rates[place] >= self.rates[lowest] / 100]
         if not places:
             raise TrainingError("The loss did not fall at any learning rate that was tried. Widen the range.")
         return self.rates[min(places, key=lambda place: self.losses[place + reach] - self.losses[place - reach])]
