@@ -1,0 +1,98 @@
+"""The manual's code, run as it stands there."""
+
+import os
+import random
+import re
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+import torchmetrics
+from support import ROOT, Linear, finish, rows, start, trainer
+
+import abreast
+from abreast.testing import run_ranks
+from abreast.testing.tasks import Block
+
+pytestmark = pytest.mark.extended
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+# These need an engine, a model from the hub or an installed plug-in, and their like runs in the tests of those.
+ELSEWHERE = ("ray.init", "deepspeed_stage", '"tpu"', "distilgpt2", "check_conformance")
+
+
+def blocks_in(page):
+    return re.findall(r"```(python|sh)\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def shell(command, folder):
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    code, output = finish(start("-ec", command, cwd=folder, python="sh", env=path), timeout=400)
+    assert code == 0, output
+    return output
+
+
+@pytest.mark.timeout(900)
+def test_the_tutorial_ends_with_the_model_of_an_unbroken_run(tmp_path):
+    output = ""
+    for language, code in blocks_in(ROOT / "docs/tutorial.md"):
+        if language == "python":
+            (tmp_path / code.partition("\n")[0].removeprefix("# ")).write_text(code, encoding="utf-8")
+        else:
+            output += shell(code, tmp_path)
+    for words in "1 process against 2 under fsdp", "resuming at step 50", "ddp on 3 CPU processes", "Wrote report.html":
+        assert words in output
+    (tmp_path / "unbroken").mkdir()
+    unbroken = re.findall(r"val_loss +\| +(\S+)", shell("python ../train.py single 1 100", tmp_path / "unbroken"))
+    assert float(output.split()[-1]) == pytest.approx(float(unbroken[-1]), abs=1e-3)
+
+
+def run_snippets(snippets):
+    """Those that speak of `self` are the body of a step, and the others follow a script's opening."""
+
+    class Host(Linear):
+        def training_step(self, batch, batch_idx):
+            optimizer = self.optimizers()
+            own = {"logits": batch[0], "labels": batch[2] % 6, "optimizer": optimizer, "scheduler": None}
+            exec(f"def body(self, batch):\n{textwrap.indent(code, '    ')}", scope := names | own)
+            done.append(scope["body"](self, batch[0]) or True)
+            return self.loss(batch)
+
+    done = []
+    for code in snippets:
+        os.mkdir(folder := str(len(done)))
+        os.chdir(folder)
+        names = {"abreast": abreast, "torch": torch, "random": random, "DataLoader": torch.utils.data.DataLoader}
+        names |= {"trainer": trainer(), "task": Linear(), "model": Linear(), "train": rows(64), "val": rows(8)}
+        names |= {"Block": Block, "download_and_tokenise": list}
+        if "self." in code or code.startswith("return"):
+            host = Host()
+            host.encoder, host.accuracy = host.net, torchmetrics.Accuracy("multiclass", num_classes=6)
+            trainer(max_steps=1).fit(host, rows(4))
+        else:
+            exec(code, names)
+            done.append(folder)
+        os.chdir("..")
+    return len(done)
+
+
+def test_the_other_pages_python_runs():
+    pages = [page for page in PAGES if page.name not in ("README.md", "tutorial.md")]
+    snippets = [code for page in pages for language, code in blocks_in(page) if language == "python"]
+    snippets = [code for code in snippets if not any(words in code for words in ELSEWHERE)]
+    assert run_ranks(run_snippets, 1, snippets, timeout=280) == [len(snippets)]
+
+
+def test_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / file if file else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {file}#{anchor}")
+    assert broken == []
