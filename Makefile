@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-extended test-engines lint soak bench-scale bench-tokenise bench-memory bench-checkpoint
+.PHONY: demo test test-extended test-engines lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -34,6 +34,9 @@ lint: .venv/installed
 
 soak: .venv/installed
 	$(BIN)/python tests/soak.py
+
+bench: .venv/installed
+	$(BIN)/python benchmarks/speed/run.py $(PARTS)
 
 bench-checkpoint: .venv/installed
 	$(BIN)/python benchmarks/checkpoint.py

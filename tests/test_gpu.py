@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import Linear, assert_close, plain_fit, rows, run, trainer, write
+from support import Linear, assert_close, plain_fit, recorded_warnings, rows, run, trainer, write
+from test_fast_paths import Poisoned, poisoned_by_hand
 
 from abreast.strategies import FSDPStrategy, TensorParallelStrategy
 from abreast.testing import CASES, check_conformance
@@ -50,6 +51,23 @@ def test_the_back_end_follows_the_device(tmp_path, accelerator, backend):
     """
     code, output = run(write(tmp_path / "train.py", script), cwd=tmp_path, gpus=True)
     assert code == 0, output
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_step_never_waits_for_the_device_and_drops_a_bad_update_there(precision):
+    class Watched(Poisoned):
+        def on_update_end(self):
+            # From after the first step, which makes the optimizer's state, up to the report on the last.
+            torch.cuda.set_sync_debug_mode("error" if self.global_step < 10 else "default")
+
+    job = trainer(accelerator="cuda", devices=1, precision=precision, gradient_clip_val=0.5, enable_progress_bar=True)
+    try:
+        with recorded_warnings() as messages:
+            job.fit(model := Watched(), rows(40))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert sum("Dropped the update at step 3" in message for message in messages) == 1
+    assert_close(model.cpu().state_dict(), poisoned_by_hand(4), 1e-4 if precision == "32-true" else 0.1)
 
 
 def test_a_model_split_between_the_gpu_and_the_cpu_trains_where_it_is():

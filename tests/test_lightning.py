@@ -10,10 +10,12 @@ import pytest
 import torch
 from lightning_scripts import QUIET, classifier, fit, gan, loader, package, staged
 from resuming import Signal
+from safetensors.torch import load_file
 from support import assert_close, error_of, recorded_warnings, run, write
 from torch import nn
 
 import abreast.lightning as L
+from abreast.cli import main
 from abreast.lightning.plugins import DDPPlugin
 from abreast.testing import run_ranks
 
@@ -213,3 +215,64 @@ def test_older_spellings(options, strategy, ranks):
 )
 def test_what_is_not_honoured_is_refused_with_the_way_out(make, words):
     assert words in error_of(make)
+
+
+class Accumulating(Small):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.net(batch[0]).square().mean())
+        if batch_idx % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+    def on_train_end(self):
+        self.gathered = [self.all_gather(torch.ones(count)).shape for count in (2, 1 + self.global_rank)]
+
+
+def accumulated(size):
+    L.seed_everything(0)
+    L.Trainer(**QUIET, max_epochs=1, logger=False).fit(model := Accumulating(), loader(32, size=size))
+    return model.state_dict(), model.gathered
+
+
+def test_manual_accumulation_by_batch_idx_and_gathers_on_two_ranks():
+    weights, gathered = run_ranks(accumulated, 2, 4)[0]
+    assert_close(weights, accumulated(8)[0])
+    assert gathered == [(2, 2), (1, 3)]
+
+
+def test_the_trainers_attributes_as_scripts_use_them():
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(loader(8).dataset)
+
+    class Noting(Small):
+        def training_step(self, batch, batch_idx):
+            lasts.append(self.trainer.is_last_batch)
+            return super().training_step(batch, batch_idx)
+
+        def validation_step(self, batch, batch_idx):
+            self.log("val_loss", 1)
+
+        def predict_step(self, batch, batch_idx):
+            return torch.rand(1).item()
+
+    lasts, stream = [], torch.utils.data.DataLoader(Stream(), 4)
+    stopping = L.callbacks.EarlyStopping("val_loss", patience=2, check_on_train_epoch_end=True)
+    trainer = L.Trainer(**QUIET, accumulate_grad_batches=2, val_check_interval=2, callbacks=stopping)
+    trainer.limit_train_batches = 4
+    trainer.fit(model := Noting(), loader(40), stream)
+    assert lasts == [False, False, False, True] * 3
+    assert (trainer.max_steps, trainer.val_dataloaders) == (-1, stream)
+    assert trainer.predict(model, loader(4)) != trainer.predict(model, loader(4))
+
+
+def test_the_best_checkpoint_of_an_averaged_run_is_the_model_that_was_scored():
+    policy = L.callbacks.ModelCheckpoint(monitor="val_loss")
+    trainer, model = fit(HERE, classifier, callbacks=lambda _: [L.callbacks.EMAWeightAveraging(decay=0.9), policy])
+    loaded, data = type(model).load_from_checkpoint(policy.best_model_path), trainer.datamodule
+    for (result,) in trainer.validate(ckpt_path="best"), L.Trainer(**QUIET).validate(loaded, data):
+        assert result["val_loss"] == pytest.approx(policy.best_model_score.item())
+    main(["export", policy.best_model_path, "out"])
+    assert_close(load_file("out/model.safetensors"), loaded.state_dict(), 0)

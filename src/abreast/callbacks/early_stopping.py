@@ -72,7 +72,7 @@ class EarlyStopping(Callback):
             self._check(trainer, metrics[self.monitor])
         validations, epochs = self._reports["validation"], self._reports["epoch"]
         if (validations > 1 and self.monitor not in trainer.metric_names) or (
-            epochs and (validations or not trainer.val_dataloaders)
+            epochs and (validations or not trainer._feeds.get("validation"))
         ):
             self._require_logged(trainer)
 

@@ -124,7 +124,7 @@ class ModelCheckpoint(Callback):
         if counts and self.monitor in metrics:
             self._value = trainer.global_step, metrics[self.monitor]
         self._validated = self._validated or span == "validation"
-        all_stages_seen = span == "epoch" and (self._validated or not trainer.val_dataloaders)
+        all_stages_seen = span == "epoch" and (self._validated or not trainer._feeds.get("validation"))
         if all_stages_seen and self.monitor not in trainer.metric_names:
             raise never_logged("ModelCheckpoint", self.monitor, trainer.callback_metrics)
 

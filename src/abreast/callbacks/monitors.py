@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from abreast.callbacks.base import Callback
 from abreast.core.module import Module
 
@@ -30,6 +32,7 @@ class GradientNormMonitor(Callback):
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
         engine = module._running("trainer").engine
         norm, engine.gradient_norm = engine.gradient_norm, None
-        if norm is not None and math.isfinite(norm):
+        # One that is still on its device is left out later, should it not be finite.
+        if isinstance(norm, Tensor) or (norm is not None and math.isfinite(norm)):
             module._running("log").log("grad_norm", norm, ("mean", None, False, False), 1)
             module._running("log").log("grad_norm_max", norm, ("max", None, False, False), 1)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+import torch
 from torch import Tensor
 
 from abreast.callbacks.screens import Bar, Screen
@@ -42,6 +43,8 @@ class ProgressDisplay(Watcher):
         self._training: _Pass | None = None
         self._evaluation: _Pass | None = None
         self._loss: Tensor | float | None = None
+        self._on_its_way: tuple[Tensor, torch.Event] | None = None
+        self._arrived: float | None = None
         self._latest: dict[str, float] = {}
         self._next_showing = 0.0
 
@@ -94,9 +97,20 @@ class ProgressDisplay(Watcher):
         shown = {}
         if current.stage == "train":
             shown = {name: value for name, value in self._latest.items() if name in self._bar_names}
-            if self._loss is not None:
-                shown = {"loss": float(self._loss)} | {name: v for name, v in shown.items() if name != "loss"}
+            if (loss := self._loss_at_hand()) is not None:
+                shown = {"loss": loss} | {name: v for name, v in shown.items() if name != "loss"}
         return f"{current.pace()}  {_pairs(shown)}".rstrip()
+
+    def _loss_at_hand(self) -> float | None:
+        """From a GPU, an earlier frame's: reading the latest would make the host wait."""
+        loss = self._loss
+        if not (isinstance(loss, Tensor) and loss.is_cuda):
+            return None if loss is None else float(loss)
+        if self._on_its_way is None or self._on_its_way[1].query():
+            self._arrived = self._on_its_way and float(self._on_its_way[0])
+            copy = torch.empty_like(loss, device="cpu", pin_memory=True).copy_(loss, non_blocking=True)
+            self._on_its_way = copy, torch.cuda.current_stream(loss.device).record_event()
+        return self._arrived
 
 
 def _pairs(metrics: Mapping[str, float]) -> str:

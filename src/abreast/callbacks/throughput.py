@@ -63,11 +63,11 @@ class ThroughputMonitor(Callback):
         metrics["peak_memory_gb"] = memory / 1e9
         flops = (self.flops_per_item or 6 * size_of(module)) * items / seconds
         metrics["model_tflops"] = flops / 1e12
-        if (peak := self.peak_flops or _peak_of(module.device, run.settings.precision)) is not None:
+        if (peak := self.peak_flops or peak_of(module.device, run.settings.precision)) is not None:
             metrics["mfu"] = flops / (peak * trainer.world_size * trainer.strategy.devices_per_rank)
         self.on_train_start(trainer, module)
 
 
-def _peak_of(device: torch.device, precision: str) -> float | None:
+def peak_of(device: torch.device, precision: str) -> float | None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" and "16" in precision else ""
     return next((peak for part, peak in _PEAKS.items() if part in name), None)

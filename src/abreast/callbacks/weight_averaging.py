@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast.callbacks.base import Callback
+from abreast.checkpoint.manifest import AVERAGES
 from abreast.core.errors import ConfigurationError, require_count
 from abreast.core.held import Box, Held
 from abreast.core.module import Module
@@ -45,10 +46,10 @@ class WeightAveraging(Callback):
         if self._module is not None and not self._averages:
             # A resumed run reads into these.
             self._averages = {name: _like(held) for name, held in _weights_of(self._module).items()}
-        return {"count": self.count, "averages": self._averages}
+        return {"count": self.count, AVERAGES: self._averages}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.count = state_dict["count"]
+        self.count = state_dict.get("count", 0)
 
     @torch.no_grad()
     def on_update_end(self, trainer: Trainer, module: Module) -> None:

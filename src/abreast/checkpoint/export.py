@@ -7,6 +7,7 @@ import torch
 
 from abreast.checkpoint import tensor_file, tree
 from abreast.checkpoint.folder import Folder, reason
+from abreast.checkpoint.manifest import weights_for_use
 from abreast.checkpoint.reader import Checkpoint
 from abreast.core.errors import CheckpointError, listed, suggestion, warn
 from abreast.core.held import Box, Held
@@ -14,7 +15,7 @@ from abreast.core.held import Box, Held
 
 def export_weights(checkpoint: Checkpoint, target: Folder, prefix: str = "") -> int:
     """Write the file `target` a slab at a time, and count its tensors. A tied one is there under each name."""
-    stored = checkpoint.manifest["model"]
+    stored = weights_for_use(checkpoint.manifest)
     prefix = prefix and prefix.removesuffix(".") + "."
     nodes = {name.removeprefix(prefix): node for name, node in stored.items() if name.startswith(prefix)}
     if prefix and not nodes:

@@ -8,6 +8,7 @@ from typing import Any
 
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.tensor_file import SLAB_BYTES
+from abreast.checkpoint.tree import key_of
 from abreast.core.errors import CheckpointError
 
 FORMAT = "abreast-checkpoint"
@@ -17,6 +18,7 @@ MANIFEST = "manifest.json"
 UNFINISHED = "UNFINISHED"
 TENSOR_FILE = re.compile(r"shard-\d+-\d+(-v\d+)?\.safetensors")
 
+AVERAGES = "averaged_weights"
 Manifest = dict[str, Any]
 
 
@@ -109,3 +111,13 @@ def _file_checksum(folder: Folder, name: str) -> str:
         while slab := file.read(SLAB_BYTES):
             checksum.update(slab)
     return checksum.hexdigest()
+
+
+def weights_for_use(manifest: Manifest) -> dict[str, Any]:
+    """The model's entries, with the running average in place of the weights where a run has validated that."""
+    model = manifest["model"]
+    states = (state for state in manifest.get("callbacks", {}).values() if isinstance(state, dict))
+    averages: dict[str, Any] = next((state[AVERAGES] for state in states if AVERAGES in state and state["count"]), {})
+    # By key, since a tied weight's average has only one of its names.
+    by_key = {key_of(model[name]): node for name, node in averages.items()}
+    return {name: by_key.get(key_of(node), node) for name, node in model.items()}

@@ -18,6 +18,24 @@ from abreast.core.pulse import pulse
 from abreast.core.topology import Topology
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
+_COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
+# By the number of ranks: up to which size a host tensor is exchanged directly. For two, a ring sends no less.
+_DIRECT_BYTES = {2: 32 << 20, 3: 256 << 10, 4: 256 << 10}
+
+
+def _post(group: Any, parts: list[Tensor], rank: int) -> list[Any]:
+    others = [other for other in range(len(parts)) if other != rank]
+    return [group.recv([parts[o]], o, 0) for o in others] + [group.send([parts[rank]], o, 0) for o in others]
+
+
+def _wait_for(works: list[Any]) -> None:
+    try:
+        for work in works:
+            work.wait(groups.NEVER)
+    finally:
+        # They would keep the group's sockets open.
+        work = None
+        works.clear()
 
 
 class DistributedCommunicator(NoticeboardCommunicator):
@@ -33,9 +51,14 @@ class DistributedCommunicator(NoticeboardCommunicator):
         self._open()
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
-        self._checked(dist.all_reduce, tensor, _OPS[op], self._group(tensor))
+        if self._goes_directly(tensor):
+            self._start_exchange(tensor, op)()
+        else:
+            self._checked(dist.all_reduce, tensor, _OPS[op], self._group(tensor))
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        if self._goes_directly(tensor):
+            return self._start_exchange(tensor, "sum")
         work = self._checked(dist.all_reduce, tensor, group=self._group(tensor), async_op=True)
         return lambda: self._checked(work.wait)
 
@@ -74,6 +97,25 @@ class DistributedCommunicator(NoticeboardCommunicator):
         super().abandon(cause)
         # Even if all have failed: they may have stopped at different collectives.
         groups.hang_up()
+
+    def _goes_directly(self, tensor: Tensor) -> bool:
+        limit = _DIRECT_BYTES.get(self.topology.world_size, 0)
+        return tensor.is_cpu and type(tensor) is Tensor and 0 < tensor.nbytes <= limit and tensor.is_contiguous()
+
+    def _start_exchange(self, tensor: Tensor, op: Reduction) -> Callable[[], None]:
+        """Send it to every other rank. That is one round on this thread, where gloo's ring takes several on others."""
+        rank, tensor = self.topology.rank, tensor.detach()
+        parts = [tensor if other == rank else torch.empty_like(tensor) for other in range(self.topology.world_size)]
+        works = self._checked(_post, self._group(None), parts, rank)
+
+        def wait() -> None:
+            self._checked(_wait_for, works)
+            # In the ranks' order, so that all get the same bits.
+            total = parts[0]
+            for number, part in enumerate(parts[1:], start=2):
+                total = _COMBINE[op](total, part, out=tensor if number == len(parts) else total)
+
+        return wait
 
     def _open(self) -> None:
         # Weak, since a group's sockets stay open for as long as anything refers to it.

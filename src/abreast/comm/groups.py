@@ -22,7 +22,7 @@ T = TypeVar("T")
 # Ranks may take this long to start, however short `hang_timeout` is.
 _STARTUP_SECONDS = 60.0
 # The watchdog decides when Abreast's own collectives have waited too long, since it can tell a hang from a compile.
-_NEVER = timedelta(days=20)
+NEVER = timedelta(days=20)
 # All ranks, divided into groups.
 Partition = tuple[tuple[int, ...], ...]
 
@@ -76,7 +76,7 @@ def own_group(
     def make() -> dist.ProcessGroup:
         ranks = [list(part) for part in parts]
         group = dist.new_subgroups_by_enumeration(ranks, timedelta(seconds=max(timeout, _STARTUP_SECONDS)), backend)[0]
-        dist.distributed_c10d._set_pg_timeout(_NEVER, group)
+        dist.distributed_c10d._set_pg_timeout(NEVER, group)
         return cast(dist.ProcessGroup, group)
 
     return lasting(("mesh" if for_mesh else "messages", backend, parts), make)

@@ -26,6 +26,9 @@ class Steps(Protocol):
 
 
 class TrainingSteps(Steps, Protocol):
+    # Whether `before_optimizer_step` may look at them.
+    reads_gradients: bool
+
     def votes(self) -> list[float]:
         """Numbers to sum over the ranks along with the gradients. Asked for after the last pass."""
 
@@ -79,7 +82,7 @@ class Engine(ABC):
     # Whether the user has spread the model over devices.
     is_model_parallel = False
     # Of the latest update's whole gradient, before clipping.
-    gradient_norm: float | None = None
+    gradient_norm: Tensor | float | None = None
 
     @abstractmethod
     def prepare_batch(self, batch: Any) -> Any:

@@ -169,7 +169,7 @@ class Module(ModuleHooks, nn.Module):
 
     # The next five are for a layer above this one that gives its users more hooks.
 
-    def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int) -> Any:
+    def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int, batch_index: int) -> Any:
         return move(batch)
 
     def _around(self, stage: str, step: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:

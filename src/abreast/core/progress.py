@@ -76,3 +76,5 @@ class Outcome:
     # The weighted mean. A tensor is left on its device until someone wants to read it.
     loss: Tensor | float | None = None
     local_losses: list[tuple[MicroBatch, Tensor]] = field(default_factory=list)
+    # From an engine that does not wait for its device: true there if the update was non-finite after all.
+    dropped: Tensor | None = None

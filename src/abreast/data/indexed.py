@@ -28,6 +28,8 @@ _ORDER_RUN = 64
 
 # The epoch, the batch's place in it, its lane, and what the sampler gave.
 Request = tuple[int, int, int, Any]
+# The same without the lane.
+Wanted = tuple[int, int, Any]
 
 
 @dataclass
@@ -77,8 +79,11 @@ class IndexedFeed(Feed):
         self._workers = Workers(loader, self._reader, self._requests) if needs_workers(loader) else None
         self._compared = self.declared or comm.topology.world_size == 1
         self._follows_rank_zero = False
+        # What the workers have begun to load: for which epoch, update size and count of batches.
+        self._ahead: tuple[int, int, int, Iterator[MicroBatch]] | None = None
 
     def close(self) -> None:
+        self._ahead = None
         if self._workers is not None:
             self._workers.close()
 
@@ -106,7 +111,7 @@ class IndexedFeed(Feed):
         # Only indices are passed over, so a resumed run loads nothing that it has seen.
         left = itertools.islice(enumerate(order), self._own_done if self.split else self.updates_done * size, None)
         if self.split:
-            return self._split_updates(self._load(epoch, left), size, self.updates_done)
+            return self._split_updates(self._load(epoch, ((epoch, *item) for item in left)), size, self.updates_done)
         return self._dealt_updates(epoch, left, size)
 
     def _checked_order(self, order: Iterator[Any]) -> Iterator[Any]:
@@ -127,19 +132,38 @@ class IndexedFeed(Feed):
         # A rank that never gets a batch must not search a sampler that may be endless for one.
         if topology.data_rank < size:
             groups, ahead = itertools.tee(groups)
-            loaded = self._load(epoch, (item for group in ahead for item in group[share]))
+            loaded = self._load(epoch, ((epoch, *item) for group in ahead for item in group[share]))
         for group in groups:
             yield dealt(list(itertools.islice(loaded, len(group[share]))), len(group), topology)
 
     def _directly_dealt_updates(self, epoch: int, order: DirectOrder, size: int) -> Iterator[Update]:
-        topology, starts = self.comm.topology, range(self.updates_done * size, len(order), size)
+        topology, first = self.comm.topology, self.updates_done * size
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None and ahead[:3] == (epoch, size, len(order)) and not first:
+            loaded = ahead[3]
+        else:
+            loaded = self._load(epoch, self._own_batches(epoch, order, size, first))
+        for start in range(first, len(order), size):
+            count = min(size, len(order) - start)
+            own = len(range(topology.data_rank, count, topology.data_size))
+            update = dealt(list(itertools.islice(loaded, own)), count, topology)
+            if self._reads_across_epochs and start + size >= len(order):
+                self._ahead = epoch + 1, size, len(order), loaded
+            yield update
 
-        def own(start: int) -> range:
-            return range(start + topology.data_rank, min(start + size, len(order)), topology.data_size)
+    @property
+    def _reads_across_epochs(self) -> bool:
+        """Workers that stay do not see what hooks do to the dataset, so they may begin the next epoch early."""
+        return self._workers is not None and self.loader.persistent_workers and self.keeps_position and not self.limit
 
-        loaded = self._load(epoch, ((index, order[index]) for start in starts for index in own(start)))
-        for start in starts:
-            yield dealt(list(itertools.islice(loaded, len(own(start)))), min(size, len(order) - start), topology)
+    def _own_batches(self, epoch: int, order: DirectOrder | None, size: int, first: int) -> Iterator[Wanted]:
+        topology = self.comm.topology
+        while order is not None and topology.data_rank < min(size, len(order)):
+            for start in range(first, len(order), size):
+                for index in range(start + topology.data_rank, min(start + size, len(order)), topology.data_size):
+                    yield epoch, index, order[index]
+            epoch, first = epoch + 1, 0
+            order = self._direct_order(epoch) if self._reads_across_epochs else None
 
     def _direct_order(self, epoch: int) -> DirectOrder | None:
         if getattr(self.loader, "generator", None) is not None:
@@ -163,9 +187,9 @@ class IndexedFeed(Feed):
                 return
             self.seeds.apply("order", epoch, run)
 
-    def _load(self, epoch: int, wanted: Iterator[tuple[int, Any]]) -> Iterator[MicroBatch]:
+    def _load(self, epoch: int, wanted: Iterator[Wanted]) -> Iterator[MicroBatch]:
         lane = self._lane
-        requests: Iterator[Request] = ((epoch, index, lane, keys) for index, keys in wanted)
+        requests: Iterator[Request] = ((when, index, lane, keys) for when, index, keys in wanted)
         requests, self._requests.requests = itertools.tee(requests)
         if self._workers is None:
             loaded: Iterator[Any] = map(self._reader.__getitem__, self._requests)

@@ -27,6 +27,8 @@ __all__ = [
     "utilities",
 ]
 
-pytorch = sys.modules[__name__]
+pytorch = core = sys.modules[__name__]
+# The Lightning whose behaviour the tests compare with.
+__version__ = "2.6.6"
 __getattr__ = refusing(__name__, {"Fabric": "Use the Trainer, with manual optimization.", "cli": "Use `abreast fit`."})
 answer_to_lightnings_paths()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from types import ModuleType
 from typing import NoReturn
 
 from abreast.core.errors import ConfigurationError
@@ -18,6 +19,14 @@ _INNER = {
     "tuner": "tuning",
     "utilities": "exceptions rank_zero seed types",
 }
+# Modules with no counterpart: their usual names, and what to use.
+_ABSENT = {
+    "cli": ("LightningCLI", "Use `abreast fit`."),
+    "fabric": ("Fabric", "Use the Trainer, with manual optimization."),
+    "plugins.environments": ("SLURMEnvironment LightningEnvironment MPIEnvironment", "The cluster is detected."),
+    "profilers": ("PyTorchProfiler SimpleProfiler AdvancedProfiler", "Use abreast.callbacks.Profiler."),
+    "utilities.model_summary": ("ModelSummary summarize", "Use the ModelSummary callback."),
+}
 
 
 def answer_to_lightnings_paths() -> None:
@@ -25,7 +34,11 @@ def answer_to_lightnings_paths() -> None:
     absent = [name for name in ("lightning", "pytorch_lightning") if name not in sys.modules and not find_spec(name)]
     roots = [_HERE, f"{_HERE}.pytorch", *absent, *(["lightning.pytorch"] if "lightning" in absent else [])]
     for root in roots:
-        sys.modules.setdefault(root, sys.modules[_HERE])
+        for path in root, f"{root}.core", f"{root}.core.module", f"{root}.core.datamodule":
+            sys.modules.setdefault(path, sys.modules[_HERE])
+        for name, (known, advice) in _ABSENT.items():
+            absent_module = sys.modules.setdefault(f"{root}.{name}", ModuleType(f"{root}.{name}"))
+            vars(absent_module)["__getattr__"] = refusing(name, dict.fromkeys(known.split(), advice))
         for name, inner in _INNER.items():
             for path in name, *(f"{name}.{each}" for each in inner.split()):
                 sys.modules.setdefault(f"{root}.{path}", sys.modules[f"{_HERE}.{name}"])

@@ -1,18 +1,37 @@
 """What Lightning's Trainer tells of itself, beyond what the core's does."""
 
+import dataclasses
 import math
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 import abreast.trainer
 from abreast.callbacks import EarlyStopping, ModelCheckpoint
+from abreast.core.errors import ConfigurationError
 from abreast.data.feed import length_of
 
 _STAGES = {"validation": "validate"}
+
+
+class _Absent(ConfigurationError, AttributeError):
+    pass
+
+
+def _setting(name: str, unset: float | None = None) -> Any:
+    def read(trainer: Any) -> Any:
+        return unset if (value := getattr(trainer._settings, name)) is None else value
+
+    def write(trainer: Any, value: Any) -> None:
+        if trainer._call is not None:
+            raise ConfigurationError(f"{name} cannot change during a call. Set it before.")
+        is_unset = (type(value), value) == (type(unset), unset)
+        trainer._settings = dataclasses.replace(trainer._settings, **{name: None if is_unset else value})
+
+    return property(read, write)
 
 
 class Attributes(abreast.trainer.Trainer):
@@ -24,6 +43,8 @@ class Attributes(abreast.trainer.Trainer):
     _recent: dict[str, Any]
     _unwritten: set[str]
     _wants_to_stop = False
+    _batch_index = 0
+    ckpt_path: Any = None
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
@@ -90,8 +111,17 @@ class Attributes(abreast.trainer.Trainer):
     num_test_batches = property(lambda self: self._counts("test"))
     num_predict_batches = property(lambda self: self._counts("prediction"))
     precision = property(lambda self: self._settings.precision)
-    log_every_n_steps = property(lambda self: self._settings.log_every_n_steps)
-    accumulate_grad_batches = property(lambda self: self._settings.accumulate_grad_batches or 1)
+    log_every_n_steps = _setting("log_every_n_steps")
+    accumulate_grad_batches = _setting("accumulate_grad_batches", 1)
+    num_sanity_val_steps = _setting("num_sanity_val_steps")
+    check_val_every_n_epoch = _setting("check_val_every_n_epoch", 1)
+    val_check_interval = _setting("val_check_interval", 1.0)
+    limit_train_batches = _setting("limit_train_batches", 1.0)
+    limit_val_batches = _setting("limit_val_batches", 1.0)
+    limit_test_batches = _setting("limit_test_batches", 1.0)
+    limit_predict_batches = _setting("limit_predict_batches", 1.0)
+    # A signal leaves a call by an exception.
+    interrupted = False
     num_devices = property(lambda self: self._job.ranks_here * self.strategy.devices_per_rank)
     node_rank = property(lambda self: self.global_rank // self._job.ranks_here)
 
@@ -102,8 +132,36 @@ class Attributes(abreast.trainer.Trainer):
 
     @property
     def is_last_batch(self) -> bool:
-        feeds, run = self._feeds.get("training"), self._fit and self._fit.run
-        return bool(feeds and run and feeds[0].updates_done == run.steps_per_epoch)
+        if not self._feeds.get("training") or self._fit is None:
+            return False
+        (feed,), total = self._feeds["training"], self._fit.run.steps_per_epoch
+        if total is None:
+            raise ConfigurationError("is_last_batch needs a loader with a length. Use on_train_epoch_end.")
+        # With several micro-batches on this rank in the last update, only the last of them.
+        stride = 1 if feed.split else self.data_world_size
+        has_more = self.training and self._batch_index + stride < self.num_training_batches
+        return feed.updates_done == total and not has_more
+
+    @property
+    def val_dataloaders(self) -> Any:
+        return self._val_loaders[0] if len(self._val_loaders) == 1 else self._val_loaders or None
+
+    @val_dataloaders.setter
+    def val_dataloaders(self, loaders: list[Any]) -> None:
+        self._val_loaders = loaders
+
+    @property
+    def max_steps(self) -> int:
+        return -1 if self._settings.max_steps is None else self._settings.max_steps
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        shown = () if self._fit is None else self._fit.run.book.bar_names
+        return {name: value for name, value in self._metrics.items() if name in shown}
+
+    @property
+    def fit_loop(self) -> NoReturn:
+        raise _Absent("Abreast has no fit_loop. Give limits to a new Trainer, and go on with ckpt_path='last'.")
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self.local_rank == 0:

@@ -40,6 +40,10 @@ class Preparation(Callback):
         if hasattr(trainer.datamodule, "on_exception"):
             trainer.datamodule.on_exception(exception)
 
+    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        # Hooks look for it. The weights go from the shards to the files without passing here.
+        checkpoint["state_dict"] = {}
+
     def on_report(self, trainer: Any, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
         trainer._recent.clear()
 

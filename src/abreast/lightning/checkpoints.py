@@ -14,6 +14,7 @@ import torch
 
 from abreast.checkpoint.choice import open_meant
 from abreast.checkpoint.folder import Folder, Location, reason
+from abreast.checkpoint.manifest import weights_for_use
 from abreast.comm.local import LocalCommunicator
 from abreast.core.errors import CheckpointError, listed, warn
 from abreast.core.nested import leaves
@@ -55,9 +56,14 @@ def read_checkpoint(path: Location) -> dict[str, Any]:
     if is_lightnings(path):
         return _read_file(path)
     checkpoint = open_meant(followed(path), Folder.at("."), None, LocalCommunicator(CPU), lambda _: True)
-    parts = {name: checkpoint.decode(checkpoint.manifest.get(name, {})) for name in ("user", "arguments", "model")}
+    parts = {name: checkpoint.decode(checkpoint.manifest.get(name, {})) for name in ("user", "arguments")}
     data = {"datamodule": checkpoint.decode(state)} if (state := checkpoint.manifest.get("datamodule")) else {}
-    return {**parts["user"], **parts["arguments"], **data, "state_dict": parts["model"]}
+    return {
+        **parts["user"],
+        **parts["arguments"],
+        **data,
+        "state_dict": checkpoint.decode(weights_for_use(checkpoint.manifest)),
+    }
 
 
 def _read_file(path: Location) -> dict[str, Any]:

@@ -95,7 +95,12 @@ class Sources(DataModule):
     def val_dataloader(self) -> Any:
         loaders = self._several("val")
         module = self._trainer.model
-        if loaders and "train" in self.given and module is not None and not overrides(module, "validation_step"):
+        if (
+            loaders is not None
+            and "train" in self.given
+            and module is not None
+            and not overrides(module, "validation_step")
+        ):
             warn(f"{type(module).__name__} has validation data but no validation_step, so it is not validated.")
             return None
         return loaders

@@ -127,13 +127,19 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
             self.untoggle_optimizer(optimizer)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """Each tensor with a new first dimension over the ranks. In one process, as it is."""
+        """Each tensor with a new first dimension over the ranks. Rows of unequal number are joined, as one rank's."""
         if group is not None:
             raise ConfigurationError("all_gather is over all data ranks. Leave out group.")
 
         def gather(leaf: Any) -> Any:
             tensor = torch.as_tensor(leaf, device=self.device)
-            return tensor if self._trainer.world_size == 1 else Module.all_gather(self, tensor[None])
+            if self._trainer.world_size == 1:
+                return tensor
+            rows = torch.atleast_1d(tensor)
+            joined, counts = (
+                Module.all_gather(self, each) for each in (rows, torch.tensor([len(rows)]).to(self.device))
+            )
+            return joined.view(len(counts), *tensor.shape) if len(counts.unique()) == 1 else joined[None]
 
         with nullcontext() if sync_grads else torch.no_grad():
             return map_leaves(gather, data)
@@ -203,9 +209,9 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
                 getattr(callback, hook)(self._trainer, self, *args)
         getattr(self, hook)(*args)
 
-    def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int) -> Any:
+    def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int, batch_index: int) -> Any:
         trainer = self._trainer
-        vars(self)["_loader_index"] = loader_index
+        vars(self)["_loader_index"], trainer._batch_index = loader_index, batch_index
         trainer._end_backward()
         owners = trainer.datamodule, self
         before, transfer, after = (
@@ -221,10 +227,13 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
             return step
         trainer, cleared_at = self._trainer, -1
         tells = self.automatic_optimization and trainer._follows_backward
+        (feed,) = trainer._feeds["training"]
 
         def train(batch: Any, index: int) -> Any:
             nonlocal cleared_at
-            output = step(batch, index)
+            # Manual steps branch on it, as in `batch_idx % 2`, and ranks that run side by side must branch alike.
+            is_round = not self.automatic_optimization and not feed.split
+            output = step(batch, index // trainer.data_world_size if is_round else index)
             output = {"loss": output} if isinstance(output, Tensor) else output
             if tells and cleared_at != trainer.global_step:
                 cleared_at = trainer.global_step

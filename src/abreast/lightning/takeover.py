@@ -81,7 +81,9 @@ class Takeover(Callback):
         path, self._path = self._path, None
         saved = read_checkpoint(path)
         module._services.hooks("on_load_checkpoint", saved)
-        checkpoint = _InMemory(path, saved["state_dict"])
+        # Beside an average, that is where the weights in training are.
+        own = "current_model_state" if module.trainer.state.fn == "fit" else "state_dict"
+        checkpoint = _InMemory(path, saved.get(own, saved["state_dict"]))
         way_out = "Build the model as that run did, or set strict_loading = False on it."
         load_weights(checkpoint, module._services.engine, strict=module.strict_loading, way_out=way_out)
         return saved, checkpoint

@@ -171,6 +171,8 @@ class Trainer(Attributes):
             lambda *given: predict(*given, return_predictions=return_predictions),
             *("predict", model, dataloaders, ckpt_path, True, datamodule),
         )
+        # Several calls with dropout left on are a way to sample.
+        self._prediction_round += 1
         return None if return_predictions is False else outputs
 
     def save_checkpoint(self, filepath: Location, weights_only: bool | None = None) -> None:
@@ -213,7 +215,7 @@ class Trainer(Attributes):
             datamodule, loaders = first, dict.fromkeys(loaders)
         if datamodule is not None and any(each is not None for each in loaders.values()):
             raise ConfigurationError("Pass loaders or a datamodule, not both.")
-        self.datamodule = datamodule
+        self.datamodule, self.ckpt_path = datamodule, ckpt_path
         added = instances("configure_callbacks", model.configure_callbacks(), abreast.callbacks.Callback)
         own = [*(each for each in self.callbacks if type(each) not in map(type, added)), *added]
         self._follows_backward = any(

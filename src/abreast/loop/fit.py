@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from abreast.core.errors import ConfigurationError, inform, warn
-from abreast.core.progress import Signal, Status, Update
+from abreast.core.progress import Signal, Update
 from abreast.data.feed import Feed
 from abreast.loop.evaluate import evaluate
 from abreast.loop.non_finite import NonFiniteGuard
@@ -40,9 +40,9 @@ class FitLoop:
         self._plan: Callable[[int | None], str] | None = plan
         self._steps = TrainingSteps(run, feed.seeds)
         self._schedules = Schedules(run)
-        self._guard = NonFiniteGuard(run)
         self._timing = Timing(run)
         self._in_steps = run.book.new_ledger()
+        self._guard = NonFiniteGuard(run, self._in_steps)
         self._in_hooks = run.book.new_ledger()
         self._epoch_tallies: dict[str, Tally] = {}
         self._metric_counts: dict[str, int] = {}
@@ -80,6 +80,7 @@ class FitLoop:
             with suppress(_Preempted):
                 while not self._is_done():
                     self._train_epoch()
+            self._guard.catch_up()
             run.keeper.reached("end")
             self._timing.share()
             if self.signal is None:
@@ -91,7 +92,8 @@ class FitLoop:
                 self._agree()
 
     def state_dict(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """What all ranks share, and what this one has logged and not yet sent."""
+        """What all ranks share, and what this one has logged and not yet sent. A collective."""
+        self._guard.catch_up()
         book = self._run.book
         shared = {
             **{name: getattr(self, f"_{name}") for name in _MARKS},
@@ -172,10 +174,7 @@ class FitLoop:
             logged_before = len(ledger.entries)
             run.book.objects.in_step = True
             outcome = run.engine.train(update, self._steps)
-            self._guard.record(outcome)
-            if outcome.status is Status.NON_FINITE:
-                # One bad batch must not turn the epoch's means to NaN either.
-                del ledger.entries[logged_before:]
+            self._guard.record(outcome, logged_before)
             run.progress.global_step += 1
             run.progress.loss = outcome.loss
             self._schedules.step("step", run.progress.global_step)
@@ -280,6 +279,7 @@ class FitLoop:
         if self._reported_at == run.progress.global_step:
             return
         self._reported_at = run.progress.global_step
+        self._guard.catch_up()
         metrics = {}
         for name, tally in run.book.settle(ledger).items():
             if ledger.options[name].on_step is not False:

@@ -2,30 +2,71 @@
 
 import itertools
 import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from abreast.core.errors import TrainingError, listed, warn
 from abreast.core.progress import Outcome, Status
 from abreast.loop.run import Run
+from abreast.metrics.ledger import Ledger
+
+
+class _Update(NamedTuple):
+    step: int
+    epoch: int
+    # Each of this rank's micro-batches by its index.
+    losses: list[tuple[int, Tensor]]
+    # Where in the ledger its steps have logged.
+    entries: slice
 
 
 class NonFiniteGuard:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, ledger: Ledger) -> None:
+        self._run, self._ledger = run, ledger
         self.in_a_row = 0
         self.dropped = 0
+        self._undecided: list[tuple[_Update, Tensor]] = []
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: Outcome, logged_before: int) -> None:
         """Call before `global_step` advances."""
-        if outcome.status is Status.STEPPED:
-            self.in_a_row = 0
-        if outcome.status is not Status.NON_FINITE:
+        if outcome.dropped is None and outcome.status is not Status.NON_FINITE:
+            if outcome.status is Status.STEPPED:
+                self.in_a_row = 0
             return
+        progress, losses = self._run.progress, [(micro.index, loss) for micro, loss in outcome.local_losses]
+        update = _Update(progress.global_step, progress.epoch, losses, slice(logged_before, len(self._ledger.entries)))
+        if outcome.dropped is not None:
+            self._undecided.append((update, outcome.dropped))
+            return
+        # One bad batch must not turn the epoch's means to NaN either.
+        del self._ledger.entries[update.entries]
+        self._count(update)
+
+    def catch_up(self) -> None:
+        """Learn what the device has dropped. A collective, to be called before the ledger is read."""
+        if not self._undecided:
+            return
+        (updates, flags), self._undecided = zip(*self._undecided, strict=True), []
+        verdicts, entries = torch.stack(flags).tolist(), self._ledger.entries
+        end = len(entries)
+        for update, dropped in zip(updates[::-1], verdicts[::-1], strict=True):
+            if dropped:
+                of_hooks = [entry for entry in entries[update.entries.stop : end] if math.isfinite(entry[1])]
+                entries[update.entries.start : end] = of_hooks
+            end = update.entries.start
+        for update, dropped in zip(updates, verdicts, strict=True):
+            if dropped:
+                self._count(update)
+            else:
+                self.in_a_row = 0
+
+    def _count(self, update: _Update) -> None:
         self.in_a_row += 1
         self.dropped += 1
-        progress = self._run.progress
-        place = f"step {progress.global_step} (epoch {progress.epoch})"
-        cause = self._cause(outcome)
-        self._run.tell("dropped", cause=cause)
+        place, cause = f"step {update.step} (epoch {update.epoch})", self._cause(update)
+        self._run.tell("dropped", step=update.step, cause=cause)
         if self.in_a_row >= self._run.settings.max_non_finite_steps:
             raise TrainingError(
                 f"The gradient was non-finite in {self.in_a_row} update(s) in a row, the last at {place}: "
@@ -34,9 +75,9 @@ class NonFiniteGuard:
             )
         warn(f"Dropped the update at {place}, whose gradient is non-finite: {cause}.")
 
-    def _cause(self, outcome: Outcome) -> str:
+    def _cause(self, update: _Update) -> str:
         rank = self._run.comm.topology.rank
-        own = [(micro.index, rank, float(loss)) for micro, loss in outcome.local_losses]
+        own = [(index, rank, float(loss)) for index, loss in update.losses]
         losses = sorted(itertools.chain(*self._run.comm.all_gather_object(own)))
         culprits = [
             f"micro-batch {index} on rank {rank} has a loss of {loss}"

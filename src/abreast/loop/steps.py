@@ -90,7 +90,7 @@ class _Steps:
         run = self._run
         pulse.beats += 1
         self._seeds.apply("step", self.epoch, micro.index, micro.lane, device=run.engine.device)
-        batch = run.module._deliver(micro.batch, run.engine.prepare_batch, self._loader_index)
+        batch = run.module._deliver(micro.batch, run.engine.prepare_batch, self._loader_index, micro.index)
         if micro.muted:
             with run.book.muting():
                 return run.engine.call_step(self._step, batch, micro.index)
@@ -105,6 +105,7 @@ class TrainingSteps(_Steps):
     def __init__(self, run: Run, seeds: Seeds) -> None:
         super().__init__(run, "train", seeds)
         self._automatic = run.module.automatic_optimization
+        self.reads_gradients = run.hooks.has("on_before_optimizer_step")
 
     def run(self, micro: MicroBatch) -> Tensor | None:
         # Before the count, so that what the previous micro-batch's hook logs is not taken for this one's.

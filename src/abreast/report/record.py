@@ -26,7 +26,7 @@ def records_in(given: str) -> list["Record"]:
     folder = Folder.at(given)
     try:
         names = folder.sizes()
-        is_a_run = runs.RECORD in names or "metrics.jsonl" in names
+        is_a_run = bool(names.keys() & {runs.RECORD, "metrics.jsonl", "metrics.csv"})
         found = [folder] if is_a_run else runs.runs_under(folder.parent if folder.name == "runs" else folder)
     except OSError as error:
         raise ConfigurationError(f"Cannot read {given}: {reason(error)}.") from None

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from abreast.core.communicator import Communicator
 from abreast.core.engine import Engine, Steps, TrainingSteps
@@ -17,7 +18,8 @@ from abreast.core.progress import MicroBatch, Outcome, Status, Update
 from abreast.core.settings import Settings
 from abreast.core.stand_in import Patches
 from abreast.strategies.batchnorm import SyncedBatchNorm
-from abreast.strategies.gradients import Gradients
+from abreast.strategies.fusion import Fusion, is_fused
+from abreast.strategies.gradients import Gradients, local
 from abreast.strategies.lockstep import Lockstep
 from abreast.strategies.manual import ManualUpdates
 from abreast.strategies.passes import BufferSnapshot, buffers_kept, running_statistics
@@ -26,8 +28,10 @@ from abreast.strategies.rows import GatheredRows, gathers
 from abreast.strategies.state import TorchState
 from abreast.strategies.transforms import checkpoint_blocks, compile_blocks, compiler_for
 from abreast.strategies.updates import AutomaticUpdates, Updates
+from abreast.strategies.uploads import Uploads
 
 _NOTHING = nullcontext()
+_RUN_BEHIND_THE_HOST = ("cuda",)
 
 
 class TorchEngine(Engine):
@@ -65,6 +69,10 @@ class TorchEngine(Engine):
         self._updates: Updates | None = None
         self._optimized_count = 0
         self._statistics = BufferSnapshot([])
+        self._fusion = Fusion()
+        self._uploads: Uploads | None = None
+        # Whether the device drops non-finite updates by itself, so that the host need not wait to see the norm.
+        self.judges_on_device = False
         is_needed = self.peers.topology.world_size > 1 and self.runs_side_by_side and gathers(module)
         self._rows = GatheredRows(self.peers, self.lockstep) if is_needed else None
 
@@ -77,6 +85,9 @@ class TorchEngine(Engine):
         return not (self._norms and self._norms.layers) and self._rows is None
 
     def prepare_batch(self, batch: Any) -> Any:
+        if self.device.type == "cuda":
+            self._uploads = self._uploads or Uploads(self.device)
+            batch = self._uploads(batch)
         return moved(batch, self.device, self.precision.dtype)
 
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
@@ -109,10 +120,15 @@ class TorchEngine(Engine):
         if count != self._optimized_count:
             self.gradients.close()
             self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count
+            for optimizer in optimizers:
+                self._fusion.apply(optimizer)
+            self.judges_on_device = self._can_judge_on_device(optimizers)
         self._statistics.retake()
         outcome = self._updates.run(update, steps)
         if outcome.status is Status.NON_FINITE:
             self._statistics.restore()
+        elif outcome.dropped is not None:
+            self._statistics.restore_if(outcome.dropped)
         return outcome
 
     def training_pass(self, micro: MicroBatch) -> AbstractContextManager[Any]:
@@ -150,9 +166,20 @@ class TorchEngine(Engine):
         if self._updates is not None:
             self._updates.close()
         self.patches.close()
+        self._fusion.close()
         self._updates = self._norms = None
         self.gradients = Gradients([])
         self.lockstep.servers.clear()
+
+    def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
+        """Only a fused step can be called off there. A loss scale is the host's, which must then see each overflow."""
+        return (
+            self.device.type in _RUN_BEHIND_THE_HOST
+            and self.gradients.has_norm_on_device
+            and self.precision.loss_scale.is_fixed
+            and all(map(is_fused, optimizers))
+            and all(local(parameter).device == self.device for parameter in parameters_of(*optimizers))
+        )
 
     @contextmanager
     def _watched_pass(self, micro: MicroBatch) -> Iterator[None]:

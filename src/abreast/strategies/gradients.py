@@ -15,6 +15,8 @@ class Gradients:
     # Set when a gradient arrives, by subclasses that must know of a backward pass which they did not start.
     touched = False
 
+    has_norm_on_device = True
+
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
 
@@ -46,6 +48,10 @@ class Gradients:
         """The whole gradient's 2-norm, the same on every rank."""
         return squared_norm(values_of(parameters)) ** 0.5  # type: ignore[no-any-return]
 
+    def norm_on_device(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
+        """`norm`, for gradients that are all on `device`, with no wait for it."""
+        return squared_norm_on(device, values_of(parameters)).sqrt()
+
     def close(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
@@ -75,20 +81,28 @@ def values_of(parameters: Sequence[Tensor]) -> list[Tensor]:
     return values
 
 
-@torch.no_grad()
-def squared_norm(tensors: list[Tensor]) -> float:
-    """Reads each device once."""
+def _norms_of(tensors: list[Tensor]) -> list[Tensor]:
+    """A vector for each device and type."""
     groups: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
-        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor)
-    total = 0.0
-    for (_, dtype), group in groups.items():
-        norms = torch._foreach_norm(group, 2, dtype=torch.float32 if dtype.itemsize < 4 else None)
-        total += sum(norm * norm for norm in torch.stack(norms).tolist())
-    return total
+        groups.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach() if tensor.requires_grad else tensor)
+    return [
+        torch.stack(torch._foreach_norm(group, 2, dtype=torch.float32 if dtype.itemsize < 4 else None))
+        for (_, dtype), group in groups.items()
+    ]
 
 
-@torch.no_grad()
-def scale_gradients(parameters: Sequence[Tensor], factor: float) -> None:
-    if factor != 1 and (values := values_of(parameters)):
-        torch._foreach_mul_(values, factor)
+def squared_norm(tensors: list[Tensor]) -> float:
+    """Reads each device once."""
+    return sum([norm * norm for norms in _norms_of(tensors) for norm in norms.tolist()])
+
+
+def squared_norm_on(device: torch.device, tensors: list[Tensor]) -> Tensor:
+    start = torch.zeros((), dtype=torch.float64, device=device)
+    return sum((norms.double().square().sum() for norms in _norms_of(tensors)), start)
+
+
+def scale_gradients(parameters: Sequence[Tensor], factor: float | Tensor) -> None:
+    if (isinstance(factor, Tensor) or factor != 1) and (values := values_of(parameters)):
+        with torch.no_grad():
+            torch._foreach_mul_(values, factor)

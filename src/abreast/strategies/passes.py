@@ -45,6 +45,11 @@ class BufferSnapshot:
             # Through `.data`, so that a graph which saved the buffer stays usable.
             buffer.data.copy_(value)
 
+    def restore_if(self, condition: Tensor) -> None:
+        """Decided on the device."""
+        for buffer, value in zip(self._buffers, self._values, strict=True):
+            torch.where(condition, value, buffer.data, out=buffer.data)
+
 
 def running_statistics(module: nn.Module) -> list[Tensor]:
     layers = (layer for layer in module.modules() if isinstance(layer, _NormBase))

@@ -24,6 +24,7 @@ class LossScale:
         self.good_steps = 0
         self.overflows = 0
         self._floor, self._interval, self._patience = floor, interval, patience
+        self.is_fixed = interval is None and start <= floor
 
     def back_off(self) -> bool:
         """False if the scale is too small to be the cause of an overflow."""

@@ -51,21 +51,24 @@ class Updates:
         if weight > 0:
             self.engine.weight_unit = 2.0 ** round(math.log2(weight))
 
-    def check_and_clip(self, parameters: Sequence[Tensor], loss: Tensor | float | None) -> Status:
+    def check_and_clip(self, parameters: Sequence[Tensor], loss: Tensor | float | None, factor: float = 1.0) -> Status:
+        """The gradients are still to be multiplied by `factor`, which is done in the same pass as clipping."""
         engine = self.engine
-        engine.gradients.prepare_step()
-        if engine.strict:
-            self._require_used(parameters)
-        norm = engine.gradient_norm = engine.gradients.norm(parameters)
+        self._before_the_norm(parameters)
+        norm = engine.gradient_norm = engine.gradients.norm(parameters) * factor
         if not math.isfinite(norm):
             # No scale is small enough for a loss that is itself NaN.
             loss_is_finite = loss is None or math.isfinite(loss)
             return Status.OVERFLOW if loss_is_finite and engine.precision.loss_scale.back_off() else Status.NON_FINITE
         engine.precision.loss_scale.note_good_step()
         limit = engine.settings.gradient_clip_val
-        if limit is not None:
-            scale_gradients(parameters, min(1.0, limit / (norm + 1e-6)))
+        scale_gradients(parameters, factor if limit is None else factor * min(1.0, limit / (norm + 1e-6)))
         return Status.STEPPED
+
+    def _before_the_norm(self, parameters: Sequence[Tensor]) -> None:
+        self.engine.gradients.prepare_step()
+        if self.engine.strict:
+            self._require_used(parameters)
 
     def _require_used(self, parameters: Sequence[Tensor]) -> None:
         unused = self.engine.gradients.unused(parameters)
@@ -114,8 +117,14 @@ class AutomaticUpdates(Updates):
             return Outcome(Status.EMPTY, votes)
         self.note_total(share * unit)
         mean_loss = total_loss if share == 1 else total_loss / share
-        scale_gradients(gradients.parameters, 1 / (share * loss_scale))
-        return Outcome(self._step(steps, mean_loss), votes, mean_loss, losses)
+        factor = self._show_gradients(steps, 1 / (share * loss_scale))
+        if engine.judges_on_device:
+            return Outcome(Status.STEPPED, votes, mean_loss, losses, dropped=self._step_unless_non_finite(factor))
+        status = self.check_and_clip(gradients.parameters, mean_loss, factor)
+        if status is Status.STEPPED:
+            for optimizer in self.optimizers:
+                optimizer.step()
+        return Outcome(status, votes, mean_loss, losses)
 
     def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
         engine = self.engine
@@ -135,7 +144,8 @@ class AutomaticUpdates(Updates):
             engine.lockstep.finish_round()
         return losses
 
-    def _step(self, steps: TrainingSteps, loss: Tensor | float) -> Status:
+    def _show_gradients(self, steps: TrainingSteps, factor: float) -> float:
+        """To the hooks. Returns what is left of `factor`, which need not be applied while nobody looks."""
         parameters = self.engine.gradients.parameters
         if not self._checked_for_gradients:
             self._checked_for_gradients = True
@@ -147,10 +157,25 @@ class AutomaticUpdates(Updates):
                     "The first loss gave no parameter of the optimizer a gradient. Check that it is not "
                     "detached, and that configure_optimizers is given the parameters that training_step uses."
                 )
+        if steps.reads_gradients:
+            scale_gradients(parameters, factor)
         for optimizer in self.optimizers:
             steps.before_optimizer_step(optimizer)
-        status = self.check_and_clip(parameters, loss)
-        if status is Status.STEPPED:
-            for optimizer in self.optimizers:
+        return 1.0 if steps.reads_gradients else factor
+
+    def _step_unless_non_finite(self, factor: float) -> Tensor:
+        """All on the device. Returns whether the update was dropped."""
+        engine, parameters = self.engine, self.engine.gradients.parameters
+        self._before_the_norm(parameters)
+        norm = engine.gradient_norm = (engine.gradients.norm_on_device(parameters, engine.device) * factor).float()
+        limit = engine.settings.gradient_clip_val
+        scale_gradients(parameters, factor if limit is None else factor * (limit / (norm + 1e-6)).clamp(max=1.0))
+        dropped = ~norm.isfinite()
+        for optimizer in self.optimizers:
+            # As torch's GradScaler tells a fused optimizer to leave the weights and its state alone.
+            vars(optimizer)["found_inf"] = dropped.float()
+            try:
                 optimizer.step()
-        return status
+            finally:
+                del vars(optimizer)["found_inf"]
+        return dropped

@@ -29,6 +29,8 @@ class Attributes:
     _optimizers: list[Optimizer]
     _metrics: dict[str, float]
     _shows_results = True
+    # Joins the seed of prediction's noise.
+    _prediction_round = 0
     _how_to_resume = "resume with ckpt_path='last'"
     _engine: Engine | None = None
     _run_folder: Folder | None = None

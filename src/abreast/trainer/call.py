@@ -164,7 +164,8 @@ class Call:
         feeds = []
         for index, loader in enumerate(loaders):
             label = name if len(loaders) == 1 else f"{name} {index}"
-            feed = open_feed(loader, label, self.comm, Seeds(self._seed, f"{name}/{index}"))
+            again = "'" * self._trainer._prediction_round if name == "prediction" else ""
+            feed = open_feed(loader, label, self.comm, Seeds(self._seed, f"{name}/{index}{again}"))
             feeds.append(self.stack.enter_context(closing(feed)))
             feed.limit_to(getattr(self.settings, LIMITS[name]))
         self._trainer._feeds[name] = feeds

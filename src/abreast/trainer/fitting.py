@@ -156,10 +156,10 @@ class Fitting:
             update_size = update_size_to_resume(resumed, settings, batch_size, update_size)
         elif self._first_update_size is not None:
             update_size = self._first_update_size
-        trainer.val_dataloaders = _validation_data(module, val, settings)
+        val_loaders = trainer.val_dataloaders = _validation_data(module, val, settings)
         (feed,) = call.open_feeds([loader], "training")
         feed.keeps_position = True
-        val_feeds = call.open_feeds(trainer.val_dataloaders, "validation")
+        val_feeds = call.open_feeds(val_loaders, "validation")
         steps_per_epoch = feed.count_updates(update_size)
         trainer.estimated_stepping_batches = settings.total_steps(steps_per_epoch)
         run = call.build_run()

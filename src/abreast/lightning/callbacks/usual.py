@@ -1,11 +1,13 @@
 """The core's callbacks under Lightning's arguments and names."""
 
 import math
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any, Literal
 
 from abreast import callbacks as core
 from abreast.core.errors import ConfigurationError, inform, require_choice, warn
+from abreast.core.watcher import Span
 from abreast.lightning.aliases import refuse_options
 from abreast.lightning.callbacks.base import Callback
 
@@ -25,15 +27,21 @@ class EarlyStopping(Callback, core.EarlyStopping):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = False,
     ) -> None:
-        """It checks whenever the metric has a new value, and only rank 0 speaks."""
+        """Only rank 0 speaks, whatever `log_rank_zero_only` says."""
         super().__init__(monitor, patience=patience, mode=mode, min_delta=abs(min_delta))
         self.verbose, self.strict, self.check_finite = verbose, strict, check_finite
         self.stopping_threshold, self.divergence_threshold = stopping_threshold, divergence_threshold
-        self.stopped_epoch = 0
+        self.stopped_epoch, self._at_epoch_end = 0, check_on_train_epoch_end
         self._lightnings_key = f"{type(self).__qualname__}{ {'monitor': monitor, 'mode': mode} }"
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({"span": None} | state_dict | {"best_score": float(state_dict["best_score"])})
+
+    def on_report(self, trainer: Any, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
+        if self._at_epoch_end and span == "epoch":
+            super().on_report(trainer, module, span, trainer._metrics)
+        elif self._at_epoch_end is None or (not self._at_epoch_end and span == "validation"):
+            super().on_report(trainer, module, span, metrics if self._at_epoch_end is None else trainer._metrics)
 
     def _check(self, trainer: Any, value: float) -> None:
         sign = 1 if self.mode == "min" else -1

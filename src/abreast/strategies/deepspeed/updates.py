@@ -46,7 +46,7 @@ def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> None:
 
 
 class PieceGradients(Gradients):
-    replicated = False
+    replicated = has_norm_on_device = False
 
     def __init__(self, pieces: dict[Tensor, Tensor], handover: Handover, comm: Communicator) -> None:
         super().__init__(list(pieces.values()))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from abreast.core.communicator import Communicator
-from abreast.strategies.gradients import Gradients, is_distributed, local, squared_norm
+from abreast.strategies.gradients import Gradients, is_distributed, local, squared_norm, squared_norm_on
 from abreast.strategies.mesh.layout import Layout
 from abreast.strategies.replicas import chunks_of
 
@@ -20,6 +20,8 @@ class MeshGradients(Gradients):
 
     def __init__(self, parameters: list[Tensor], layout: Layout) -> None:
         super().__init__(parameters)
+        # Each rank must judge alike, and a pipeline's stages hold different parameters.
+        self.has_norm_on_device = layout.grid.shape.pipeline == 1
         self._layout = layout
         self._grid = layout.grid
         self._units = layout.units
@@ -53,7 +55,13 @@ class MeshGradients(Gradients):
         grid, units = self._grid, self._units
         self._layout.rest()
         own = [p in units.used if units and p in self._in_units else p.grad is not None for p in self.parameters]
-        message = grid.world.reduce_values([0.0 if loss is None else loss.item(), *numbers, *own])
+        total: Tensor | float = 0.0 if loss is None else loss
+        if on_host := grid.world.device.type == "cpu":
+            total = float(total)
+        else:
+            total = torch.zeros((), dtype=torch.float32, device=grid.world.device).add_(total)
+            grid.world.all_reduce(total)
+        message = grid.world.reduce_values([float(total) if on_host else 0.0, *numbers, *own])
         flags = message[1 + len(numbers) :]
         self._used = {parameter for parameter, flag in zip(self.parameters, flags, strict=True) if flag}
         here = [parameter for parameter in self.parameters if parameter in self._used and not parameter.is_meta]
@@ -65,7 +73,7 @@ class MeshGradients(Gradients):
         _sum([p for p in here if p not in self._in_units], grid.data)
         _sum([p for p in here if p not in self._layout.stage_of], grid.stages)
         _sum([p for p in here if p in self._partial], grid.tensor)
-        return message[0], message[1 : 1 + len(numbers)]
+        return message[0] if on_host else total, message[1 : 1 + len(numbers)]
 
     def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         # Another stage's parameters never have a gradient here.
@@ -75,12 +83,22 @@ class MeshGradients(Gradients):
         self._layout.rest()
 
     def norm(self, parameters: Sequence[Tensor]) -> float:
+        own = sum(squared_norm(parts) / copies for copies, parts in self._by_copies(parameters).items())
+        return math.sqrt(self._grid.world.reduce_values([own])[0])
+
+    def norm_on_device(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
+        total = squared_norm_on(device, [])
+        for copies, parts in self._by_copies(parameters).items():
+            total += squared_norm_on(device, parts) / copies
+        self._grid.world.all_reduce(total)
+        return total.sqrt()
+
+    def _by_copies(self, parameters: Sequence[Tensor]) -> dict[int, list[Tensor]]:
         by_copies: dict[int, list[Tensor]] = {}
         for parameter in parameters:
             if parameter.grad is not None and (part := local(parameter.grad)).numel():
                 by_copies.setdefault(self._copies(parameter), []).append(part)
-        own = sum(squared_norm(parts) / copies for copies, parts in by_copies.items())
-        return math.sqrt(self._grid.world.reduce_values([own])[0])
+        return by_copies
 
     def _copies(self, parameter: Any) -> int:
         """How many ranks hold each of its values."""

@@ -82,7 +82,7 @@ class Restorer:
         state, topology = run.engine.state, run.comm.topology
         same_layout = all(manifest["settings"][n] == getattr(topology, n) for n in ("world_size", "data_size"))
         own_buffers = manifest["ranks"][topology.rank]["buffers"] if same_layout else None
-        load_weights(checkpoint, run.engine, strict=True, own_buffers=own_buffers)
+        load_weights(checkpoint, run.engine, strict=True, resuming=True, own_buffers=own_buffers)
         for name, on in manifest["switches"]["requires_grad"].items():
             run.module.get_parameter(name).requires_grad_(on)
         for name, layer in run.module.named_modules():

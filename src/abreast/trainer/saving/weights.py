@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast.checkpoint import tree
+from abreast.checkpoint.manifest import weights_for_use
 from abreast.checkpoint.reader import Checkpoint
 from abreast.core.communicator import Communicator
 from abreast.core.engine import Engine
@@ -42,11 +43,13 @@ def load_weights(
     engine: Engine,
     *,
     strict: bool,
+    resuming: bool = False,
     own_buffers: Mapping[str, Any] | None = None,
     way_out: str = WEIGHTS_ONLY,
 ) -> None:
     """Without `strict`, weights that the checkpoint has no match for stay as they are."""
-    stored, weights = {**checkpoint.manifest["model"], **(own_buffers or {})}, engine.state.weights()
+    saved = checkpoint.manifest["model"] if resuming else weights_for_use(checkpoint.manifest)
+    stored, weights = {**saved, **(own_buffers or {})}, engine.state.weights()
     misfits = _misfits(checkpoint, stored, weights)
     fitting = [name for name in weights if name not in misfits]
     if misfits:
