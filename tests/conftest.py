@@ -16,3 +16,23 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+# The slowest variants of tests whose other variants stay in `make test`, by parts of their ids.
+EXTENDED = (
+    *("[hsdp", "[fsdp_x_tensor", "[data_x_pipeline", "table_is_true[tensor_parallel", "strategy2-4", "strategy6-4"),
+    *("with_one_report[frozen", "with_one_report[loader", "[rank_zero_raises_while", "[one_raises_while", "[one_exits"),
+    *(
+        "[group, repeatedly",
+        "[supervisor-",
+        "seq2seq-fsdp",
+        "a_short_soak",
+        "signal_kills_torchrun",
+        "fork_server_outl",
+    ),
+)
+
+
+def pytest_itemcollected(item):
+    if any(part in item.name for part in EXTENDED):
+        item.add_marker(pytest.mark.extended)

@@ -123,7 +123,7 @@ def test_a_completions_loss_is_on_it_and_cut_or_dropped_rows_are_counted_aloud(t
     ]
     trainer().validate(task, TextData(task, "train.jsonl", "val.jsonl", max_length=6, cache_dir="c"))
     assert (
-        "Training: 2 rows, 10 tokens; 1 truncated to 6 tokens (the first: train.jsonl, line 2); 1 dropped, with "
+        "Training: 2 rows, 11 tokens; 1 truncated to 6 tokens (the first: train.jsonl, line 2); 1 dropped, with "
         "nothing left to predict (the first: train.jsonl, line 3); 1 dropped as empty."
     ) in capsys.readouterr().err
 

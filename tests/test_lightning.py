@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from support import assert_close, error_of, recorded_warnings, run, write
 from torch import nn
 
+import abreast
 import abreast.lightning as L
 from abreast.cli import main
 from abreast.lightning.plugins import DDPPlugin
@@ -276,3 +277,18 @@ def test_the_best_checkpoint_of_an_averaged_run_is_the_model_that_was_scored():
         assert result["val_loss"] == pytest.approx(policy.best_model_score.item())
     main(["export", policy.best_model_path, "out"])
     assert_close(load_file("out/model.safetensors"), loaded.state_dict(), 0)
+
+
+class OwnData(Small):
+    def __init__(self, count: int = 8):
+        super().__init__()
+
+    def train_dataloader(self):
+        return loader(self.hparams.count)
+
+
+def test_the_command_runs_a_lightning_module_and_the_cores_trainer_refuses_one():
+    flags = "--model=test_lightning.OwnData", "--model.count=12", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"
+    main(["fit", *flags, "--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.every_n_train_steps=1"])
+    assert L.read_checkpoint("runs/run-001")["global_step"] == 3
+    assert "Use abreast.lightning.Trainer" in error_of(abreast.Trainer().fit, OwnData())

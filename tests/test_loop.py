@@ -39,7 +39,7 @@ def test_hooks_run_in_order():
     assert calls == [
         *("setup", "fit_start", "train_start", "train_epoch_start"),
         *("train_batch_start", "train_batch_end", "train_batch_start", "before_optimizer_step", "train_batch_end"),
-        *("update_end", "validation_start", "validation_epoch_start", "validation_batch_start"),
+        *("update_end", "step_report", "validation_start", "validation_epoch_start", "validation_batch_start"),
         *("validation_batch_end", "validation_epoch_end", "validation_end"),
         *("train_epoch_end", "train_end", "fit_end", "teardown"),
     ]
@@ -47,7 +47,9 @@ def test_hooks_run_in_order():
 
 def test_a_module_has_the_hooks_of_a_callback():
     hooks = {name for name in vars(Callback) if not name.startswith("_") and "state" not in name}
-    assert {name for name in vars(ModuleHooks) if not name.startswith("_")} == hooks - {"on_report", "on_exception"}
+    hooks -= {"on_report", "on_step_report", "on_exception", "on_validation_abort"}
+    hooks -= {"on_sanity_check_start", "on_sanity_check_end"}
+    assert {name for name in vars(ModuleHooks) if not name.startswith("_")} == hooks
 
 
 def test_a_misspelt_hook_is_pointed_out():

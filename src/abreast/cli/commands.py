@@ -3,11 +3,13 @@
 import argparse
 import io
 import os
+import pkgutil
+import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from jsonargparse import ArgumentParser, Namespace
@@ -49,7 +51,7 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
     if command == "plan":
         print_plan(config, partial(build, parser, config, "model"), partial(build, parser, config, "data"))
         return
-    trainer: Trainer = build(parser, config, "trainer")
+    trainer = _trainer_for(parser, config)
     if config.trainer.seed is None and config.ckpt_path is not None and not config.get("weights_only"):
         # The data is about to be made under it.
         trainer.seed = seed_of(config.ckpt_path, Folder.at(trainer.default_root_dir))
@@ -70,6 +72,16 @@ def run_command(command: str, summary: str, arguments: list[str]) -> None:
         return
     trainer.loggers.append(writer)
     getattr(trainer, command)(model, data, **options)
+
+
+def _trainer_for(parser: ArgumentParser, config: Namespace) -> Trainer:
+    lightning = sys.modules.get("abreast.lightning")
+    if lightning is None or not issubclass(pkgutil.resolve_name(config.model.class_path), lightning.LightningModule):
+        return cast(Trainer, build(parser, config, "trainer"))
+    if config.get("weights_only"):
+        raise ConfigurationError("--weights_only is not for a LightningModule. Use its load_from_checkpoint.")
+    options = vars(parser.instantiate(Namespace(trainer=config.clone().trainer), instantiate_groups=False).trainer)
+    return cast(Trainer, lightning.Trainer(**{name: value for name, value in options.items() if value is not None}))
 
 
 def _predict(trainer: Trainer, predict: Callable[[], Any], settings: str) -> None:
@@ -106,9 +118,14 @@ def _parser(command: str, summary: str) -> ArgumentParser:
 
 
 def parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
+    arguments = with_files_read(arguments)
     try:
-        return parser.parse_args(with_files_read(arguments))
+        return parser.parse_args(arguments)
     except argparse.ArgumentError as error:
+        # Once a model has imported abreast.lightning, two classes have some names. A bare one means the core's.
+        twice = re.search(r"Multiple subclasses with name (\w+)\..*?(abreast\.(?!lightning)[\w.]*\1)", str(error))
+        if twice and (plain := [re.sub(rf"(?<![\w.]){twice[1]}\b", twice[2], each) for each in arguments]) != arguments:
+            return parse(parser, plain)
         keys = ["model", "data", *parser.get_defaults().keys()]
         raise ConfigurationError(explain(str(error), dict.fromkeys(keys))) from None
 

@@ -167,7 +167,10 @@ class Module(ModuleHooks, nn.Module):
         """The axes "pipeline", "replicate", "shard" and "tensor", under a strategy that divides the model."""
         return None if self._trainer is None else self._trainer.strategy.device_mesh
 
-    # The next five are for a layer above this one that gives its users more hooks.
+    # The next six are for a layer above this one that gives its users more hooks.
+
+    def _require_trainer(self, trainer: object) -> None:
+        pass
 
     def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int, batch_index: int) -> Any:
         return move(batch)

@@ -12,6 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 def children(node: Any) -> list[Any] | None:
     """A container's items, or `None` for a leaf."""
+    if (kind := type(node)) is Tensor:
+        return None
+    if kind is dict:
+        return list(node.values())
     if isinstance(node, Tensor | PackedSequence):
         return None
     if isinstance(node, list | tuple):
@@ -58,6 +62,11 @@ def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
 
 def moved(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """The batch on `device`, its floating-point tensors cast to `dtype`."""
+    if dtype is None and type(batch) in (dict, list, tuple):
+        # The usual batch on the CPU, found with less work than a walk takes.
+        items = batch.values() if type(batch) is dict else batch
+        if all([type(item) is Tensor and item.device == device for item in items]):
+            return batch
     # A copy to the host that does not block could be read before it has arrived.
     non_blocking = device.type == "cuda"
 

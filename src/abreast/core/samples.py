@@ -17,6 +17,9 @@ def count_samples(batch: Any, collated: int | None = None) -> int:
     That figure settles ragged and time-first batches. It is overruled only where the arrays all agree on
     another one, which is what a `collate_fn` that drops or multiplies samples leaves.
     """
+    first = next(iter(batch.values()), None) if type(batch) is dict else None
+    if type(first) is Tensor and first.ndim and not first.is_nested and collated in (None, size := first.shape[0]):
+        return size
     shapes = []
     for shape in _shapes(batch, collated):
         if shape[0] == collated:

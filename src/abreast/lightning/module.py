@@ -201,6 +201,10 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    def _require_trainer(self, trainer: object) -> None:
+        if not hasattr(trainer, "lightning_module"):
+            raise ConfigurationError(f"{type(self).__name__} is a LightningModule. Use abreast.lightning.Trainer.")
+
     def _tell(self, hook: str, *args: Any) -> None:
         if self._services.book.is_muted:
             return

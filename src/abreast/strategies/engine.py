@@ -69,7 +69,7 @@ class TorchEngine(Engine):
         self._updates: Updates | None = None
         self._optimized_count = 0
         self._statistics = BufferSnapshot([])
-        self._fusion = Fusion()
+        self.fusion = Fusion()
         self._uploads: Uploads | None = None
         # Whether the device drops non-finite updates by itself, so that the host need not wait to see the norm.
         self.judges_on_device = False
@@ -121,7 +121,7 @@ class TorchEngine(Engine):
             self.gradients.close()
             self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count
             for optimizer in optimizers:
-                self._fusion.apply(optimizer)
+                self.fusion.apply(optimizer)
             self.judges_on_device = self._can_judge_on_device(optimizers)
         self._statistics.retake()
         outcome = self._updates.run(update, steps)
@@ -166,7 +166,7 @@ class TorchEngine(Engine):
         if self._updates is not None:
             self._updates.close()
         self.patches.close()
-        self._fusion.close()
+        self.fusion.close()
         self._updates = self._norms = None
         self.gradients = Gradients([])
         self.lockstep.servers.clear()

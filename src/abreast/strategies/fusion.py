@@ -4,14 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import Adam, AdamW, Optimizer, lr_scheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from abreast.core.optimizers import parameters_of
 from abreast.strategies.gradients import local
+
+# A plain 1 would be made into a tensor for each parameter.
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class Fusion:
     def __init__(self) -> None:
         self._hooks: dict[Optimizer, list[Any]] = {}
+        # Those whose parameters are whole, on the CPU and of one type. A GPU's host has time to spare.
+        self._plain: set[Optimizer] = set()
 
     def apply(self, optimizer: Optimizer) -> None:
         """Again whenever it has got more parameters."""
@@ -27,16 +34,73 @@ class Fusion:
         if optimizer not in self._hooks and any(group["fused"] for group in optimizer.param_groups):
             before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
             self._hooks[optimizer] = [before(_align_gradients), after(_mark_as_changed)]
+        kinds = {(type(local(p)) is type(p), p.is_cpu, p.dtype) for p in parameters_of(optimizer)}
+        is_plain = is_fused(optimizer) and len(kinds) == 1 and all(kinds.pop()[:2])
+        (self._plain.add if is_plain else self._plain.discard)(optimizer)
+
+    def step(self, optimizer: Optimizer) -> None:
+        """`optimizer.step()`. Where nothing could tell, without the Python that takes most of a small model's."""
+        batches = self._arguments(optimizer) if optimizer in self._plain and _is_unwatched(optimizer) else None
+        if batches is None:
+            optimizer.step()
+            return
+        with torch.no_grad():
+            for group, (parameters, gradients, means, squares, steps) in batches:
+                torch._foreach_add_(steps, _ONE, alpha=1.0)
+                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                kernel(
+                    *(parameters, gradients, means, squares, [], steps),
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=group["maximize"],
+                )
+                torch._C._increment_version(parameters)
+
+    def _arguments(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
+        """None where the optimizer has something to see to first."""
+        batches, state = [], optimizer.state
+        for group in optimizer.param_groups:
+            rows = []
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    if (
+                        not (own := state.get(parameter))
+                        or gradient.is_sparse
+                        or gradient.stride() != parameter.stride()
+                    ):
+                        return None
+                    rows.append((parameter, gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]))
+            if group["amsgrad"] or not group["fused"]:
+                return None
+            if rows:
+                batches.append((group, list(zip(*rows, strict=True))))
+        return batches
 
     def close(self) -> None:
         for handles in self._hooks.values():
             for handle in handles:
                 handle.remove()
         self._hooks.clear()
+        self._plain.clear()
 
 
 def is_fused(optimizer: Optimizer) -> bool:
     return type(optimizer) in (Adam, AdamW) and all(group["fused"] for group in optimizer.param_groups)
+
+
+def _is_unwatched(optimizer: Optimizer) -> bool:
+    """By hooks other than this file's two, by a profiler, or by a wrapper other than a scheduler's."""
+    hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    wrapper = vars(optimizer).get("step")
+    return (
+        hooks == 2
+        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled())
+        and (wrapper is None or getattr(getattr(wrapper, "__code__", None), "co_filename", "") == lr_scheduler.__file__)
+    )
 
 
 def _is_open(group: dict[str, Any]) -> bool:

@@ -77,7 +77,7 @@ def values_of(parameters: Sequence[Tensor]) -> list[Tensor]:
         if gradient.is_sparse:
             parameter.grad = gradient.coalesce()
             gradient = parameter.grad.values()
-        values.append(local(gradient))
+        values.append(gradient if type(gradient) is Tensor else local(gradient))
     return values
 
 
@@ -94,6 +94,8 @@ def _norms_of(tensors: list[Tensor]) -> list[Tensor]:
 
 def squared_norm(tensors: list[Tensor]) -> float:
     """Reads each device once."""
+    if tensors and all([tensor.is_cpu and tensor.dtype is torch.float32 for tensor in tensors]):
+        return sum([(value := norm.item()) * value for norm in torch._foreach_norm(tensors)])
     return sum([norm * norm for norms in _norms_of(tensors) for norm in norms.tolist()])
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError, TrainingError, listed, warn
@@ -123,7 +123,7 @@ class AutomaticUpdates(Updates):
         status = self.check_and_clip(gradients.parameters, mean_loss, factor)
         if status is Status.STEPPED:
             for optimizer in self.optimizers:
-                optimizer.step()
+                engine.fusion.step(optimizer)
         return Outcome(status, votes, mean_loss, losses)
 
     def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
@@ -160,7 +160,9 @@ class AutomaticUpdates(Updates):
         if steps.reads_gradients:
             scale_gradients(parameters, factor)
         for optimizer in self.optimizers:
-            steps.before_optimizer_step(optimizer)
+            # It also seeds an optimizer that adds noise, which these do not.
+            if steps.reads_gradients or type(optimizer) not in (Adam, AdamW, SGD):
+                steps.before_optimizer_step(optimizer)
         return 1.0 if steps.reads_gradients else factor
 
     def _step_unless_non_finite(self, factor: float) -> Tensor:

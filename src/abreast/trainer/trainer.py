@@ -312,6 +312,7 @@ class Trainer(Helpers):
         if self._call is not None:
             raise arguments.refuse_nested_call()
         model = arguments.users_module(given)
+        model._require_trainer(self)
         arguments.require_location("ckpt_path", ckpt_path)
         self._locate(model)
         self.strategy.is_strict(model)
