@@ -118,14 +118,17 @@ def _parser(command: str, summary: str) -> ArgumentParser:
 
 
 def parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
-    arguments = with_files_read(arguments)
+    return _parse(parser, with_files_read(arguments))
+
+
+def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
     try:
         return parser.parse_args(arguments)
     except argparse.ArgumentError as error:
         # Once a model has imported abreast.lightning, two classes have some names. A bare one means the core's.
         twice = re.search(r"Multiple subclasses with name (\w+)\..*?(abreast\.(?!lightning)[\w.]*\1)", str(error))
         if twice and (plain := [re.sub(rf"(?<![\w.]){twice[1]}\b", twice[2], each) for each in arguments]) != arguments:
-            return parse(parser, plain)
+            return _parse(parser, plain)
         keys = ["model", "data", *parser.get_defaults().keys()]
         raise ConfigurationError(explain(str(error), dict.fromkeys(keys))) from None
 

@@ -25,7 +25,7 @@ _DIRECT_BYTES = {2: 32 << 20, 3: 256 << 10, 4: 256 << 10}
 
 def _post(group: Any, parts: list[Tensor], rank: int) -> list[Any]:
     others = [other for other in range(len(parts)) if other != rank]
-    return [group.recv([parts[o]], o, 0) for o in others] + [group.send([parts[rank]], o, 0) for o in others]
+    return [group.send([parts[rank]], o, 0) for o in others] + [group.recv([parts[o]], o, 0) for o in others]
 
 
 def _wait_for(works: list[Any]) -> None:

@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -75,11 +75,28 @@ def own_group(
 
     def make() -> dist.ProcessGroup:
         ranks = [list(part) for part in parts]
-        group = dist.new_subgroups_by_enumeration(ranks, timedelta(seconds=max(timeout, _STARTUP_SECONDS)), backend)[0]
+        patience = timedelta(seconds=max(timeout, _STARTUP_SECONDS))
+        with _new_threads_polite() if backend == "gloo" else nullcontext():
+            group = dist.new_subgroups_by_enumeration(ranks, patience, backend)[0]
         dist.distributed_c10d._set_pg_timeout(NEVER, group)
         return cast(dist.ProcessGroup, group)
 
     return lasting(("mesh" if for_mesh else "messages", backend, parts), make)
+
+
+@contextmanager
+def _new_threads_polite() -> Iterator[None]:
+    """Keeps them from displacing a running thread when they wake.
+
+    gloo's socket thread would do that to a rank in the middle of a send, and then spin on the lock which that holds for
+    a whole time slice. With no core to spare, this costs a small message several times its own time.
+    """
+    tasks = "/proc/self/task"
+    before = set(os.listdir(tasks)) if os.path.isdir(tasks) else None
+    yield
+    for thread in set(os.listdir(tasks)) - before if before is not None else ():
+        with suppress(OSError):
+            os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
 
 
 def hang_up() -> None:

@@ -30,7 +30,7 @@ class Gradients:
         if loss.requires_grad:
             loss.backward(**options)
 
-    def finish(self, loss: Tensor | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
+    def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
         """Leave the sum over all ranks in `.grad`, and give that of `loss` and `numbers` too.
 
         A parameter that no rank used ends with no gradient.

@@ -57,7 +57,7 @@ class BucketedGradients(Gradients):
         finally:
             self._final = False
 
-    def finish(self, loss: Tensor | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
+    def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
         self._had_unused = any(bucket.awaited for bucket in self._buckets) or self._had_unused
         unsent = self._buckets[len(self._waits) :]
         for bucket in unsent:
@@ -136,10 +136,10 @@ class BucketedGradients(Gradients):
 
         return hook
 
-    def _send_rest(self, loss: Tensor | None, message: list[float]) -> tuple[Tensor | float, list[float]]:
+    def _send_rest(self, loss: Tensor | float | None, message: list[float]) -> tuple[Tensor | float, list[float]]:
         spare = self._buckets[-1].spare if self._buckets else None
         if spare is not None and len(spare):
-            spare.numpy()[:] = [0.0 if loss is None else loss.item(), *message]
+            spare.numpy()[:] = [0.0 if loss is None else float(loss), *message]
         while len(self._waits) < len(self._buckets):
             self._send_next()
         if spare is not None and len(spare):
@@ -148,7 +148,7 @@ class BucketedGradients(Gradients):
             return total, message
         total = torch.zeros(1, dtype=torch.float32, device=self._comm.device)
         if loss is not None:
-            total.copy_(loss)
+            total.add_(loss.to(total.device) if isinstance(loss, Tensor) else loss)
         self._waits.append(self._comm.start_sum(total))
         message = self._comm.reduce_values(message)
         self._wait()

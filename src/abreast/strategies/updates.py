@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
@@ -107,10 +108,11 @@ class AutomaticUpdates(Updates):
         unit, loss_scale = self.weight_unit(update), engine.precision.loss_scale.value
         gradients.clear()
         losses = self._run_passes(update, steps, loss_scale / unit)
-        own_share, own_loss = 0.0, None
+        own_share = 0.0
+        own_loss: Tensor | float | None = None
         for micro, loss in losses if engine.comm.topology.reports else ():
             share = micro.weight / unit
-            weighted = loss if share == 1 else loss.float() * share
+            weighted = loss.item() * share if loss.is_cpu else loss if share == 1 else loss.float() * share
             own_share, own_loss = own_share + share, weighted if own_loss is None else own_loss + weighted
         total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
         if share == 0:
@@ -137,12 +139,18 @@ class AutomaticUpdates(Updates):
                     # A batch of no weight, such as one with no tokens to predict, has a loss of 0/0.
                     if loss is not None and micro.weight > 0:
                         losses.append((micro, loss.detach().reshape(())))
-                        scale = micro.weight * factor
-                        scaled = loss if math.isclose(scale, 1, rel_tol=1e-15) else loss * scale
                         with engine.precision.default_dtype():
-                            engine.gradients.backward(scaled, final=micro is last and engine.may_overlap)
+                            self._backward(loss, micro.weight * factor, final=micro is last and engine.may_overlap)
             engine.lockstep.finish_round()
         return losses
+
+    def _backward(self, loss: Tensor, scale: float, *, final: bool) -> None:
+        scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-15) else scale
+        if loss.is_cpu and type(loss) is Tensor and loss.dtype.itemsize >= 4:
+            # As backward's first gradient it costs no node in the graph.
+            self.engine.gradients.backward(loss, final=final, gradient=torch.full_like(loss, scale))
+        else:
+            self.engine.gradients.backward(loss if scale == 1 else loss * scale, final=final)
 
     def _show_gradients(self, steps: TrainingSteps, factor: float) -> float:
         """To the hooks. Returns what is left of `factor`, which need not be applied while nobody looks."""

@@ -59,9 +59,9 @@ class PieceGradients(Gradients):
         super().clear()
         self._handover.used.clear()
 
-    def finish(self, loss: Tensor | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
+    def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
         own = [parameter in self._handover.used for parameter in self._pieces]
-        total, *message = self._comm.reduce_values([0.0 if loss is None else loss.item(), *numbers, *own])
+        total, *message = self._comm.reduce_values([0.0 if loss is None else float(loss), *numbers, *own])
         self._unused = []
         for (parameter, piece), used in zip(self._pieces.items(), message[len(numbers) :], strict=True):
             if used and len(piece):

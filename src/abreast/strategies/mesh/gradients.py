@@ -51,7 +51,7 @@ class MeshGradients(Gradients):
             loss.backward(**options)
             self._units.end_backward()
 
-    def finish(self, loss: Tensor | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
+    def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
         grid, units = self._grid, self._units
         self._layout.rest()
         own = [p in units.used if units and p in self._in_units else p.grad is not None for p in self.parameters]
