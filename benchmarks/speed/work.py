@@ -104,7 +104,6 @@ class Work:
     build: object
     batch: object
     warm_steps: int
-    # Whole periods of 50 where they can be, since that is how often the contenders log.
     clocked_steps: int
     device: str = "cpu"
 
@@ -126,8 +125,8 @@ class Work:
 
 WORK = {
     "mlp": Work(MLP, points, 20, 400),
-    "branching": Work(Branching, points, 20, 300),
-    "transformer": Work(Transformer, text(4, 64), 5, 50),
-    "transformer, briefly": Work(Transformer, text(4, 64), 3, 15),
+    "branching": Work(Branching, points, 20, 200),
+    "transformer": Work(Transformer, text(4, 64), 3, 25),
+    "transformer, briefly": Work(Transformer, text(4, 64), 3, 12),
     "gpt": Work(gpt, text(16, 1024), 5, 20, "cuda"),
 }

@@ -43,10 +43,16 @@ _DEVICE_MODULE = SimpleNamespace(
 
 
 class _LazyGradients(Gradients):
+    def __init__(self, parameters: list[Tensor], *, automatic: bool) -> None:
+        super().__init__(parameters)
+        self._automatic = automatic
+
     def backward(self, loss: Tensor, *, final: bool, **options: Any) -> None:
         super().backward(loss, final=final, **options)
-        # In the middle of a user's step, tensors that a later backward pass needs must stay in the graph's reach.
-        torch_xla.sync(reset_scope=False)
+        # An update's last pass shares its graph with the norm.
+        if not (final and self._automatic):
+            # In the middle of a user's step, tensors that a later backward pass needs must stay in the graph's reach.
+            torch_xla.sync(reset_scope=False)
 
     def norm(self, parameters: Sequence[Tensor]) -> float:
         values = values_of(parameters)
@@ -114,7 +120,7 @@ class XLAEngine(ReplicatedEngine):
         super().start_training(optimization, micro_batches_per_update)
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
-        return _LazyGradients(parameters)
+        return _LazyGradients(parameters, automatic=self.module.automatic_optimization)
 
     def train(self, update: Update, steps: TrainingSteps) -> Outcome:
         outcome = super().train(update, steps)
