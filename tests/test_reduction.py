@@ -1,5 +1,7 @@
 """Summing gradients: buckets, unused parameters, sparse gradients and communication hooks."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -11,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.utils.checkpoint import checkpoint
 
 from abreast.callbacks import Callback
+from abreast.comm import distributed
 from abreast.strategies import DDPStrategy
 from abreast.strategies.buckets import plan_buckets
 from abreast.testing import check_conformance, run_ranks
@@ -47,19 +50,19 @@ class WithSpareHead(Deep):
 
 def events_of_each_update(kind, cap):
     """When collectives start, relative to the first layer's gradient, which is the last of a backward pass."""
-    updates, model, all_reduce = [], kind(), dist.all_reduce
+    updates, model = [], kind()
 
-    def watched(tensor, *args, **kwargs):
-        if updates and updates[-1][-1:] != ["step"]:
+    def watched(send, *args, **kwargs):
+        if updates:
             updates[-1].append("send")
-        return all_reduce(tensor, *args, **kwargs)
+        return send(*args, **kwargs)
 
     class Marks(Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             if batch_idx % 4 < 2:
                 updates.append([])
 
-    dist.all_reduce = watched
+    dist.all_reduce, distributed._post = partial(watched, dist.all_reduce), partial(watched, distributed._post)
     model.net[0].weight.register_hook(lambda _: updates[-1].append("backward"))
     trainer(strategy=DDPStrategy(bucket_cap_mb=cap), global_batch_size=16, callbacks=[Marks()]).fit(model, rows(64))
     return updates[:-1]

@@ -4,6 +4,7 @@ import hashlib
 import heapq
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
@@ -133,7 +134,8 @@ def tokenise(survey: Survey, encode: Encoder, folder: Path, limit: str) -> dict[
 def _doubts_about(labels: list[str]) -> Iterator[str]:
     spellings: dict[str, list[str]] = {}
     for label in labels:
-        spellings.setdefault(re.sub(r"(?<=\d)\.0+$", "", " ".join(label.casefold().split())), []).append(label)
+        plain = " ".join(unicodedata.normalize("NFKC", label).casefold().split())
+        spellings.setdefault(re.sub(r"\.0*$", "", plain), []).append(label)
     if alike := [" and ".join(map(repr, group)) for group in spellings.values() if len(group) > 1]:
         yield f"These count as different labels: {listed(alike, 3)}. If they are one, spell them alike."
     if sum(bool(re.fullmatch(r"-?\d*\.\d*[1-9]\d*", label)) for label in labels) > len(labels) / 2:
