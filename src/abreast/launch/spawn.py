@@ -164,6 +164,9 @@ def run_rank() -> None:
         sys.exit("abreast: the process that started this rank has ended.")
     # It repeats nothing that the caller has done.
     job.joined = True
+    # The ranks share these pipes, and `print` would write each of its arguments by itself.
+    for stream in sys.stdout, sys.stderr:
+        stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     channel, lock = connection.Connection(int(sys.argv[1]), readable=False), threading.Lock()
     pid, folder = os.getpid(), job.board.folder
 
