@@ -10,6 +10,7 @@ import torch
 from resuming import Rich, attempt, interrupted
 from safetensors.torch import load_file
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
+from test_callbacks import check_watched
 from test_construction import Large, Late, Llama, OnMeta, initial
 from test_features import check_column, read_table
 from test_model_parallel import language_run
@@ -383,3 +384,7 @@ class FilledThroughViews(Large):
 def test_writes_through_views_under_zero_init_are_kept():
     weights = run_ranks(initial, 2, FilledThroughViews, "deepspeed_stage_3")[0][0]
     assert_close(weights, initial(FilledThroughViews, "single")[0], 0)
+
+
+def test_the_weight_average_and_the_monitors_across_stages(tmp_path):
+    check_watched(tmp_path, "deepspeed_stage_3", "deepspeed_stage_2", (2, 2))

@@ -15,7 +15,7 @@ _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2433; max-width: 1180px; margin: 1.5em auto; padding: 0 1em }
 h1, h2, h3, td, th, figcaption { overflow-wrap: anywhere }
 h2 { border-bottom: 1px solid #d5dae3; margin: 1.2em 0 .5em }
-.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(360px, 100%), 1fr)); gap: 1em }
+.charts { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(360px, 100%), 1fr)); gap: 1em }
 figure { margin: 0 } figcaption { font-weight: 600 }
 table { border-collapse: collapse } td, th { text-align: left; padding: .15em 1.5em .15em 0; vertical-align: top }
 tr + tr { border-top: 1px solid #eef0f4 } .differs { background: #fff5d6 }
@@ -107,4 +107,4 @@ def _chart(figure: graph_objects.Figure, height: int) -> str:
     legend = {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"}
     margin = {"l": 55, "r": 10, "t": 30, "b": 40}
     figure.update_layout(template="plotly_white", height=height, margin=margin, legend=legend, showlegend=True)
-    return str(figure.to_html(full_html=False, include_plotlyjs=False, config={"displaylogo": False}))
+    return str(figure.to_html(full_html=False, include_plotlyjs=False, config={"displayModeBar": False}))
