@@ -4,12 +4,15 @@ import multiprocessing
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from resuming import Signal
 from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, trainer, wait_until
 from torch import nn
 from torch.utils.data import DataLoader
 
 from abreast.callbacks import GradientNormMonitor
+from abreast.data.direct import Permutation, direct_order
 from abreast.strategies import engine
 from abreast.testing import run_ranks
 from abreast.testing.data import Rows
@@ -184,3 +187,22 @@ def with_and_without_workers(root):
 
 def test_persistent_workers_begin_the_next_epoch_early_and_the_run_is_the_same(tmp_path):
     assert_close(*run_ranks(with_and_without_workers, 1, tmp_path)[0], 0)
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(1, 9000), st.integers(1, 3000), st.integers(0, 99))
+def test_a_computed_shuffle_has_each_row_once_in_whatever_order_it_is_read(count, size, seed):
+    whole, by_parts = (Permutation(count, torch.Generator().manual_seed(seed)) for _ in range(2))
+    parts = [by_parts[start : start + size] for start in reversed(range(0, count, size + count // 50))]
+    assert sorted(whole[:]) == list(range(count))
+    assert parts[::-1] == [whole[:][start : start + size] for start in range(0, count, size + count // 50)]
+
+
+def test_a_huge_data_set_is_shuffled_evenly_and_anew_in_each_epoch():
+    sampler, orders = DataLoader(range(10**10), 20_000, shuffle=True).batch_sampler, []
+    for seed in 0, 1:
+        torch.manual_seed(seed)
+        orders.append(torch.tensor(direct_order(sampler)[499_999], dtype=torch.float64))
+    assert orders[0].histc(10, 0, 10**10).sub(2000).abs().max() < 200
+    series = torch.stack([orders[0][1:], orders[0][:-1], orders[1][1:], torch.arange(19_999.0)])
+    assert (series.corrcoef() - torch.eye(4)).abs().max() < 0.03

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from jobs import ROOT
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import abreast
 from abreast.recipes import CausalLM, TextData
@@ -27,7 +28,7 @@ def ragged_texts():
 def clocked(net, times):
     """From the first forward pass to the end of the last optimizer step."""
     net.register_forward_pre_hook(lambda *_: times.append(time.perf_counter()) if not times else None)
-    return torch.optim.optimizer.register_optimizer_step_post_hook(lambda *_: times.append(time.perf_counter()))
+    return register_optimizer_step_post_hook(lambda *_: times.append(time.perf_counter()))
 
 
 def ours(rows, grouped, times):

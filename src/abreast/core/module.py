@@ -107,7 +107,7 @@ class Module(ModuleHooks, nn.Module):
             raise ConfigurationError(
                 f"{name!r} is logged with sync_dist=False, but metrics are always global. Leave it out."
             )
-        self._running("log").log(name, value, (reduce_fx, on_step, on_epoch, prog_bar), batch_size)
+        (self._services or self._running("log")).log(name, value, (reduce_fx, on_step, on_epoch, prog_bar), batch_size)
 
     def log_dict(self, values: Mapping[str, Any], **options: Any) -> None:
         """`log` each item of a dict or of a torchmetrics `MetricCollection`."""

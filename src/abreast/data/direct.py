@@ -3,13 +3,48 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
+# From this many rows on, drawing a whole permutation takes seconds. Changing the number changes runs' orders.
+_TOO_MANY_TO_DRAW = 10_000_000
+_BLOCK = 2048
+_ROUNDS = 8
+
+
+class Permutation:
+    """A random order of `range(count)`, any stretch of which can be worked out by itself."""
+
+    def __init__(self, count: int, generator: torch.Generator) -> None:
+        self._count, self._bits = count, max(2, (count - 1).bit_length())
+        self._keys = torch.randint(1 << 62, (_ROUNDS, 2), generator=generator, device="cpu").numpy().astype(np.uint64)
+        self._start, self._block = 0, np.zeros(0, np.uint64)
+
+    def __getitem__(self, places: slice) -> list[int]:
+        start, stop, _ = places.indices(self._count)
+        if not self._start <= start <= stop <= self._start + len(self._block):
+            rows = self._scrambled(np.arange(start, min(self._count, max(stop, start + _BLOCK)), dtype=np.uint64))
+            # One that falls outside is scrambled again, which must lead back inside, and to a row that no other has.
+            while (outside := rows >= self._count).any():
+                rows[outside] = self._scrambled(rows[outside])
+            self._start, self._block = start, rows
+        found: list[int] = self._block[start - self._start : stop - self._start].tolist()
+        return found
+
+    def _scrambled(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        """Each step can be undone, so the whole is one to one on numbers of that many bits."""
+        mask, half = np.uint64((1 << self._bits) - 1), np.uint64(self._bits // 2)
+        for factor, offset in self._keys:
+            numbers = (numbers * (factor | np.uint64(1)) + offset) & mask
+            numbers ^= numbers >> half
+        return numbers
+
 
 class DirectOrder:
-    def __init__(self, rows: Tensor | Sequence[int], batch_size: int, count: int) -> None:
+    def __init__(self, rows: Tensor | Sequence[int] | Permutation, batch_size: int, count: int) -> None:
         self._rows, self._batch_size, self._count = rows, batch_size, count
 
     def __len__(self) -> int:
@@ -23,7 +58,10 @@ class DirectOrder:
 
 
 def direct_order(sampler: Any) -> DirectOrder | None:
-    """What iterating it would give from the current random state, or None where only iterating can tell."""
+    """What iterating it would give from the current random state, or None where only iterating can tell.
+
+    A huge data set gets another shuffle than that, which is as much a matter of the random state alone.
+    """
     if type(sampler) is not BatchSampler:
         return None
     inner = sampler.sampler
@@ -32,6 +70,7 @@ def direct_order(sampler: Any) -> DirectOrder | None:
     if type(inner) is not RandomSampler or inner.replacement or inner.generator or inner._num_samples is not None:
         return None
     generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
-    dtype = torch.int32 if len(inner) < 2**31 else torch.int64
-    rows = torch.randperm(len(inner), generator=generator, dtype=dtype, device="cpu")
+    if len(inner) >= _TOO_MANY_TO_DRAW:
+        return DirectOrder(Permutation(len(inner), generator), sampler.batch_size, len(sampler))
+    rows = torch.randperm(len(inner), generator=generator, dtype=torch.int32, device="cpu")
     return DirectOrder(rows, sampler.batch_size, len(sampler))

@@ -37,8 +37,8 @@ class Run:
     # While a stage of evaluation runs: each layer's mode before it.
     training_modes: dict[str, bool] | None = None
 
-    def log(self, name: str, value: Any, options: tuple[Any, ...], weight: float | None) -> None:
-        self.book.log(name, value, options, weight)
+    def __post_init__(self) -> None:
+        self.log = self.book.log
 
     def call_hooks(self, name: str, *args: Any) -> None:
         """Call a hook that all ranks run, with the same random state on each."""
