@@ -36,6 +36,7 @@ soak: .venv/installed
 	$(BIN)/python tests/soak.py
 
 bench: .venv/installed
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python benchmarks/speed/run.py $(PARTS)
 
 bench-checkpoint: .venv/installed

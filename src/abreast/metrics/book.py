@@ -53,8 +53,9 @@ class MetricBook:
                 self._declare(ledger, name, Options(*options)._replace(metric_path=self.objects.path_of(name, value)))
                 return
             value = _as_number(name, value)
-        if ledger.declared.get(name) != (*options, None):
+        if ledger.checked.get(name) != options:
             self._declare(ledger, name, Options(*options))
+            ledger.checked[name] = options
         ledger.entries.append((name, value, self.weight if weight is None else float(weight)))
 
     @contextmanager

@@ -59,6 +59,8 @@ class Ledger:
         # What this rank has logged with, and what all ranks have agreed on, in one order.
         self.declared: dict[str, Options] = {}
         self.options: dict[str, Options] = {}
+        # The arguments with which each plain name has passed the checks, to compare those of a call with.
+        self.checked: dict[str, tuple[Any, ...]] = {}
         self._tallies: dict[str, Tally] = {}
 
     def fold(self) -> None:
