@@ -1,3 +1,6 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 
@@ -11,6 +14,14 @@ preload("peft", "sklearn.metrics", "sacrebleu", "rouge_score.rouge_scorer")
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    # Each process starts from another state, and each test would find what the one before it has left.
+    torch.manual_seed(0)
+    np.random.seed(0)
+    random.seed(0)
 
 
 def pytest_runtest_setup(item):

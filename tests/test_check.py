@@ -92,6 +92,7 @@ SCRIPT = """
     import abreast.lightning as L
     from lightning_scripts import classifier, package
 
+    L.seed_everything(0)
     _, model, data = classifier(package("abreast.lightning"))
     model.register_forward_hook(lambda layer, inputs, output: output * (1 + layer.global_rank))
     L.Trainer(accelerator="gpu", devices=8, max_epochs=9, precision="bf16-mixed").fit(model, **data)
