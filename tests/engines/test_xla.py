@@ -5,11 +5,13 @@ from functools import partial
 import pytest
 import torch
 from resuming import Rich, attempt, interrupted
-from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
+from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
+from test_fast_paths import Poisoned, PoisonedNorm
 from test_features import check_column, read_table
 from torch import nn
 from torch.utils.data import DataLoader
 
+from abreast.callbacks import GradientNormMonitor
 from abreast.testing import CASES, check_conformance, preload, run_ranks
 from abreast.testing.data import Sentences, pad
 from abreast.testing.tasks import Regression, TiedAndFrozen
@@ -163,3 +165,35 @@ def test_checkpoints_pass_between_xla_and_the_cpu(tmp_path):
     attempt(tmp_path / "moved", stop=2, kind=NoDropout)
     run_ranks(partial(attempt, accelerator="xla", kind=NoDropout), 1, tmp_path / "moved", "fsdp", 6)
     assert_close(*(attempt(tmp_path / name, kind=NoDropout)[:2] for name in ("moved", "whole")))
+
+
+def dropped_on_the_device(strategy, kind):
+    class Viewing(kind):
+        def on_train_start(self):
+            self.views = self.state_dict()
+
+    job = trainer(accelerator="xla", strategy=strategy, gradient_clip_val=0.5, callbacks=GradientNormMonitor())
+    with recorded_warnings() as messages:
+        job.fit(model := Viewing(), rows(40))
+    assert job._engine.judges_on_device
+    assert_close({name: view.cpu() for name, view in model.views.items()}, job.full_state_dict(), 0)
+    return job.full_state_dict(), job.callback_metrics, messages
+
+
+class Unusual(Poisoned):
+    def configure_optimizers(self):
+        groups = [{"params": self.net[0].parameters(), "amsgrad": True}, {"params": self.net[2].parameters()}]
+        optimizer = torch.optim.Adam(groups, 0.01, (0.8, 0.9), 1e-4, weight_decay=0.1, maximize=True)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+@pytest.mark.parametrize(("strategy", "kind"), [("xla", PoisonedNorm), ("fsdp", Unusual)])
+def test_the_device_drops_the_updates_that_the_host_would(strategy, kind):
+    ((weights, metrics, messages),) = run_ranks(dropped_on_the_device, 1, strategy, kind)
+    by_host = trainer(gradient_clip_val=0.5, callbacks=GradientNormMonitor())
+    with recorded_warnings() as expected:
+        by_host.fit(kind(), rows(40))
+    assert_close(weights, by_host.full_state_dict())
+    assert metrics == pytest.approx(by_host.callback_metrics, rel=1e-5)
+    assert (messages, len(messages)) == (expected, 1)

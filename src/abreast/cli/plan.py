@@ -136,7 +136,7 @@ def _pretrained_models_left_empty() -> Iterator[None]:
 def _optimizer_states(model: Module) -> tuple[float, str]:
     """The optimizers' state as a multiple of the weights, found by stepping a copy of each on one small tensor."""
     try:
-        optimizers = read_optimization(model.configure_optimizers(), manual=not model.automatic_optimization).optimizers
+        optimizers = read_optimization(model._optimization(), manual=not model.automatic_optimization).optimizers
         state = 0.0
         for optimizer in optimizers:
             sample = nn.Parameter(torch.ones(256, 256))

@@ -267,7 +267,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         if "scheduler" not in item:
             kept = {key: value for key, value in item.items() if key != "monitor" or self.automatic_optimization}
             return {key: self._in_the_cores_terms(value) for key, value in kept.items()}
-        if item.get("name"):
+        if item.get("name") and self._trainer is not None:
             self._trainer._rate_names[item["scheduler"].optimizer] = item["name"]
         if not self.automatic_optimization:
             return item["scheduler"]

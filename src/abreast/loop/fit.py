@@ -209,8 +209,7 @@ class FitLoop:
         if not isinstance(interval, float):
             count = in_epoch if run.settings.val_interval_within_epoch else run.progress.global_step
             return interval is not None and count % interval == 0
-        if run.steps_per_epoch is None:
-            raise ConfigurationError(f"val_check_interval={interval} needs an epoch's length. Give a number of steps.")
+        assert run.steps_per_epoch is not None
         return in_epoch % max(1, int(interval * run.steps_per_epoch)) == 0
 
     def _check_validation(self) -> None:

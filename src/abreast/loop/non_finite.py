@@ -4,13 +4,12 @@ import itertools
 import math
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from abreast.core.errors import TrainingError, listed, warn
 from abreast.core.progress import Outcome, Status
 from abreast.loop.run import Run
-from abreast.metrics.ledger import Ledger
+from abreast.metrics.ledger import Ledger, read_together
 
 
 class _Update(NamedTuple):
@@ -49,7 +48,7 @@ class NonFiniteGuard:
         if not self._undecided:
             return
         (updates, flags), self._undecided = zip(*self._undecided, strict=True), []
-        verdicts, entries = torch.stack(flags).tolist(), self._ledger.entries
+        verdicts, entries = read_together(flags), self._ledger.entries
         end = len(entries)
         for update, dropped in zip(updates[::-1], verdicts[::-1], strict=True):
             if dropped:
@@ -77,7 +76,7 @@ class NonFiniteGuard:
 
     def _cause(self, update: _Update) -> str:
         rank = self._run.comm.topology.rank
-        own = [(index, rank, float(loss)) for index, loss in update.losses]
+        own = [(index, rank, float(loss.cpu())) for index, loss in update.losses]
         losses = sorted(itertools.chain(*self._run.comm.all_gather_object(own)))
         culprits = [
             f"micro-batch {index} on rank {rank} has a loss of {loss}"

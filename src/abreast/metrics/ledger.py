@@ -1,6 +1,7 @@
 """Logged values: buffered on each rank, then reduced together by name."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -72,10 +73,8 @@ class Ledger:
                 pending.setdefault(value.device, []).append(entry)
             else:
                 self._tally(name).add(value, weight)
-        for device, entries in pending.items():
-            tensors = [value for _, value, _ in entries]
-            # XLA would compile a graph for each number of them.
-            values = torch.stack([t.cpu() for t in tensors] if device.type == "xla" else tensors).tolist()
+        for entries in pending.values():
+            values = read_together([value for _, value, _ in entries])
             for (name, _, weight), value in zip(entries, values, strict=True):
                 self._tally(name).add(value, weight)
         self.entries.clear()
@@ -148,6 +147,12 @@ class Ledger:
         for declared in self._comm.all_gather_object(self.declared):
             for name, options in declared.items():
                 require_same_options(name, self.options.setdefault(name, options), options)
+
+
+def read_together(scalars: Sequence[Tensor]) -> list[Any]:
+    """With one wait for their device."""
+    # XLA would compile a graph for each number of them.
+    return torch.stack([each.cpu() if each.device.type == "xla" else each for each in scalars]).tolist()
 
 
 def require_same_options(name: str, first: Options, second: Options) -> None:

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Adam, AdamW, Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from abreast.core.optimizers import parameters_of
-from abreast.strategies.gradients import local
+from abreast.strategies.gradients import is_distributed, local
 
 # A plain 1 would be made into a tensor for each parameter.
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -34,9 +35,9 @@ class Fusion:
         if optimizer not in self._hooks and any(group["fused"] for group in optimizer.param_groups):
             before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
             self._hooks[optimizer] = [before(_align_gradients), after(_mark_as_changed)]
-        kinds = {(type(local(p)) is type(p), p.is_cpu, p.dtype) for p in parameters_of(optimizer)}
-        is_plain = is_fused(optimizer) and len(kinds) == 1 and all(kinds.pop()[:2])
-        (self._plain.add if is_plain else self._plain.discard)(optimizer)
+        parameters = parameters_of(optimizer)
+        are_plain = all(p.is_cpu and not is_distributed(p) and p.dtype == parameters[0].dtype for p in parameters)
+        (self._plain.add if are_plain and is_fused(optimizer) else self._plain.discard)(optimizer)
 
     def step(self, optimizer: Optimizer) -> None:
         """`optimizer.step()`. Where nothing could tell, without the Python that takes most of a small model's."""
@@ -58,7 +59,7 @@ class Fusion:
                     amsgrad=False,
                     maximize=group["maximize"],
                 )
-                torch._C._increment_version(parameters)
+                increment_version(parameters)
 
     def _arguments(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
         """None where the optimizer has something to see to first."""
@@ -92,15 +93,19 @@ def is_fused(optimizer: Optimizer) -> bool:
     return type(optimizer) in (Adam, AdamW) and all(group["fused"] for group in optimizer.param_groups)
 
 
-def _is_unwatched(optimizer: Optimizer) -> bool:
-    """By hooks other than this file's two, by a profiler, or by a wrapper other than a scheduler's."""
-    hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+def is_wrapped(optimizer: Optimizer) -> bool:
+    """Whether something other than a scheduler has replaced its `step`."""
     wrapper = vars(optimizer).get("step")
     return (
-        hooks == 2
-        and not (_global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled())
-        and (wrapper is None or getattr(getattr(wrapper, "__code__", None), "co_filename", "") == lr_scheduler.__file__)
+        wrapper is not None and getattr(getattr(wrapper, "__code__", None), "co_filename", "") != lr_scheduler.__file__
     )
+
+
+def _is_unwatched(optimizer: Optimizer) -> bool:
+    """By hooks other than this file's two, by a profiler, or by a wrapper."""
+    hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    of_all = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
+    return hooks == 2 and not of_all and not is_wrapped(optimizer)
 
 
 def _is_open(group: dict[str, Any]) -> bool:
@@ -137,4 +142,4 @@ def _align_gradients(optimizer: Optimizer, *_: Any) -> None:
 def _mark_as_changed(optimizer: Optimizer, *_: Any) -> None:
     # The kernel does not, and autograd would then miss a backward pass through weights that have since been stepped.
     for group in optimizer.param_groups:
-        torch.autograd.graph.increment_version([p for p in group["params"] if p.grad is not None])
+        increment_version([p for p in group["params"] if p.grad is not None])

@@ -161,6 +161,8 @@ class Fitting:
         feed.keeps_position = True
         val_feeds = call.open_feeds(val_loaders, "validation")
         steps_per_epoch = feed.count_updates(update_size)
+        if steps_per_epoch is None and isinstance(share := settings.val_check_interval, float):
+            raise ConfigurationError(f"val_check_interval={share} needs an epoch's length. Give a number of steps.")
         trainer.estimated_stepping_batches = settings.total_steps(steps_per_epoch)
         run = call.build_run()
         run.steps_per_epoch = steps_per_epoch

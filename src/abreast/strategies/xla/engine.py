@@ -1,7 +1,7 @@
 """The engine for XLA, which records a graph and runs it where the engine says.
 
-An update is one graph for each micro-batch, one for the gradient's norm and one for the optimizer. So the number
-of graphs depends on the batches' shapes, and not on how many make an update.
+An update is one graph for each micro-batch, the last of which has the norm and Adam's step too. Any other optimizer's
+step is a graph of its own. So the number of graphs depends on the batches' shapes, and not on how many make an update.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch_xla
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch_xla.core import xla_model
 from torch_xla.distributed import spmd
 
@@ -29,6 +30,7 @@ from abreast.strategies.gradients import Gradients, values_of
 from abreast.strategies.placement import refuse_to_replicate
 from abreast.strategies.replicated import ReplicatedEngine, sparse_weights
 from abreast.strategies.state import TorchState
+from abreast.strategies.xla import adam
 from abreast.strategies.xla.batchnorm import correct_running_variances
 
 _AXIS = "data"
@@ -55,13 +57,17 @@ class _LazyGradients(Gradients):
             torch_xla.sync(reset_scope=False)
 
     def norm(self, parameters: Sequence[Tensor]) -> float:
+        norm = self.norm_on_device(parameters, torch_xla.device())
+        torch_xla.sync(reset_scope=False)
+        return float(norm.cpu())
+
+    def norm_on_device(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
         values = values_of(parameters)
         if not values:
-            return 0.0
-        squares = [value.to(torch.promote_types(value.dtype, torch.float32)).square().sum() for value in values]
-        total = torch.stack([square.to(squares[0].dtype) for square in squares]).sum()
-        torch_xla.sync(reset_scope=False)
-        return float(total.cpu().sqrt())
+            return torch.zeros((), device=device)
+        # A TPU has no float64, so that is only for gradients which are in it.
+        dtype = torch.float64 if any(value.dtype == torch.float64 for value in values) else torch.float32
+        return torch.stack([value.to(dtype).square().sum() for value in values]).sum().sqrt()
 
 
 class _HostState(TorchState):
@@ -104,6 +110,7 @@ class XLAEngine(ReplicatedEngine):
         self._shard = shard
         self.state = _HostState(self)
         self._handles: list[Any] = []
+        self._has_taken_over = False
         self.share_out_weights()
         if shard and self._mesh is not None:
             blocks = repeated_blocks(module).values()
@@ -118,6 +125,7 @@ class XLAEngine(ReplicatedEngine):
         if any(group.get("fused") for optimizer in optimization.optimizers for group in optimizer.param_groups):
             raise ConfigurationError("XLA fuses the optimizer's step by itself. Leave fused=True out.")
         super().start_training(optimization, micro_batches_per_update)
+        self._has_taken_over = all(adam.take_over(optimizer, self.patches) for optimizer in optimization.optimizers)
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         return _LazyGradients(parameters, automatic=self.module.automatic_optimization)
@@ -147,6 +155,9 @@ class XLAEngine(ReplicatedEngine):
         while self._handles:
             self._handles.pop().remove()
         super().close()
+
+    def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
+        return self._has_taken_over and all(map(adam.suits, optimizers))
 
     def _behind_a_barrier(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Without one, the compiler would merge a block's second pass with its first, and keep the activations."""
