@@ -150,6 +150,29 @@ def test_ranks_that_part_ways_get_an_error_and_not_a_hang(kind, cause):
         assert "self.global_step" in message
 
 
+class Accumulating(ByHand):
+    by = "batch_idx"
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if (batch_idx if self.by == "batch_idx" else self.global_step) % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+
+
+def accumulating():
+    with recorded_warnings() as messages:
+        trainer().fit(Accumulating(), rows(32))
+    return messages, fitted(type("ByStep", (Accumulating,), {"by": "global_step"}), count=32)[0]
+
+
+def test_accumulating_by_batch_idx_gets_a_warning_and_by_global_step_the_weights_of_one_process():
+    (message,), weights = run_ranks(accumulating, 2)[0]
+    assert message.startswith("At step 0, a rank called manual_backward and returned")
+    trainer(max_epochs=2).fit(alone := Accumulating(), rows(32, batch_size=8))
+    assert_close(weights, alone.state_dict())
+
+
 def poisoned():
     model = ByHand()
     with recorded_warnings() as messages:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast.core.engine import TrainingSteps
-from abreast.core.errors import ConfigurationError, TrainingError
+from abreast.core.errors import ConfigurationError, TrainingError, warn
 from abreast.core.optimizers import parameters_of
 from abreast.core.progress import MicroBatch, Outcome, Status, Update
 from abreast.strategies.gradients import scale_gradients
@@ -47,6 +47,9 @@ class ManualUpdates(Updates):
         self._statuses: set[Status] = set()
         self._latest_loss: Tensor | float | None = None
         self._unit_now = 1.0
+        # In this round: whether this rank has a gradient that it has not stepped, and whether others then stepped.
+        self._has_unstepped = self._left_a_step = False
+        self._warned = False
         # The gradients as the latest reduction left them. Any other was made by this rank alone.
         self._shared: dict[Tensor, Tensor | None] = {}
         self._handles = [optimizer.register_step_pre_hook(self._before_step) for optimizer in optimizers]
@@ -64,20 +67,29 @@ class ManualUpdates(Updates):
         self._unit_now = self.weight_unit(update)
         (micro,) = filled(update, engine.comm)
         self._steps, self._micro, self._losses, self._statuses = steps, micro, [], set()
-        self._latest_loss = None
+        self._latest_loss, self._has_unstepped, self._left_a_step = None, False, False
         with engine.training_pass(micro):
             steps.run(micro)
         engine.lockstep.finish_round()
         self._steps = self._micro = None
         worst_first = (Status.NON_FINITE, Status.OVERFLOW, Status.STEPPED)
         status = next((status for status in worst_first if status in self._statuses), Status.EMPTY)
-        return Outcome(status, engine.comm.reduce_values(steps.votes()), self._latest_loss, self._losses)
+        left_a_step, *votes = engine.comm.reduce_values([self._left_a_step, *steps.votes()])
+        if left_a_step and not self._warned:
+            self._warned = True
+            warn(
+                f"At step {engine.module.global_step}, a rank called manual_backward and returned, while another went "
+                "on to step the optimizer. All have taken that step, so this is not the run of one process. "
+                f"{_BRANCH_ADVICE}"
+            )
+        return Outcome(status, votes, self._latest_loss, self._losses)
 
     def manual_backward(self, loss: Tensor, **options: Any) -> None:
         if self._micro is None:
             raise ConfigurationError("manual_backward can only be called in training_step.")
         if self._micro.weight > 0:
             self._losses.append((self._micro, loss.detach().float().mean()))
+        self._has_unstepped = True
         self._add_gradients(loss, options)
 
     @property
@@ -157,12 +169,14 @@ class ManualUpdates(Updates):
                 p.grad is not None and p.grad is not self._shared.get(p) for p in parameters_of(optimizer)
             )
             meeting = self.engine.lockstep.attend(self._wish_to_step(optimizer), flag=own_work)
+        self._has_unstepped = False
         self._prepare_step(optimizer, meeting)
 
     def _follow_step(self, meeting: Meeting) -> None:
         optimizer = self.optimizers[meeting.wish.subject]
         _require_same_step(meeting.wish, meeting.rival)
         _require_same_step(meeting.wish, self._wish_to_step(optimizer))
+        self._left_a_step = self._has_unstepped
         self._prepare_step(optimizer, meeting)
         optimizer.step()
 
