@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 from abreast.core.errors import TrainingError, listed, warn
 from abreast.core.module import Module
 from abreast.core.randomness import CPU, preserved_random_state
+from abreast.metrics.objects import is_metric
 from abreast.strategies.mesh.layout import ATTRIBUTE, is_sharded, layout_of
 from abreast.trainer.saving.snapshot import switches_of
 
@@ -29,6 +30,8 @@ class Aftermath:
     layers: list[tuple[nn.Module, dict[str, Any]]] | None
     attributes: list[tuple[object, dict[str, Any]]]
     left_out: list[str]
+    # By layer. Numbers and texts only, since a layer's other attributes may refer to its weights.
+    inner_values: dict[str, dict[str, Any]]
 
     @staticmethod
     def of(trainer: "Trainer", obstacle_to: Callable[[Any], str | None]) -> "Aftermath":
@@ -36,12 +39,18 @@ class Aftermath:
         module, weights = trainer.model, trainer.full_state_dict()
         assert module is not None
         trainer._progress.signals.clear()
-        aftermath = Aftermath(weights, switches_of(module), None, [], [])
+        aftermath = Aftermath(weights, switches_of(module), None, [], [], {})
         if not trainer.is_global_zero:
             return aftermath
         layers = [(layer, dict(layer._modules)) for layer in module.modules() if layer._modules]
-        if not is_sharded(module) and layout_of(module) is None and obstacle_to(layers) is None:
-            aftermath.layers = layers
+        # Those of a sharded layer, such as its number of heads, may be true only of one rank's part.
+        if not is_sharded(module) and layout_of(module) is None:
+            aftermath.layers = layers if obstacle_to(layers) is None else None
+            aftermath.inner_values = {
+                path: {name: value for name, value in vars(layer).items() if _is_plain(name, value)}
+                for path, layer in module.named_modules()
+                if not is_metric(layer)
+            }
         for owner in module, *trainer.callbacks, *trainer.loggers:
             own = {name: value for name, value in vars(owner).items() if owner is not module or _is_users(name)}
             stuck = {name: obstacle for name, value in own.items() if (obstacle := obstacle_to(value)) is not None}
@@ -63,6 +72,7 @@ class Aftermath:
         for name, parameter in module.named_parameters():
             parameter.requires_grad_(self.switches["requires_grad"].get(name, parameter.requires_grad))
         for name, layer in module.named_modules():
+            vars(layer).update(self.inner_values.get(name, {}))
             layer.training = self.switches["training"].get(name, layer.training)
         if self.left_out:
             warn(f"These cannot be brought back from rank 0, and are as before the call: {listed(self.left_out)}.")
@@ -91,6 +101,10 @@ class Aftermath:
 
 def _is_users(name: str) -> bool:
     return name not in _NOT_THE_USERS and not name.startswith(("__composable_api", "_is_fsdp", "_fsdp"))
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    return _is_users(name) and type(value) in (bool, int, float, str)
 
 
 def _assign(owner: object, name: str, value: Any) -> None:
