@@ -56,6 +56,12 @@ def is_first_to(key: str) -> bool:
         return True
 
 
+def departure_on(board: dist.Store, call: int | None = None) -> str | None:
+    """Why a rank has left that call, or the latest, if one has."""
+    key = f"{call or _calls}/cause"
+    return board.get(key).decode() if board.check([key]) else None
+
+
 class NoticeboardCommunicator(Communicator):
     """A communicator whose ranks learn from the noticeboard why one of them has left."""
 
@@ -78,11 +84,8 @@ class NoticeboardCommunicator(Communicator):
                 time.sleep(0.01)
 
     def departure(self) -> str | None:
-        """Why a rank has left this call, if one has."""
         with contextlib.suppress(RuntimeError, ValueError):
-            board = noticeboard()
-            if board.check([f"{self.call}/cause"]):
-                return board.get(f"{self.call}/cause").decode()
+            return departure_on(noticeboard(), self.call)
         return None
 
     def lost(self) -> RankLostError:

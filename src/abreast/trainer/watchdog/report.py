@@ -39,15 +39,16 @@ def summary(answers: dict[int, Answer], size: int) -> str:
     return "; ".join(parts)
 
 
-def full_report(answers: dict[int, Answer], size: int, timeout: float) -> str:
+def full_report(answers: dict[int, Answer], size: int, timeout: float, departure: str | None = None) -> str:
     stacks: dict[str, list[int]] = {}
     for rank, answer in sorted(answers.items()):
         stacks.setdefault(answer.sighting.stack, []).append(rank)
     shown = "".join(f"\nThe stack of {_ranks(ranks, '', '').rstrip()}:\n{stack}" for stack, ranks in stacks.items())
-    return (
-        f"The job is stuck: {summary(answers, size)}. Nothing has moved within hang_timeout={timeout:g} s; "
-        f"raise that if this is only slow.\n{shown}"
-    )
+    if departure is None:
+        why = f"Nothing has moved within hang_timeout={timeout:g} s; raise that if this is only slow."
+    else:
+        why = f"The script has gone on after an error, and the other ranks cannot: {departure}"
+    return f"The job is stuck: {summary(answers, size)}. {why}\n{shown}"
 
 
 def _ranks(ranks: list[int], singular: str, plural: str) -> str:

@@ -15,7 +15,7 @@ from collections.abc import Callable
 
 import torch.distributed as dist
 
-from abreast.comm.noticeboard import noticeboard
+from abreast.comm.noticeboard import departure_on, noticeboard
 from abreast.core.errors import LocalWarning, warn
 from abreast.core.progress import Progress
 from abreast.core.pulse import pulse
@@ -120,20 +120,19 @@ class Watchdog:
                 ):
                     _next_roll += 1
                 if self._wants_roll or board.check([f"roll/{_next_roll}"]):
-                    self._take_part(
-                        dist.PrefixStore(f"roll/{_next_roll}", board), board.add(f"roll/{_next_roll}", 1) == 1
-                    )
+                    self._take_part(board, f"roll/{_next_roll}")
                     self._wants_roll, self._quiet_until = False, time.monotonic() + self._timeout / 4
                 self._board_answered_at = time.monotonic()
 
-    def _take_part(self, roll: dist.Store, is_caller: bool) -> None:
+    def _take_part(self, board: dist.Store, name: str) -> None:
+        roll, is_caller = dist.PrefixStore(name, board), board.add(name, 1) == 1
         roll.set(str(self._rank), json.dumps(dataclasses.asdict(self._answer())))
         if is_caller:
             self._wait_for(roll, [str(rank) for rank in range(self._size)], self._patience)
             answers = {rank: _parse(roll.get(str(rank))) for rank in range(self._size) if roll.check([str(rank)])}
             hung = pulse.beats == self._beats and not self._stopped.is_set() and self._judge(answers)
             if hung:
-                text = f"abreast: {full_report(answers, self._size, self._timeout)}"
+                text = f"abreast: {full_report(answers, self._size, self._timeout, departure_on(board))}"
                 failures.report(lambda: print(text, file=sys.stderr, end=""))
             roll.set("verdict", "hung" if hung else "moving")
         elif not self._wait_for(roll, ["verdict"], 2 * self._patience) and not self._stopped.is_set():
