@@ -224,3 +224,42 @@ def one_model_under_every_strategy():
 
 def test_any_order_of_calls_and_strategies_keeps_the_trained_weights():
     run_ranks(one_model_under_every_strategy, 2)
+
+
+def loaded_late(strategy):
+    (job := trainer(strategy=strategy)).fit(model := Blocks(), rows(16))
+    plain = Blocks()
+    model.load_state_dict(plain.state_dict())
+    for each in model, plain:
+        each.net.blocks[0].load_state_dict(Blocks().net.blocks[1].state_dict())
+    assert_close(whole(job), plain.state_dict(), 0)
+    assert_close(job.predict(model, rows(8)), [plain.net(batch[0]) for batch in rows(8)])
+    trainer(strategy="ddp").validate(model, rows(4))
+    assert not any(layer._load_state_dict_pre_hooks for layer in model.modules())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "pipeline", TensorParallelStrategy(TENSOR_PLAN)])
+def test_a_divided_model_loads_a_plain_ones_weights(strategy):
+    run_ranks(loaded_late, 2, strategy)
+
+
+class Clipping(Blocks):
+    def on_before_optimizer_step(self, optimizer):
+        nn.utils.clip_grad_norm_(self.parameters(), 0.1)
+
+
+class Penalised(Blocks):
+    def loss(self, batch):
+        return super().loss(batch) + sum(parameter.square().sum() for parameter in self.parameters())
+
+
+def misused(kind, strategy):
+    return error_of(trainer(strategy=strategy).fit, kind(), rows(16))
+
+
+def test_a_penalty_on_shards_gets_the_way_out():
+    assert all("use the optimizer's weight_decay" in message for message in run_ranks(misused, 2, Penalised, "fsdp"))
+
+
+def test_clipping_in_a_hook_is_refused_under_a_pipeline():
+    assert all("Clipping calls clip_grad_norm_" in message for message in run_ranks(misused, 2, Clipping, "pipeline"))

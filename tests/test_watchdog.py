@@ -61,6 +61,24 @@ def test_a_hang_ends_the_job_with_one_report(tmp_path, fault, ranks, report):
     assert "Traceback" not in output
 
 
+CATCHING = """
+    import contextlib, time, abreast
+    from support import rows, trainer
+    from test_sharding import Penalised
+
+    with contextlib.suppress(abreast.AbreastError):
+        trainer(strategy="pipeline", devices=2, hang_timeout=2).fit(Penalised(), rows(16))
+    time.sleep(1000)
+"""
+
+
+@pytest.mark.extended
+def test_an_error_that_the_script_has_caught_is_named_when_the_others_wait_in_a_mesh(tmp_path):
+    code, output = run(write(tmp_path / "train.py", CATCHING), cwd=tmp_path)
+    assert (code != 0, output.count("The job is stuck")) == (True, 1), output
+    assert "rank 1 left the call with TrainingError: A weight seems to be used outside its own layer" in output
+
+
 def test_a_process_that_runs_alone_gets_an_error_that_it_can_catch():
     def stuck_stream():
         yield next(iter(rows(4)))

@@ -1,6 +1,6 @@
-"""Reading what `configure_optimizers` returns."""
+"""The user's optimizers and schedulers, as `configure_optimizers` returns them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from abreast.core.errors import ConfigurationError, require_choice, require_count, suggestion, warn
+from abreast.core.stand_in import Patches
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """Each parameter once, in the optimizers' order."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+
+
+def wrap_step(optimizer: Optimizer, patches: Patches, around: Callable[..., Any]) -> None:
+    patches.wrap(optimizer, "step", around)
+    # torch's schedulers warn if they do not find their own wrapper there.
+    vars(optimizer.step)["_wrapped_by_lr_sched"] = True
 
 
 def read_optimization(returned: Any, *, manual: bool) -> Optimization:

@@ -17,7 +17,7 @@ from abreast.core.peak_memory import peak_memory, reset_peak_memory
 from abreast.rehearsal.variant import variant_of, without_notices
 from abreast.strategies.memory import in_words, memory_per_device
 from abreast.trainer import Trainer
-from abreast.trainer.out_of_memory import is_out_of_memory
+from abreast.trainer.explanations import is_out_of_memory
 
 _SMOOTHING = 0.9
 _DIVERGED = 4.0

@@ -21,7 +21,7 @@ from abreast.loop.modes import evaluating
 from abreast.loop.steps import bound_step
 from abreast.metrics.objects import is_metric
 from abreast.strategies.gradients import local
-from abreast.strategies.rows import names_used_by
+from abreast.strategies.users_code import names_used_by
 from abreast.trainer import Trainer
 
 _TORCHS = {*vars(nn.Module()), "_trained"}

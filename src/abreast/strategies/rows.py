@@ -1,7 +1,6 @@
 """`Module.all_gather`: every rank's rows, with gradients, though some ranks may have no micro-batch."""
 
 from collections.abc import Callable
-from types import CodeType
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from abreast.core.communicator import Communicator
 from abreast.core.errors import TrainingError
 from abreast.core.module import Module
 from abreast.strategies.lockstep import ORDER_MAX, Kind, Lockstep, Meeting, Wish
+from abreast.strategies.users_code import names_used_by
 
 
 def gathers(module: Module) -> bool:
@@ -18,16 +18,6 @@ def gathers(module: Module) -> bool:
     if module.gathers_across_ranks is not None:
         return module.gathers_across_ranks
     return "all_gather" in names_used_by(module)
-
-
-def names_used_by(owner: object) -> set[str]:
-    """The attributes and globals that the methods of its own classes name."""
-    classes = [cls for cls in type(owner).__mro__ if not cls.__module__.startswith(("abreast.", "torch."))]
-    members = [getattr(member, "__wrapped__", member) for cls in classes for member in vars(cls).values()]
-    codes = [member.__code__ for member in members if isinstance(getattr(member, "__code__", None), CodeType)]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, CodeType)]
-    return {name for code in codes for name in code.co_names}
 
 
 class GatheredRows:

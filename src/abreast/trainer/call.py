@@ -35,7 +35,7 @@ from abreast.loop.run import Run
 from abreast.metrics.book import MetricBook
 from abreast.strategies.construction import gradient_hooks_kept
 from abreast.trainer.arguments import require_agreement
-from abreast.trainer.out_of_memory import explain_out_of_memory, is_out_of_memory
+from abreast.trainer.explanations import explain_divided_weights, explain_out_of_memory, is_out_of_memory
 from abreast.trainer.run_folder import RunFolder
 from abreast.trainer.saving.keeper import RunKeeper
 from abreast.trainer.saving.weights import load_weights
@@ -115,12 +115,15 @@ class Call:
         """Runs last. The script may catch the error and go on, so the other ranks cannot wait for this one to exit."""
         if error is None or isinstance(error, Preempted | Interrupted):
             return
-        lost = self.comm.explain(error)
-        self.comm.abandon(f"{type(error).__name__}: {error}")
-        if lost is not None:
-            raise lost from error
+        strategy = self._trainer.strategy.name
         if is_out_of_memory(error):
-            raise explain_out_of_memory(error, self._trainer.strategy.name, self.comm, self.settings) from error
+            cause: BaseException = explain_out_of_memory(error, strategy, self.comm, self.settings)
+        else:
+            cause = explain_divided_weights(error, strategy, self.module) or error
+        shown = self.comm.explain(error) or cause
+        self.comm.abandon(f"{type(cause).__name__}: {cause}")
+        if shown is not error:
+            raise shown from error
 
     @cached_property
     def writer(self) -> Writer:

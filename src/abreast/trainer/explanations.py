@@ -1,10 +1,14 @@
-"""Saying what to change when memory runs out."""
+"""Saying what to change, for the errors of torch's that do not."""
 
 import torch
 
 from abreast.core.communicator import Communicator
-from abreast.core.errors import TrainingError
+from abreast.core.errors import AbreastError, TrainingError
 from abreast.core.settings import Settings
+from abreast.strategies.mesh.layout import is_sharded
+
+# What torch says of a shard, of another pipeline stage's weight, and of one that ZeRO has put away.
+_OF_DIVIDED_WEIGHTS = ("mixed torch.Tensor and DTensor", "meta tensor", "device meta", "got [0] but expected shape")
 
 
 class OutOfMemoryError(TrainingError, torch.OutOfMemoryError):
@@ -33,4 +37,16 @@ def explain_out_of_memory(
     return OutOfMemoryError(
         f"Rank {comm.topology.rank} ran out of memory on {comm.device}. Try {'; or '.join(remedies)}. "
         f"`abreast plan` estimates what each strategy needs. ({detail or type(error).__name__})"
+    )
+
+
+def explain_divided_weights(error: BaseException, strategy: str, module: torch.nn.Module) -> TrainingError | None:
+    is_torchs = isinstance(error, RuntimeError) and not isinstance(error, AbreastError)
+    if not (is_torchs and any(words in str(error) for words in _OF_DIVIDED_WEIGHTS) and is_sharded(module)):
+        return None
+    detail = str(error).partition("\n")[0]
+    return TrainingError(
+        f"A weight seems to be used outside its own layer's forward, where under {strategy} this rank has only a part "
+        "of it, or none. Move that code into the layer. For a penalty on self.parameters(), use the optimizer's "
+        f"weight_decay, or strategy='ddp_sharded'. ({detail})"
     )

@@ -32,6 +32,7 @@ from abreast.strategies.mesh.whole import copied_state_dict, make_whole
 from abreast.strategies.placement import move, move_all_but, refuse_to_replicate
 from abreast.strategies.precision import LossScale
 from abreast.strategies.replicated import sparse_weights
+from abreast.strategies.users_code import refuse_own_clipping
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}
 
@@ -91,6 +92,7 @@ class DeepSpeedEngine(TorchEngine):
             self._initialize(None, 1)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        refuse_own_clipping(self.module, "ZeRO keeps the gradients in pieces, and not on the parameters")
         super().start_training(optimization, micro_batches_per_update)
         self._updates = ZeroUpdates(self, optimization.optimizers)
         optimized = set(parameters_of(*optimization.optimizers))

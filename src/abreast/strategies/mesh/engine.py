@@ -12,7 +12,7 @@ from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError
 from abreast.core.held import Held
 from abreast.core.module import Module
-from abreast.core.optimizers import Optimization
+from abreast.core.optimizers import Optimization, wrap_step
 from abreast.core.progress import Outcome, Update
 from abreast.core.settings import Settings
 from abreast.strategies import replicas
@@ -75,9 +75,7 @@ class MeshEngine(TorchEngine):
                 raise ConfigurationError("torch's Adafactor cannot step sharded weights. Use strategy='ddp_sharded'.")
         super().start_training(optimization, micro_batches_per_update)
         for optimizer in optimization.optimizers:
-            self.patches.wrap(optimizer, "step", _step_mixed)
-            # torch's schedulers warn if they do not find their own wrapper there.
-            vars(optimizer.step)["_wrapped_by_lr_sched"] = True
+            wrap_step(optimizer, self.patches, _step_mixed)
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         known = set(self.module.parameters())

@@ -20,7 +20,7 @@ from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, layout_of, owners
 from abreast.strategies.mesh.paging import RESIDENT_BYTES, release
 from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan, torch_style
-from abreast.strategies.mesh.whole import make_whole
+from abreast.strategies.mesh.whole import make_whole, take_whole_weights
 from abreast.strategies.mesh.wrapping import WrapPolicy, choose_units
 from abreast.strategies.placement import move_all_but, refuse_to_replicate
 from abreast.strategies.replicated import sparse_weights
@@ -84,6 +84,7 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
     for name, stage in stages.items():
         parameter = module.get_parameter(name)
         layout.stage_of[parameter] = vars(parameter)["_abreast_stage"] = stage
+    layout.hooks += take_whole_weights(module, layout)
     layout.parameters = set(module.parameters())
     vars(module)[ATTRIBUTE] = layout
     owners.update(dict.fromkeys(module.modules(), weakref.ref(module)))

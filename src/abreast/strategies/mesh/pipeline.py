@@ -20,6 +20,7 @@ from abreast.strategies.mesh.engine import MeshEngine
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.stage_pass import Handover, Pass, StageRunner
 from abreast.strategies.updates import AutomaticUpdates
+from abreast.strategies.users_code import refuse_own_clipping
 
 # Notes travel on the host, apart from the tensors, which have tag 0.
 _NOTE_TAG = 1
@@ -170,6 +171,7 @@ class PipelineEngine(MeshEngine):
         return TorchEngine.call_step(self, step, batch, index)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        refuse_own_clipping(self.module, "each pipeline stage has only its own gradients")
         super().start_training(optimization, micro_batches_per_update)
         self._updates = _PipelineUpdates(self, optimization.optimizers)
         stages, wanted = self.grid.shape.pipeline, self.grid.shape.pipeline * self.grid.shape.data

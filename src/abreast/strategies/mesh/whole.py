@@ -1,10 +1,11 @@
-"""Putting a sharded model's weights together again."""
+"""Between a sharded model and its whole weights."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError
@@ -75,6 +76,25 @@ def make_whole(module: nn.Module, comm: Communicator, *, keep_partitions: bool =
     for layer in module.modules():
         owners.pop(layer, None)
         _remove_torchs_traces(layer)
+
+
+def take_whole_weights(module: nn.Module, layout: Layout) -> list[RemovableHandle]:
+    """Let `load_state_dict` of any layer take a plain model's weights, of which each rank keeps its own part."""
+    from torch.distributed.tensor import distribute_tensor
+
+    def divide(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        layout.rest()
+        own: Any
+        for name, own in layer.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):
+            given = state.get(name)
+            if not isinstance(given, Tensor) or is_distributed(given) or given.shape != own.shape:
+                continue
+            if is_distributed(own):
+                state[name] = distribute_tensor(given.detach(), own.device_mesh, own.placements, src_data_rank=None)
+            elif own.is_meta:
+                state[name] = own
+
+    return [layer.register_load_state_dict_pre_hook(divide) for layer in module.modules() if layer._parameters]
 
 
 def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 from torch_xla.amp.syncfree._functional import adam_step
 
-from abreast.core.optimizers import parameters_of
+from abreast.core.optimizers import parameters_of, wrap_step
 from abreast.core.stand_in import Patches
 from abreast.strategies.fusion import is_wrapped
 
@@ -18,9 +18,7 @@ def take_over(optimizer: Optimizer, patches: Patches) -> bool:
     """If it can, make `step` heed `found_inf`, as that of a fused optimizer does elsewhere."""
     if not suits(optimizer) or is_wrapped(optimizer):
         return False
-    patches.wrap(optimizer, "step", partial(_step, optimizer))
-    # torch's schedulers warn if they do not find their own wrapper there.
-    vars(optimizer.step)["_wrapped_by_lr_sched"] = True
+    wrap_step(optimizer, patches, partial(_step, optimizer))
     return True
 
 
