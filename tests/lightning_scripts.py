@@ -220,7 +220,28 @@ def backbone(L, wrap=lambda cls, label: cls):
     return options | {"max_epochs": 6, "callbacks": [L.callbacks.BackboneFinetuning(1)]}, model, data
 
 
-SCRIPTS = classifier, autoencoder, gan, language_model, staged, backbone
+def warmed_up(L, wrap=lambda cls, label: cls):
+    class WarmedUp(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net, self.told = nn.Linear(6, 3), []
+
+        def training_step(self, batch, batch_idx):
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+            self.told.append((epoch, batch_idx))
+            self.optimizers().optimizer.param_groups[0]["lr"] = 0.01 * min(4, self.trainer.global_step + 1)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), 0.001)
+
+    options = {"max_epochs": 2, "callbacks": [L.callbacks.LearningRateMonitor("epoch")], "gradient_clip_val": 0.5}
+    return options, wrap(WarmedUp, "module")(), {"train_dataloaders": loader(20)}
+
+
+SCRIPTS = warmed_up, classifier, autoencoder, gan, language_model, staged, backbone
 QUIET = {"accelerator": "cpu", "enable_progress_bar": False, "enable_model_summary": False}
 
 

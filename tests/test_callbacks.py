@@ -1,8 +1,10 @@
 """The built-in callbacks, the limits and the finders: alone, sharded, and across a resume."""
 
+import itertools
 import json
 import os
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -104,15 +106,18 @@ def sharded_tools(root):
         callbacks.Profiler(skip=1, steps=2),
         callbacks.PredictionWriter(root / "out.jsonl"),
     ]
-    job = trainer(strategy="fsdp", default_root_dir=root, callbacks=tools, max_epochs=2, global_batch_size=8)
+    options = {"strategy": "fsdp", "default_root_dir": root, "max_epochs": 2, "global_batch_size": 8}
+    job = trainer(**options, callbacks=tools)
     before = regression().state_dict()
     rates = abreast.find_learning_rate(job, model, rows(64), low=1e-4, high=10, steps=30)
     size = abreast.find_batch_size(job, model, lambda size: rows(64, size))
-    job.fit(model, rows(24))
+    with pytest.raises(SystemExit):
+        trainer(**options, callbacks=[*tools, Signal(2)]).fit(model, rows(24))
+    job.fit(model := regression(), rows(24), ckpt_path="last")
     return shown[-1], job.predict(model, rows(19)), job.full_state_dict(), before, rates, size
 
 
-def test_summary_traces_predictions_and_finders_under_sharding(tmp_path):
+def test_summary_traces_predictions_and_finders_under_sharding_and_across_a_resume(tmp_path):
     summary, kept, weights, _, rates, size = run_ranks(sharded_tools, 2, tmp_path)[0]
     alone = regression()
     job = trainer(max_epochs=2, global_batch_size=8)
@@ -129,9 +134,9 @@ def test_summary_traces_predictions_and_finders_under_sharding(tmp_path):
     written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert kept == []
     assert_close(torch.tensor(written), alone(next(iter(rows(19, 19)))[0]).detach())
-    for rank in 0, 1:
-        trace = json.loads((tmp_path / f"runs/run-001/traces/step-1-rank-{rank}.json").read_text())
-        assert sum(event["name"].startswith("Optimizer.step") for event in trace["traceEvents"]) == 2
+    for rank, (first, count) in itertools.product((0, 1), [(1, 1), (3, 2)]):
+        trace = json.loads((tmp_path / f"runs/run-001/traces/step-{first}-rank-{rank}.json").read_text())
+        assert sum(event["name"].startswith("Optimizer.step") for event in trace["traceEvents"]) == count
 
 
 class Hungry(Linear):
@@ -230,6 +235,23 @@ def test_a_share_of_an_epoch_between_validations():
     steps = []
     trainer(max_epochs=2, val_check_interval=0.5).fit(Noting(), rows(16), rows(4))
     assert steps == [2, 4, 6, 8]
+    model, job = Linear(), trainer(val_check_interval=0.5)
+    assert (
+        "needs an epoch's length" in error_of(job.fit, model, (batch for batch in rows(16)), rows(4)),
+        model.seen,
+    ) == (True, [])
+
+
+def test_the_prediction_writer_holds_no_earlier_output():
+    class Counting(Linear):
+        def predict_step(self, batch, batch_idx):
+            assert sum(earlier() is not None for earlier in outputs) == 0
+            outputs.append(weakref.ref(output := self.net(batch[0])))
+            return output
+
+    outputs = []
+    assert trainer(callbacks=callbacks.PredictionWriter("out.jsonl")).predict(Counting(), rows(40)) == []
+    assert (len(outputs), len(Path("out.jsonl").read_text().splitlines())) == (10, 40)
 
 
 def test_predictions_of_several_parts_become_rows_and_an_earlier_file_outlives_a_failure():

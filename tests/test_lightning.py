@@ -8,11 +8,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning_scripts import QUIET, classifier, fit, gan, loader, package, staged
+from lightning_scripts import QUIET, classifier, fit, gan, loader, package, staged, warmed_up
 from resuming import Signal
 from safetensors.torch import load_file
 from support import assert_close, error_of, recorded_warnings, run, write
 from torch import nn
+from torch.distributed import ReduceOp
 
 import abreast
 import abreast.lightning as L
@@ -68,14 +69,17 @@ def weights_under(script, strategy, **options):
     ].full_state_dict()
 
 
-def on_ranks():
+def on_ranks(script):
     sharded = L.strategies.FSDPStrategy(auto_wrap_policy={nn.Linear}, state_dict_type="sharded")
-    return [weights_under(classifier, strategy, global_batch_size=8) for strategy in ("ddp", sharded)]
+    strategies = "ddp", "ddp_sharded", sharded, L.strategies.ModelParallelStrategy(2, 1)
+    return [weights_under(script, strategy, global_batch_size=8) for strategy in strategies]
 
 
-def test_ranks_give_the_weights_of_one_process():
-    for weights in run_ranks(on_ranks, 2)[0]:
-        assert_close(weights, weights_under(classifier, "auto", accumulate_grad_batches=2))
+@pytest.mark.parametrize("script", [classifier, warmed_up])
+def test_ranks_give_the_weights_of_one_process(script):
+    alone = weights_under(script, "auto", accumulate_grad_batches=2)
+    for weights in run_ranks(on_ranks, 2, script)[0]:
+        assert_close(weights, alone)
 
 
 @pytest.mark.parametrize(("script", "stop"), [(classifier, 8), (gan, 6), (staged, 6), (staged, 10)])
@@ -110,6 +114,12 @@ class Small(L.LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class TwoPasses(Small):
+    def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+        optimizer_closure()
+        optimizer.step(optimizer_closure)
 
 
 class Child(Small):
@@ -212,6 +222,9 @@ def test_older_spellings(options, strategy, ranks):
         (lambda: L.strategies.DDPStrategy(timeout=5), "hang_timeout"),
         (lambda: L.callbacks.StochasticWeightAveraging, "WeightAveraging(decay=None)"),
         (lambda: L.Trainer().fit(type("Own", (Small,), {"backward": lambda *_: 0})()), "Use manual optimization"),
+        (lambda: saved(TwoPasses()), "cannot run the model again"),
+        (lambda: Small().to_onnx("a.onnx"), "torch.onnx.export"),
+        (lambda: Small().to_torchscript(), "torch.export.export"),
     ],
 )
 def test_what_is_not_honoured_is_refused_with_the_way_out(make, words):
@@ -241,6 +254,50 @@ def test_manual_accumulation_by_batch_idx_and_gathers_on_two_ranks():
     weights, gathered = run_ranks(accumulated, 2, 4)[0]
     assert_close(weights, accumulated(8)[0])
     assert gathered == [(2, 2), (1, 3)]
+
+
+def through_the_strategy():
+    class Reducing(Small):
+        def training_step(self, batch, batch_idx):
+            indices.append(batch_idx)
+            return super().training_step(batch, batch_idx)
+
+        def on_train_end(self):
+            strategy = self.trainer.strategy
+            own = torch.tensor([1 + strategy.global_rank, 5])
+            found.extend(strategy.reduce(own, reduce_op=op).tolist() for op in ("mean", "sum", ReduceOp.MAX))
+            found.extend(strategy.reduce_boolean_decision(strategy.is_global_zero, all) for all in (True, False))
+
+    found, indices = [], []
+    L.Trainer(**QUIET, max_epochs=1, logger=False, use_distributed_sampler=False).fit(Reducing(), loader(12))
+    return found, indices
+
+
+def test_reductions_through_the_strategy_and_loaders_that_each_rank_reads_whole():
+    assert run_ranks(through_the_strategy, 2) == [([[1.5, 5], [3, 10], [2, 5], False, True], [0, 1, 2])] * 2
+
+
+def with_switches():
+    class Rooted(Small):
+        def training_step(self, batch, batch_idx):
+            return (0 * self.net(batch[0])).sqrt().mean()
+
+    assert not torch.are_deterministic_algorithms_enabled()
+    (timed := L.Trainer(accelerator="cpu", barebones=True, max_time={"seconds": 0.2})).fit(Small(), loader(8))
+    assert (timed.global_step > 0, timed.max_epochs, timed.loggers, os.listdir()) == (True, None, [], [])
+    with pytest.raises(RuntimeError, match="Backward0' returned nan"), recorded_warnings():
+        L.Trainer(**QUIET, detect_anomaly=True, deterministic=True).fit(Rooted(), loader(8))
+    assert (torch.is_anomaly_enabled(), torch.are_deterministic_algorithms_enabled()) == (False, True)
+
+
+def test_the_switches_for_time_and_debugging():
+    run_ranks(with_switches, 1)
+
+
+def test_a_trained_module_can_be_exported_by_torch():
+    _, model = fit(HERE, classifier, max_epochs=1)
+    inputs = torch.randn(2, 6)
+    assert_close(torch.export.export(model, (inputs,)).module()(inputs), model(inputs), 0)
 
 
 def test_the_trainers_attributes_as_scripts_use_them():

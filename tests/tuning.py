@@ -11,6 +11,8 @@ from tokenizers import ByteLevelBPETokenizer, processors
 
 from abreast import Trainer
 from abreast.cli import main
+from abreast.core.peak_memory import peak_memory, reset_peak_memory
+from abreast.core.randomness import CPU
 from abreast.recipes import CausalLM, TextData
 from abreast.testing import run_ranks
 
@@ -179,17 +181,14 @@ def check_on_ranks(folder, task, strategy, ranks=2, kind=None, more=()):
 def memory_to_load(model, strategy):
     """On each rank: by how many bytes its peak grows while the model is loaded and divided."""
 
-    def memory(kind):
-        return 1024 * int(next(x for x in Path("/proc/self/status").read_text().split("\n") if kind in x).split()[1])
-
     class Measured(CausalLM):
         def load_model(self):
-            Path("/proc/self/clear_refs").write_text("5")
-            self.before = memory("VmRSS")
+            reset_peak_memory(CPU)
+            self.before = peak_memory(CPU)
             return super().load_model()
 
         def on_validation_start(self):
-            self.growth = memory("VmHWM") - self.before
+            self.growth = peak_memory(CPU) - self.before
 
     task = Measured(model)
     data = TextData(task, Path(model).parent / "a.jsonl", cache_dir="tokens")

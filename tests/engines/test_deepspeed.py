@@ -7,17 +7,20 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning_scripts import warmed_up
 from resuming import Rich, attempt, interrupted
 from safetensors.torch import load_file
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
 from test_callbacks import check_watched
 from test_construction import Large, Late, Llama, OnMeta, initial
 from test_features import check_column, read_table
+from test_lightning import weights_under
 from test_model_parallel import language_run
-from test_sharding import Blocks, Shuffled, sampled, whole
+from test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
 from torch import nn
 
 import abreast
+import abreast.lightning as L
 from abreast.cli import main
 from abreast.strategies import DeepSpeedStrategy, is_sharded
 from abreast.testing import CASES, check_conformance, preload, run_ranks
@@ -60,6 +63,19 @@ def test_one_process(strategy):
 @pytest.mark.parametrize("name", STAGES)
 def test_the_table_is_true(name):
     run_ranks(check_column, 2, name, read_table()["deepspeed_stage_*"], timeout=240)
+
+
+@pytest.mark.parametrize(("kind", "way_out"), [(Clipping, "gradient_clip_val"), (Penalised, "weight_decay")])
+def test_code_that_needs_whole_gradients_or_weights_gets_the_way_out(kind, way_out):
+    assert all(way_out in message for message in run_ranks(misused, 2, kind, "deepspeed_stage_3"))
+
+
+def in_lightnings_terms():
+    return weights_under(warmed_up, L.strategies.DeepSpeedStrategy(stage=3), global_batch_size=8)
+
+
+def test_lightnings_strategy_class():
+    assert_close(run_ranks(in_lightnings_terms, 2)[0], weights_under(warmed_up, "auto", accumulate_grad_batches=2))
 
 
 def fitted(kind, strategy, **options):

@@ -6,7 +6,7 @@ import re
 import lightning
 import pytest
 import torch
-from lightning_scripts import SCRIPTS, classifier, fit, gan, language_model, package, staged
+from lightning_scripts import SCRIPTS, classifier, fit, gan, language_model, package, staged, warmed_up
 from support import ROOT, assert_close, error_of
 
 import abreast.lightning as L
@@ -29,6 +29,12 @@ def test_the_same_weights_hooks_and_metrics(script):
     # A step's value is a mean since the last report here.
     names = [name for name in ours.callback_metrics if not name.endswith("_step")]
     assert_close(*({name: each.callback_metrics[name].float() for name in names} for each in (ours, theirs)), 1e-6)
+
+
+def test_optimizer_step_is_told_the_same_places_and_the_monitor_keeps_the_same_rates():
+    runs = [fit(name, warmed_up, accumulate_grad_batches=2) for name in BOTH]
+    theirs, ours = ([model.told, *(c.lrs for c in job.callbacks if hasattr(c, "lrs"))] for job, model in runs)
+    assert (ours, len(ours)) == (theirs, 2)
 
 
 def test_validate_test_and_predict():

@@ -10,7 +10,7 @@ import mlflow
 import numpy as np
 import pytest
 from lightning_scripts import classifier, fit
-from logged import PIXELS, TEXT, crash_and_resume
+from logged import IMAGE, PIXELS, TEXT, crash_and_resume
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
@@ -100,7 +100,13 @@ def test_lightnings_loggers(tmp_path):
     board, flow = L.loggers.TensorBoardLogger("board"), L.loggers.MLFlowLogger(tracking_uri=uri, save_dir="flow")
     weights = L.loggers.WandbLogger(save_dir="weights", offline=True)
     weights.experiment.config.update({"note": "early"})
-    own = L.callbacks.LambdaCallback(on_fit_end=lambda t, module: module.logger.experiment.add_scalar("own", 7, 0))
+
+    def log_others(trainer, module):
+        module.logger.experiment.add_scalar("own", 7, 0)
+        trainer.log_text("sample", TEXT)
+        trainer.log_image("picture", IMAGE)
+
+    own = L.callbacks.LambdaCallback(on_fit_end=log_others)
     trainer, _ = fit("abreast.lightning", classifier, logger=[board, flow, weights], callbacks=lambda _: [own])
     expected = pytest.approx(trainer.callback_metrics["val_loss"].item())
     events = EventAccumulator("board/lightning_logs/version_0").Reload()
@@ -111,3 +117,8 @@ def test_lightnings_loggers(tmp_path):
     config = as_dict(item for record in records for item in record.config.update)
     assert (config["note"], config["width"]) == ("early", 5)
     assert as_dict(item for record in records for item in record.history.item)["val_loss"] == expected
+    files = Path(mlflow.MlflowClient(uri).download_artifacts(flow.run_id, ""))
+    on_board = io.BytesIO(events.Images("picture")[0].encoded_image_string)
+    pictures = on_board, next(files.glob("images/*.png")), next(Path("weights").rglob("media/images/picture*.png"))
+    assert list(map(pixels_in, pictures)) == [PIXELS] * 3
+    assert next(files.glob("texts/*.txt")).read_text(encoding="utf-8") == TEXT

@@ -1,15 +1,21 @@
 """The callbacks that give the core's run Lightning's further hooks and options. Each is there only when needed."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from abreast.callbacks import Callback
+from abreast.core.errors import ConfigurationError
+from abreast.core.optimizers import wrap_step
 from abreast.core.pulse import pulse
+from abreast.core.stand_in import Patches
 from abreast.core.watcher import Span
 from abreast.lightning.data import DataHooks, defines
+from abreast.lightning.lending import lend_to_strategy
 
 
 class Preparation(Callback):
@@ -17,7 +23,7 @@ class Preparation(Callback):
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         call, data = trainer._call, trainer.datamodule
-        trainer._lend_to_strategy()
+        lend_to_strategy(trainer)
         trainer._recent.clear()
         if trainer._detects_anomaly:
             call.stack.enter_context(torch.autograd.set_detect_anomaly(True))
@@ -67,6 +73,39 @@ class OwnClipping(Callback):
 
         for optimizer in trainer.optimizers:
             trainer._call.stack.callback(optimizer.register_step_pre_hook(clip).remove)
+
+
+class OwnStep(Callback):
+    """Puts the module's `optimizer_step` round each of the engine's. By then the passes have run."""
+
+    def on_fit_start(self, trainer: Any, module: Any) -> None:
+        if not module.automatic_optimization:
+            raise ConfigurationError("optimizer_step is not called under manual optimization. Remove it.")
+        patches = trainer._call.stack.enter_context(closing(Patches()))
+        for optimizer in trainer.optimizers:
+            wrap_step(optimizer, patches, partial(self._step, trainer, optimizer))
+
+    @staticmethod
+    def _step(trainer: Any, optimizer: Optimizer, step: Callable[..., Any], /) -> None:
+        module, calls = trainer.lightning_module, 0
+
+        def closure() -> None:
+            nonlocal calls
+            calls += 1
+            if calls > 1:
+                raise ConfigurationError("optimizer_closure cannot run the model again. Use manual optimization.")
+
+        def step_once(_: object, /, closure: Callable[[], Any] | None = None) -> None:
+            if closure is not None:
+                closure()
+            step()
+
+        (feed,) = trainer._feeds["training"]
+        # As Lightning counts on each rank, and the same on all of them, so that they branch alike.
+        last_batch = min(feed.updates_done * trainer.accumulate_grad_batches, trainer.num_training_batches) - 1
+        with closing(Patches()) as patches:
+            wrap_step(optimizer, patches, step_once)
+            module.optimizer_step(trainer.current_epoch, last_batch, optimizer, closure)
 
 
 class Minimum(Callback):

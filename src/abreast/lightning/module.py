@@ -1,8 +1,8 @@
 """The LightningModule."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from typing import IO, Any, TypeVar
+from contextlib import closing, contextmanager, nullcontext
+from typing import IO, Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from abreast.core.errors import CheckpointError, ConfigurationError, require_cho
 from abreast.core.module import Module
 from abreast.core.nested import map_leaves
 from abreast.core.optimizers import parameters_of
+from abreast.core.stand_in import Patches
 from abreast.lightning import logs
 from abreast.lightning.checkpoints import read_checkpoint
 from abreast.lightning.data import TRANSFER_HOOKS, DataHooks, defines
@@ -31,7 +32,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     _loader_index = 0
     _more_hooks = (
         *(*BACKWARD_HOOKS, *TRANSFER_HOOKS, "prepare_data"),
-        *("configure_callbacks", "configure_gradient_clipping", "lr_scheduler_step"),
+        *("configure_callbacks", "configure_gradient_clipping", "lr_scheduler_step", "optimizer_step"),
     )
 
     def configure_callbacks(self) -> Any:
@@ -46,6 +47,9 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
 
     def lr_scheduler_step(self, scheduler: Any, metric: float | None) -> None:
         super()._step_scheduler(scheduler, metric)
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Any = None) -> None:
+        optimizer.step(closure=optimizer_closure)
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -100,8 +104,16 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         logs.record(self._trainer, run, name, value, **options, prog_bar=prog_bar, batch_size=batch_size, suffix=suffix)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        """They are torch's own either way."""
-        return super().optimizers()
+        """They are torch's own either way. For the length of the call, they have what Lightning's wrapper adds."""
+        found, trainer = super().optimizers(), self._trainer
+        for optimizer in trainer.optimizers if use_pl_optimizer else ():
+            if not hasattr(optimizer, "toggle_model"):
+                patches = trainer._call.stack.enter_context(closing(Patches()))
+                patches.set(optimizer, "optimizer", optimizer)
+                patches.set(
+                    optimizer, "toggle_model", lambda sync_grad=True, own=optimizer: self.toggled_optimizer(own)
+                )
+        return found
 
     def manual_backward(self, loss: Tensor, **options: Any) -> None:
         self._tell("on_before_backward", loss)
@@ -149,6 +161,12 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
 
     def unfreeze(self) -> None:
         self.requires_grad_(True).train()
+
+    def to_torchscript(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigurationError("Abreast has no to_torchscript. Use torch.export.export(model, example_inputs).")
+
+    def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigurationError("Abreast has no to_onnx. Use torch.onnx.export(model, example_inputs, path).")
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self.global_rank == 0:

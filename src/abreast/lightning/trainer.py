@@ -19,6 +19,7 @@ from abreast.lightning import arguments, bridge, callbacks, loggers
 from abreast.lightning.attributes import Attributes
 from abreast.lightning.checkpoints import followed, is_lightnings
 from abreast.lightning.data import Sources, defines
+from abreast.lightning.lending import lend_to_strategy
 from abreast.lightning.module import BACKWARD_HOOKS, LightningModule
 from abreast.lightning.takeover import Takeover
 from abreast.loggers import JSONLinesLogger, Logger
@@ -29,7 +30,6 @@ _OF_THE_CORE = set(inspect.signature(Attributes.__init__).parameters)
 # The engine owns these, so that they are right under every strategy.
 _REFUSED_HOOKS = {
     "backward": "Use manual optimization.",
-    "optimizer_step": "Warm up with a scheduler or in on_before_optimizer_step, or use manual optimization.",
     "optimizer_zero_grad": "Remove it: gradients are always set to None.",
     "training_epoch_end": "Use on_train_epoch_end.",
     "validation_epoch_end": "Use on_validation_epoch_end.",
@@ -135,7 +135,7 @@ class Trainer(Attributes):
             torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")
         if benchmark is not None or deterministic:
             torch.backends.cudnn.benchmark = bool(benchmark)
-        self._lend_to_strategy()
+        lend_to_strategy(self)
 
     def fit(  # type: ignore[override]
         self,
@@ -235,6 +235,7 @@ class Trainer(Attributes):
             *([Takeover(ckpt_path)] if is_file and ckpt_path is not None else []),
             *([bridge.BackwardEnd()] if self._follows_backward else []),
             *([bridge.OwnClipping()] if clips else []),
+            *([bridge.OwnStep()] if defines(model, LightningModule, "optimizer_step") else []),
         ]
         self.callbacks = [*before, *own, *([bridge.Minimum()] if self.min_epochs or self.min_steps else [])]
         if ckpt_path == "best" and self.checkpoint_callback is not None:
@@ -260,11 +261,6 @@ class Trainer(Attributes):
         if self._in_backward:
             self._in_backward = False
             self.lightning_module._tell("on_after_backward")
-
-    def _lend_to_strategy(self) -> None:
-        """Lightning's users reach these through `trainer.strategy`."""
-        lent = {"barrier": lambda name=None: self.barrier(), "broadcast": self.broadcast}
-        vars(self.strategy).update(lent, **({} if self._call is None else {"root_device": self._call.comm.device}))
 
 
 def _lightning_module(given: Any) -> LightningModule:

@@ -74,11 +74,10 @@ class LearningRateMonitor(Callback):
         self, logging_interval: str | None = None, log_momentum: bool = False, log_weight_decay: bool = False
     ) -> None:
         require_choice("logging_interval", logging_interval or "step", ("step", "epoch"))
-        self.logging_interval, self.log_momentum, self.log_weight_decay = (
-            logging_interval,
-            log_momentum,
-            log_weight_decay,
-        )
+        self.logging_interval = logging_interval
+        self.log_momentum, self.log_weight_decay = log_momentum, log_weight_decay
+        # Each rate that has been logged.
+        self.lrs: dict[str, list[float]] = {}
 
     def on_step_report(self, trainer: Any, module: Any, metrics: dict[str, float]) -> None:
         if self.logging_interval != "epoch":
@@ -97,6 +96,7 @@ class LearningRateMonitor(Callback):
                 part = group.get("name", f"pg{place}" if len(optimizer.param_groups) > 1 else None)
                 name = f"{stem}/{part}" if part else stem
                 figures[name] = float(group["lr"])
+                self.lrs.setdefault(name, []).append(figures[name])
                 if self.log_momentum:
                     figures[f"{name}-momentum"] = group["betas"][0] if "betas" in group else group.get("momentum", 0)
                 if self.log_weight_decay:
