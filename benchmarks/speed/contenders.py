@@ -162,21 +162,25 @@ def horovod(model, batches, device, fused=None):
     loop(model, hvd.DistributedOptimizer(optimizer, model.named_parameters()), batches)
 
 
-def xla(model, batches, device):
+def xla(model, batches, device, fused=False):
     import torch_xla
     from torch_xla import runtime
+    from torch_xla.amp import syncfree
     from torch_xla.distributed import spmd
 
     runtime.use_spmd()
     mesh = spmd.Mesh(list(range(count := runtime.global_runtime_device_count())), (count,), ("data",))
-    optimizer = torch.optim.AdamW(model.to("xla").parameters(), RATE, capturable=True)
+    # XLA's own AdamW is one operation for each parameter, if it is told whether to skip the step.
+    kind = syncfree.AdamW if fused else partial(torch.optim.AdamW, capturable=True)
+    optimizer = kind(model.to("xla").parameters(), RATE)
+    options = {"found_inf": torch.zeros((), device="xla")} if fused else {}
     for step, batch in enumerate(own_share(batches, device), start=1):
         batch = {name: value.to("xla") for name, value in batch.items()}
         for value in batch.values():
             spmd.mark_sharding(value, mesh, ("data", None))
         loss = model(**batch)
         loss.backward()
-        optimizer.step()
+        optimizer.step(**options)
         optimizer.zero_grad()
         torch_xla.sync()
         log(step, loss)
@@ -206,7 +210,7 @@ FIELDS = {
     "fsdp": beside(fsdp, "fsdp"),
     **{f"deepspeed_stage_{n}": beside(partial(deepspeed, stage=n), f"deepspeed_stage_{n}") for n in (1, 2, 3)},
     "horovod": beside(horovod, "horovod"),
-    "xla": {"by hand": xla, "Abreast": ours_on_xla},
+    "xla": {"by hand": xla, "by hand, fused": partial(xla, fused=True), "Abreast": ours_on_xla},
 }
 
 
