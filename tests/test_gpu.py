@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import Linear, assert_close, plain_fit, recorded_warnings, rows, run, trainer, write
-from test_fast_paths import Poisoned, poisoned_by_hand
+from test_fast_paths import Poisoned, PoisonedSGD, poisoned_by_hand
 
 from abreast.strategies import FSDPStrategy, TensorParallelStrategy
 from abreast.testing import CASES, check_conformance
@@ -53,9 +53,10 @@ def test_the_back_end_follows_the_device(tmp_path, accelerator, backend):
     assert code == 0, output
 
 
+@pytest.mark.parametrize("kind", [Poisoned, PoisonedSGD])
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_the_step_never_waits_for_the_device_and_drops_a_bad_update_there(precision):
-    class Watched(Poisoned):
+def test_the_step_never_waits_for_the_device_and_drops_a_bad_update_there(precision, kind):
+    class Watched(kind):
         def on_update_end(self):
             # From after the first step, which makes the optimizer's state, up to the report on the last.
             torch.cuda.set_sync_debug_mode("error" if self.global_step < 10 else "default")
@@ -67,7 +68,7 @@ def test_the_step_never_waits_for_the_device_and_drops_a_bad_update_there(precis
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("Dropped the update at step 3" in message for message in messages) == 1
-    assert_close(model.cpu().state_dict(), poisoned_by_hand(4), 1e-4 if precision == "32-true" else 0.1)
+    assert_close(model.cpu().state_dict(), poisoned_by_hand(4, kind), 1e-4 if precision == "32-true" else 0.1)
 
 
 def test_a_model_split_between_the_gpu_and_the_cpu_trains_where_it_is():

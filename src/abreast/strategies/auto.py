@@ -15,6 +15,7 @@ from abreast.core.topology import Job
 from abreast.launch.detect import find_job
 from abreast.strategies.ddp import DDPStrategy
 from abreast.strategies.devices import count_of
+from abreast.strategies.gradients import sparse_weights
 from abreast.strategies.memory import STATE_SHARE, Footprint, in_words, memory_per_device
 from abreast.strategies.mesh.grid import Grid, Shape
 from abreast.strategies.mesh.lay_out import Recipe
@@ -22,7 +23,7 @@ from abreast.strategies.mesh.layout import is_sharded, layout_of
 from abreast.strategies.mesh.paging import never_whole
 from abreast.strategies.placement import how_spread
 from abreast.strategies.precision import Precision
-from abreast.strategies.replicated import ReplicatedEngine, sparse_weights
+from abreast.strategies.replicated import ReplicatedEngine
 from abreast.strategies.zero import ShardedOptimizerEngine
 
 

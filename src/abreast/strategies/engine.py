@@ -18,8 +18,8 @@ from abreast.core.progress import MicroBatch, Outcome, Status, Update
 from abreast.core.settings import Settings
 from abreast.core.stand_in import Patches
 from abreast.strategies.batchnorm import SyncedBatchNorm
-from abreast.strategies.fusion import Fusion, is_fused
-from abreast.strategies.gradients import Gradients, local
+from abreast.strategies.fusion import Fusion
+from abreast.strategies.gradients import Gradients, local, sparse_weights
 from abreast.strategies.lockstep import Lockstep
 from abreast.strategies.manual import ManualUpdates
 from abreast.strategies.passes import BufferSnapshot, buffers_kept, running_statistics
@@ -121,7 +121,7 @@ class TorchEngine(Engine):
             self.gradients.close()
             self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count
             for optimizer in optimizers:
-                self.fusion.apply(optimizer)
+                self.fusion.apply(optimizer, sgd_too=self._would_judge_on_device and not sparse_weights(self.module))
             self.judges_on_device = self._can_judge_on_device(optimizers)
         self._statistics.retake()
         outcome = self._updates.run(update, steps)
@@ -171,13 +171,21 @@ class TorchEngine(Engine):
         self.gradients = Gradients([])
         self.lockstep.servers.clear()
 
-    def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
-        """Only a fused step can be called off there. A loss scale is the host's, which must then see each overflow."""
+    @property
+    def _would_judge_on_device(self) -> bool:
+        """A loss scale is the host's, which must then see each overflow."""
         return (
             self.device.type in _RUN_BEHIND_THE_HOST
+            and self.module.automatic_optimization
             and self.gradients.has_norm_on_device
             and self.precision.loss_scale.is_fixed
-            and all(map(is_fused, optimizers))
+        )
+
+    def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
+        """Only a fused step can be called off there."""
+        return (
+            self._would_judge_on_device
+            and all(map(self.fusion.is_fused, optimizers))
             and all(local(parameter).device == self.device for parameter in parameters_of(*optimizers))
         )
 

@@ -1,11 +1,11 @@
-"""Torch's fused Adam and AdamW, wherever their user has left the choice of kernel open."""
+"""Torch's fused optimizers, wherever their user has left the choice of kernel open."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.optim import Adam, AdamW, Optimizer, lr_scheduler
+from torch.optim import SGD, Adam, AdamW, Optimizer, lr_scheduler
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from abreast.core.optimizers import parameters_of
@@ -21,23 +21,27 @@ class Fusion:
         # Those whose parameters are whole, on the CPU and of one type. A GPU's host has time to spare.
         self._plain: set[Optimizer] = set()
 
-    def apply(self, optimizer: Optimizer) -> None:
-        """Again whenever it has got more parameters."""
-        # Fused SGD fails on sparse gradients, and on a parameter that gets its first later than the others.
-        if type(optimizer) not in (Adam, AdamW):
+    def apply(self, optimizer: Optimizer, *, sgd_too: bool) -> None:
+        """Again whenever it has got more parameters. SGD gains no speed, but a device can then call its step off."""
+        is_sgd = sgd_too and type(optimizer) is SGD and _starts_from_zero(optimizer)
+        if not is_sgd and type(optimizer) not in (Adam, AdamW):
             return
         for group in optimizer.param_groups:
             if _is_open(group) and all(_suits(p, optimizer.state.get(p, {})) for p in group["params"]):
                 group["fused"] = True
-                for parameter in filter(optimizer.state.get, group["params"]):
+                for parameter in filter(optimizer.state.get, () if is_sgd else group["params"]):
                     state = optimizer.state[parameter]
                     state["step"] = state["step"].to(local(parameter).device, torch.float32)
         if optimizer not in self._hooks and any(group["fused"] for group in optimizer.param_groups):
             before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
             self._hooks[optimizer] = [before(_align_gradients), after(_mark_as_changed)]
+            self._hooks[optimizer] += [before(_prepare_sgd)] if is_sgd else []
         parameters = parameters_of(optimizer)
         are_plain = all(p.is_cpu and not is_distributed(p) and p.dtype == parameters[0].dtype for p in parameters)
-        (self._plain.add if are_plain and is_fused(optimizer) else self._plain.discard)(optimizer)
+        (self._plain.add if are_plain and not is_sgd and self.is_fused(optimizer) else self._plain.discard)(optimizer)
+
+    def is_fused(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._hooks and all(group["fused"] for group in optimizer.param_groups)
 
     def step(self, optimizer: Optimizer) -> None:
         """`optimizer.step()`. Where nothing could tell, without the Python that takes most of a small model's."""
@@ -89,10 +93,6 @@ class Fusion:
         self._plain.clear()
 
 
-def is_fused(optimizer: Optimizer) -> bool:
-    return type(optimizer) in (Adam, AdamW) and all(group["fused"] for group in optimizer.param_groups)
-
-
 def is_wrapped(optimizer: Optimizer) -> bool:
     """Whether something other than a scheduler has replaced its `step`."""
     wrapper = vars(optimizer).get("step")
@@ -109,8 +109,15 @@ def _is_unwatched(optimizer: Optimizer) -> bool:
 
 
 def _is_open(group: dict[str, Any]) -> bool:
-    is_chosen = group["fused"] is not None or group["foreach"] is not None
-    return not (is_chosen or group["capturable"] or group["differentiable"] or isinstance(group["betas"][0], Tensor))
+    is_chosen = group["fused"] is not None or group["foreach"] is not None or group.get("capturable")
+    return not (is_chosen or group["differentiable"] or isinstance(group.get("betas", [0])[0], Tensor))
+
+
+def _starts_from_zero(sgd: Optimizer) -> bool:
+    """With dampening its first step is another formula. And torch has no fused one for shards."""
+    return not any(group["dampening"] for group in sgd.param_groups) and not any(
+        map(is_distributed, parameters_of(sgd))
+    )
 
 
 def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
@@ -126,6 +133,7 @@ def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
         # In 16 bits it rounds at other points than the default does, and the runs would part.
         and values.dtype in (torch.float32, torch.float64)
         and is_dense
+        and not any(each.is_sparse for each in moments)
         and all((each.stride(), each.dtype) == (values.stride(), values.dtype) for each in moments)
     )
 
@@ -137,6 +145,17 @@ def _align_gradients(optimizer: Optimizer, *_: Any) -> None:
             gradient = parameter.grad
             if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():
                 parameter.grad = torch.empty_like(parameter).copy_(gradient)
+
+
+def _prepare_sgd(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            # The kernel takes no sparse one, which a functional embedding gives unannounced.
+            if parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            # torch makes all the buffers in the first step, and leaves them unwritten if that is called off.
+            if group["momentum"] and "momentum_buffer" not in optimizer.state[parameter]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _mark_as_changed(optimizer: Optimizer, *_: Any) -> None:

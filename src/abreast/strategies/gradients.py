@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 class Gradients:
@@ -55,6 +55,15 @@ class Gradients:
     def close(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+
+def sparse_weights(module: nn.Module) -> dict[str, Tensor]:
+    layers = module.named_modules()
+    return {
+        name: layer.weight
+        for name, layer in layers
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
+    }
 
 
 def is_distributed(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from abreast.core.communicator import Communicator
 from abreast.core.module import Module
@@ -10,7 +10,7 @@ from abreast.core.settings import Settings
 from abreast.strategies import replicas
 from abreast.strategies.buckets import Bucketing
 from abreast.strategies.engine import TorchEngine
-from abreast.strategies.gradients import Gradients
+from abreast.strategies.gradients import Gradients, sparse_weights
 from abreast.strategies.mesh.whole import make_whole, whole_state_dict
 from abreast.strategies.placement import first_device, how_spread, move, refuse_to_replicate
 from abreast.strategies.reducer import BucketedGradients
@@ -66,12 +66,3 @@ class ReplicatedEngine(TorchEngine):
     def _share(self, parameters: dict[str, Tensor]) -> None:
         replicas.require_same_layout(parameters, self.comm)
         replicas.copy_from_rank(list(parameters.values()), self.comm)
-
-
-def sparse_weights(module: nn.Module) -> dict[str, Tensor]:
-    layers = module.named_modules()
-    return {
-        name: layer.weight
-        for name, layer in layers
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
-    }

@@ -27,11 +27,10 @@ from abreast.strategies.deepspeed.state import ZeroState
 from abreast.strategies.deepspeed.touched import gathered_when_touched
 from abreast.strategies.deepspeed.updates import AlreadyStepped, PieceGradients, ZeroUpdates, give_pieces
 from abreast.strategies.engine import TorchEngine
-from abreast.strategies.gradients import Gradients
+from abreast.strategies.gradients import Gradients, sparse_weights
 from abreast.strategies.mesh.whole import copied_state_dict, make_whole
 from abreast.strategies.placement import move, move_all_but, refuse_to_replicate
 from abreast.strategies.precision import LossScale
-from abreast.strategies.replicated import sparse_weights
 from abreast.strategies.users_code import refuse_own_clipping
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}

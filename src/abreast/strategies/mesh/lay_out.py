@@ -13,7 +13,7 @@ from abreast.core.errors import ConfigurationError, TrainingError, listed
 from abreast.strategies import replicas
 from abreast.strategies.blocks import holders_of
 from abreast.strategies.deepspeed.partitions import unpartition
-from abreast.strategies.gradients import is_distributed
+from abreast.strategies.gradients import is_distributed, sparse_weights
 from abreast.strategies.heap import return_freed_memory
 from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.grid import Grid
@@ -23,7 +23,6 @@ from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan, torch_sty
 from abreast.strategies.mesh.whole import make_whole, take_whole_weights
 from abreast.strategies.mesh.wrapping import WrapPolicy, choose_units
 from abreast.strategies.placement import move_all_but, refuse_to_replicate
-from abreast.strategies.replicated import sparse_weights
 
 
 @dataclass(frozen=True)

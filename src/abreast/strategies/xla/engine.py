@@ -26,9 +26,9 @@ from abreast.core.optimizers import Optimization
 from abreast.core.progress import Outcome, Update
 from abreast.core.settings import Settings
 from abreast.strategies.blocks import repeated_blocks
-from abreast.strategies.gradients import Gradients, values_of
+from abreast.strategies.gradients import Gradients, sparse_weights, values_of
 from abreast.strategies.placement import refuse_to_replicate
-from abreast.strategies.replicated import ReplicatedEngine, sparse_weights
+from abreast.strategies.replicated import ReplicatedEngine
 from abreast.strategies.state import TorchState
 from abreast.strategies.xla import adam
 from abreast.strategies.xla.batchnorm import correct_running_variances
