@@ -315,3 +315,10 @@ def test_a_mistake_is_one_line(tmp_path, capsys, task, flags, words):
     with pytest.raises(SystemExit, match="2"):
         finetune(arguments, *flags)
     assert words in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_targets_that_rouge_cannot_read_are_counted():
+    targets = ["the cat sat", "кошка сидела"]
+    with pytest.warns(UserWarning, match="1 of the 2 targets have none"):
+        scores = Seq2Seq("unloaded").score(targets, [{"target": target} for target in targets])
+    assert scores["val_rouge1"] == 50

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from abreast.core.errors import ConfigurationError, require_count
+from abreast.core.errors import ConfigurationError, require_count, warn
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.columns import Row
 from abreast.recipes.task import Task, token_loss
@@ -100,7 +100,13 @@ class Seq2Seq(Task):
 
         targets = [row["target"] for row in rows]
         # Left to choose its tokenizer, it would log that it has, and set up the root logger to do so.
-        scorer = rouge_scorer.RougeScorer(_ROUGE, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=True))
+        words = tokenizers.DefaultTokenizer(use_stemmer=True)
+        scorer = rouge_scorer.RougeScorer(_ROUGE, tokenizer=words)
+        if unread := sum(not words.tokenize(target) for target in targets):
+            warn(
+                f"ROUGE reads only a to z and digits, and {unread} of the {len(targets)} targets have none, so they "
+                "count as 0. Override score for another script."
+            )
         scores = [scorer.score(target, prediction) for target, prediction in zip(targets, predictions, strict=True)]
         return {
             "val_bleu": sacrebleu.corpus_bleu(list(predictions), [targets], force=True).score,
