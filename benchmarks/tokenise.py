@@ -3,6 +3,7 @@
 import json
 import random
 import resource
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ from abreast.recipes import CausalLM, TextData
 from abreast.testing import run_ranks
 
 NOTES = Path(__file__).parent.parent / "examples/data/notes-train.jsonl"
+SIZES, ROUNDS = (3_000, 30_000, 300_000), 3
 
 
 def prepare(path):
@@ -21,12 +23,18 @@ def prepare(path):
     return time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
 
 
+def measure(rows, notes):
+    generator = random.Random(0)
+    with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
+        file.writelines(json.dumps({"text": f"{n}. {generator.choice(notes)}"}) + "\n" for n in range(rows))
+        file.flush()
+        return run_ranks(prepare, 1, file.name, timeout=900)[0]
+
+
 if __name__ == "__main__":
     notes = [json.loads(line)["text"] for line in NOTES.read_text().splitlines()]
-    generator = random.Random(0)
-    for rows in 3_000, 30_000, 300_000:
-        with tempfile.NamedTemporaryFile("w", suffix=".jsonl") as file:
-            file.writelines(json.dumps({"text": f"{n}. {generator.choice(notes)}"}) + "\n" for n in range(rows))
-            file.flush()
-            ((seconds, megabytes),) = run_ranks(prepare, 1, file.name, timeout=900)
-        print(f"| {rows:,} | {seconds:.1f} s | {megabytes:.0f} MB |")
+    rounds = [[measure(rows, notes) for rows in SIZES] for _ in range(ROUNDS)]
+    for rows, results in zip(SIZES, zip(*rounds, strict=True), strict=True):
+        seconds, megabytes = zip(*results, strict=True)
+        spread = f"{min(seconds):.2f}–{max(seconds):.2f}"
+        print(f"| {rows:,} | {statistics.median(seconds):.2f} s ({spread}) | {max(megabytes):.0f} MB |")

@@ -2,6 +2,7 @@
 
 import multiprocessing
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from abreast.callbacks import GradientNormMonitor
 from abreast.data.direct import Permutation, direct_order
+from abreast.recipes.batching import LengthGroupedSampler
 from abreast.strategies import engine
 from abreast.testing import run_ranks
 from abreast.testing.data import Rows
@@ -79,8 +81,8 @@ class Poisoned(WithAdam):
         return loss
 
 
-def poisoned_by_hand(size):
-    model = Poisoned()
+def poisoned_by_hand(size, kind=Poisoned):
+    model = kind()
     optimizer = model.configure_optimizers()
     for batch in (batch for batch in rows(40, size) if 12 not in batch[2]):
         optimizer.zero_grad()
@@ -93,6 +95,10 @@ def poisoned_by_hand(size):
 class PoisonedNorm(Poisoned):
     def build(self):
         return nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 2))
+
+
+class PoisonedSGD(Poisoned):
+    configure_optimizers = Linear.configure_optimizers
 
 
 def judged_in_both_places(root, strategy, kind):
@@ -117,14 +123,37 @@ def judged_in_both_places(root, strategy, kind):
 
 
 @pytest.mark.parametrize(
-    ("strategy", "ranks", "kind"), [("single", 1, PoisonedNorm), ("ddp_sharded", 2, Poisoned), ("fsdp", 2, Poisoned)]
+    ("strategy", "ranks", "kind"),
+    [("single", 1, PoisonedNorm), ("ddp_sharded", 2, Poisoned), ("ddp_sharded", 2, PoisonedSGD), ("fsdp", 2, Poisoned)],
 )
 def test_updates_that_the_device_drops_are_those_that_the_host_would(tmp_path, strategy, ranks, kind):
     by_host, by_device = run_ranks(judged_in_both_places, ranks, tmp_path, strategy, kind)[0]
-    assert_close(by_device[0], by_host[0] if kind is PoisonedNorm else poisoned_by_hand(8))
+    assert_close(by_device[0], by_host[0] if kind is PoisonedNorm else poisoned_by_hand(8, kind))
     assert by_device[1] == pytest.approx(by_host[1], rel=1e-5)
     assert by_device[2] == by_host[2]
     assert len(by_device[2]) == 1
+
+
+class LateLayer(Linear):
+    """Its first update is bad, and one layer gets its first gradient, a sparse one, later than the other."""
+
+    def build(self):
+        return nn.ModuleList([nn.Linear(6, 2), nn.Embedding(3, 2)])
+
+    def loss(self, batch):
+        late = nn.functional.embedding(batch[2] % 3, self.net[1].weight, sparse=True) if batch[2][0] > 16 else 0
+        return nn.functional.mse_loss(self.net[0](batch[0]) + late, batch[1]) * (1 if batch[2][0] else torch.nan)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9, nesterov=True)
+
+
+def test_the_device_drops_sgds_updates_too(monkeypatch):
+    monkeypatch.setattr(engine, "_RUN_BEHIND_THE_HOST", ("cpu",))
+    with recorded_warnings():
+        (job := trainer()).fit(LateLayer(), rows(40))
+    assert job._engine.judges_on_device
+    assert_close(job.full_state_dict(), plain_fit(LateLayer(), list(rows(40))[1:]))
 
 
 def test_a_run_that_the_device_only_drops_ends_at_its_next_report(monkeypatch):
@@ -196,6 +225,18 @@ def test_a_computed_shuffle_has_each_row_once_in_whatever_order_it_is_read(count
     parts = [by_parts[start : start + size] for start in reversed(range(0, count, size + count // 50))]
     assert sorted(whole[:]) == list(range(count))
     assert parts[::-1] == [whole[:][start : start + size] for start in range(0, count, size + count // 50)]
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.integers(1, 700), st.integers(1, 9))
+def test_batches_grouped_by_length_can_be_read_by_their_number(count, size):
+    lengths = np.random.default_rng(count).integers(1, 99, count)
+    sampler, orders = DataLoader(range(count), size, sampler=LengthGroupedSampler(lengths, size)).batch_sampler, []
+    for read in list, lambda sampler: list(direct_order(sampler)):
+        torch.manual_seed(0)
+        orders.append(read(sampler))
+    assert orders[0] == orders[1]
+    assert sorted(row for batch in orders[1] for row in batch) == list(range(count))
 
 
 def test_a_huge_data_set_is_shuffled_evenly_and_anew_in_each_epoch():

@@ -1,13 +1,14 @@
 """The batches of torch's usual samplers by their number, so that no rank walks through those of the others."""
 
-from collections.abc import Sequence
-from typing import Any
+from abc import abstractmethod
+from collections.abc import Sized
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
 
 # From this many rows on, drawing a whole permutation takes seconds. Changing the number changes runs' orders.
 _TOO_MANY_TO_DRAW = 10_000_000
@@ -43,8 +44,19 @@ class Permutation:
         return numbers
 
 
+class Stretches(Protocol):
+    def __getitem__(self, places: slice, /) -> Any: ...
+
+
+class DrawnSampler(Sampler[int], Sized):
+    """One of Abreast's own, whose order is a matter of the random state alone, and can be read at any place."""
+
+    @abstractmethod
+    def draw(self) -> Stretches: ...
+
+
 class DirectOrder:
-    def __init__(self, rows: Tensor | Sequence[int] | Permutation, batch_size: int, count: int) -> None:
+    def __init__(self, rows: Stretches, batch_size: int, count: int) -> None:
         self._rows, self._batch_size, self._count = rows, batch_size, count
 
     def __len__(self) -> int:
@@ -65,6 +77,8 @@ def direct_order(sampler: Any) -> DirectOrder | None:
     if type(sampler) is not BatchSampler:
         return None
     inner = sampler.sampler
+    if isinstance(inner, DrawnSampler):
+        return DirectOrder(inner.draw(), sampler.batch_size, len(sampler))
     if type(inner) is SequentialSampler:
         return DirectOrder(range(len(inner)), sampler.batch_size, len(sampler))
     if type(inner) is not RandomSampler or inner.replacement or inner.generator or inner._num_samples is not None:

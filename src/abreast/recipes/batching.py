@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, Sampler
+from torch.utils.data import Dataset
 
+from abreast.data.direct import DrawnSampler
 from abreast.recipes.token_store import Example, TokenStore
 
 IGNORED = -100
@@ -29,7 +30,7 @@ def pad(examples: Sequence[Example], pad_id: int, multiple: int = 1) -> dict[str
     return batch
 
 
-class LengthGroupedSampler(Sampler[int]):
+class LengthGroupedSampler(DrawnSampler):
     """A shuffle in which neighbours are about as long, so the batches of one update are too, on any number of ranks."""
 
     def __init__(self, lengths: Any, batch_size: int) -> None:
@@ -40,9 +41,26 @@ class LengthGroupedSampler(Sampler[int]):
         return len(self._lengths)
 
     def __iter__(self) -> Iterator[int]:
-        for number, rows in enumerate(torch.randperm(len(self), dtype=torch.int32).split(self._span)):
-            # The longest come first, so that a batch which does not fit in memory is met at once.
-            yield from rows[self._lengths[rows].argsort(descending=number % 2 == 0, stable=True)].tolist()
+        order = self.draw()
+        for start in range(0, len(self), self._span):
+            yield from order[start : start + self._span].tolist()
+
+    def draw(self) -> "_SortedSpans":
+        return _SortedSpans(torch.randperm(len(self), dtype=torch.int32).split(self._span), self._lengths)
+
+
+class _SortedSpans:
+    """Each is sorted when it is read. A batch never reaches from one into the next."""
+
+    def __init__(self, spans: Sequence[Tensor], lengths: Tensor) -> None:
+        self._spans, self._lengths = spans, lengths
+
+    def __getitem__(self, places: slice) -> Tensor:
+        number, start = divmod(places.start, len(self._spans[0]))
+        rows = self._spans[number]
+        # The longest come first, so that a batch which does not fit in memory is met at once.
+        order = self._lengths[rows].argsort(descending=number % 2 == 0, stable=True)
+        return rows[order[start : start + places.stop - places.start]]
 
 
 class Packs(Dataset[Example]):
