@@ -1,10 +1,13 @@
 """Jobs that hang, and jobs that are only slow."""
 
+import importlib
 import re
+import sys
 import time
 
 import pytest
 import torch
+import torch._dynamo  # The first optimizer would, within a limit of half a second.
 from support import Linear, error_of, recorded_warnings, rows, run, trainer, write
 
 from abreast.checkpoint.folder import Folder
@@ -113,17 +116,20 @@ def only_slow(root):
 
     class Task(Linear):
         def loss(self, batch):
+            importlib.import_module("slow_to_import")
             return torch.compile(super().loss, backend=slow_compiler)(batch)
 
         def predict_step(self, batch, batch_idx):
             time.sleep(0.2 * rank)
 
     Folder.write = slow_disk
+    sys.path.append(str(root))
     job = trainer(hang_timeout=1, default_root_dir=root)
     job.fit(Task(), rows(8))
     # Rank 0 waits at the end for all of rank 1's slow pass.
     return len(job.predict(Task(), rows(96)))
 
 
-def test_long_compiles_and_saves_do_not_set_it_off(tmp_path):
+def test_long_imports_compiles_and_saves_do_not_set_it_off(tmp_path):
+    write(tmp_path / "slow_to_import.py", "import time, torch; time.sleep(2.5 * torch.distributed.get_rank())")
     assert run_ranks(only_slow, 2, tmp_path) == [24, 24]

@@ -57,7 +57,7 @@ class _SortedSpans:
 
     def __getitem__(self, places: slice) -> Tensor:
         number, start = divmod(places.start, len(self._spans[0]))
-        rows = self._spans[number]
+        rows: Tensor = self._spans[number]
         # The longest come first, so that a batch which does not fit in memory is met at once.
         order = self._lengths[rows].argsort(descending=number % 2 == 0, stable=True)
         return rows[order[start : start + places.stop - places.start]]

@@ -13,7 +13,9 @@ import abreast
 _OURS = os.path.dirname(abreast.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
+_ENTRANCES = (f"{_OURS}trainer/trainer.py", f"{_OURS}trainer/helpers.py")
 
+_IMPORTS = ("<frozen importlib",)
 # Parts of a file's path, or of a function's name, that show work which may rightly take long.
 _CHORES = {
     "compiling": (
@@ -24,7 +26,9 @@ _CHORES = {
             "_inductor/async_compile.py",
         ),
         *("triton/compiler/", "triton_heuristics.py:autotune", "cpp_extension.py", "torch_xla/torch_xla.py:sync"),
+        "torch/__init__.py:compile",
     ),
+    "importing a module": _IMPORTS,
     "saving": ("torch/serialization.py", "safetensors/", ":save_pretrained", ":on_save_checkpoint", ":state_dict"),
     "in a debugger": ("/bdb.py", "/pydevd"),
 }
@@ -60,7 +64,7 @@ class Sighting:
 def sight(frame: FrameType | None) -> Sighting:
     whole = traceback.extract_stack(frame)
     # What lies above the Trainer's method is the script's way there.
-    start = next((i for i, entry in enumerate(whole) if entry.filename == f"{_OURS}trainer/trainer.py"), 0)
+    start = next((i for i, entry in enumerate(whole) if entry.filename in _ENTRANCES), 0)
     frames = whole[start:]
     marks = [f"{entry.filename}:{entry.name}" for entry in frames]
     chore = next((name for name, parts in _CHORES.items() if _any_in(marks, parts)), None)
@@ -69,7 +73,7 @@ def sight(frame: FrameType | None) -> Sighting:
     last_own = max((i for i, entry in enumerate(frames) if entry.filename.startswith(_OURS)), default=0)
     users_below = [entry for entry in frames[last_own:] if _is_users(entry.filename)]
     own_code = [mark for mark in marks if not mark.startswith(_STANDARD) or "site-packages" in mark]
-    in_collective = _any_in(own_code[-1:], _COLLECTIVES + _WAITS_FOR_OTHERS)
+    in_collective = _any_in(own_code[-1:], _COLLECTIVES + _WAITS_FOR_OTHERS) and not _any_in(marks, _IMPORTS)
     if in_collective and not users_below:
         purposes = (name for mark in reversed(marks) for name, parts in _PURPOSES.items() if _any_in([mark], parts))
         return Sighting(f"in {next(purposes, 'a collective')}", True, True, None, stack)
