@@ -230,9 +230,13 @@ def warmed_up(L, wrap=lambda cls, label: cls):
             return F.cross_entropy(self.net(batch[0]), batch[1])
 
         def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
-            super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+            optimizer.zero_grad(set_to_none=False)
+            if batch_idx % 2:
+                super().optimizer_step(epoch, batch_idx, optimizer, optimizer_closure)
+            elif (loss := optimizer_closure()).isfinite():
+                optimizer.step(closure=lambda: loss)
             self.told.append((epoch, batch_idx))
-            self.optimizers().optimizer.param_groups[0]["lr"] = 0.01 * min(4, self.trainer.global_step + 1)
+            optimizer.optimizer.param_groups[0]["lr"] = 0.01 * min(4, self.trainer.global_step + 1)
 
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters(), 0.001)

@@ -19,6 +19,7 @@ import abreast
 import abreast.lightning as L
 from abreast.cli import main
 from abreast.lightning.plugins import DDPPlugin
+from abreast.strategies import engine
 from abreast.testing import run_ranks
 
 HERE = "abreast.lightning"
@@ -265,7 +266,9 @@ def through_the_strategy():
         def on_train_end(self):
             strategy = self.trainer.strategy
             own = torch.tensor([1 + strategy.global_rank, 5])
-            found.extend(strategy.reduce(own, reduce_op=op).tolist() for op in ("mean", "sum", ReduceOp.MAX))
+            found.extend(strategy.reduce(own.clone(), reduce_op=op).tolist() for op in ("mean", ReduceOp.MAX))
+            strategy.reduce(own, reduce_op="sum")
+            found.append(own.tolist())
             found.extend(strategy.reduce_boolean_decision(strategy.is_global_zero, all) for all in (True, False))
 
     found, indices = [], []
@@ -274,7 +277,27 @@ def through_the_strategy():
 
 
 def test_reductions_through_the_strategy_and_loaders_that_each_rank_reads_whole():
-    assert run_ranks(through_the_strategy, 2) == [([[1.5, 5], [3, 10], [2, 5], False, True], [0, 1, 2])] * 2
+    assert run_ranks(through_the_strategy, 2) == [([[1.5, 5], [2, 5], [3, 10], False, True], [0, 1, 2])] * 2
+
+
+def test_a_dropped_update_does_not_reach_optimizer_step_and_a_wrapper_keeps_its_inner_optimizer(monkeypatch):
+    class Counting(Small):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) * (torch.nan if batch_idx == 1 else 1)
+
+        def optimizer_step(self, epoch, batch_idx, optimizer, optimizer_closure):
+            seen.append((batch_idx, self.optimizers().optimizer))
+            optimizer.step(optimizer_closure)
+
+        def configure_optimizers(self):
+            (outer := super().configure_optimizers()).optimizer = "inner"
+            return outer
+
+    seen = []
+    monkeypatch.setattr(engine, "_RUN_BEHIND_THE_HOST", ("cpu",))
+    with recorded_warnings():
+        L.Trainer(**QUIET, max_epochs=1, logger=False).fit(Counting(), loader(12))
+    assert seen == [(0, "inner"), (2, "inner")]
 
 
 def with_switches():

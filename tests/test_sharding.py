@@ -229,6 +229,7 @@ def test_any_order_of_calls_and_strategies_keeps_the_trained_weights():
 def loaded_late(strategy):
     (job := trainer(strategy=strategy)).fit(model := Blocks(), rows(16))
     plain = Blocks()
+    assert "Leave assign=True out" in error_of(model.load_state_dict, plain.state_dict(), assign=True)
     model.load_state_dict(plain.state_dict())
     for each in model, plain:
         each.net.blocks[0].load_state_dict(Blocks().net.blocks[1].state_dict())

@@ -29,9 +29,16 @@ def test_the_caller_ends_with_the_weights_the_metrics_and_the_callbacks_state(ca
             self.module, self.lock = module, threading.Lock()
 
     class Task(Linear):
+        def __init__(self):
+            super().__init__()
+            self.rotary = nn.Identity()
+            self.rotary.length = 0
+
         def setup(self, stage):
             self.added = nn.Linear(1, 1).requires_grad_(False)
             self.net.temperature = 0.5
+            self.rotary.length = 9
+            self.rotary.register_buffer("cache", torch.ones(9), persistent=False)
             print("hello from", self.global_rank)
             warnings.warn("a warning of the ranks", stacklevel=1)
 
@@ -46,7 +53,7 @@ def test_the_caller_ends_with_the_weights_the_metrics_and_the_callbacks_state(ca
     assert_close(model.net.state_dict(), plain_fit(expected, rows(37, 8), 2) and expected.net.state_dict())
     assert (model.net.weight is weight, model.added.weight.requires_grad, notes.module is model) == (True, False, True)
     assert (steps, job.global_step, model.current_epoch, model.trainer) == (list(range(1, 11)), 10, 2, job)
-    assert model.net.temperature == 0.5
+    assert (model.net.temperature, model.rotary.length) == (0.5, 0)
     loss = expected.loss(next(iter(rows(9, 9)))).item()
     assert [job.callback_metrics["val_loss"], stopping.best_score] == pytest.approx([loss, loss], abs=1e-5)
     assert job.checkpoint_callback.last_model_path == str(job.log_dir / "checkpoints/step-00000010")

@@ -83,6 +83,10 @@ class Engine(ABC):
     is_model_parallel = False
     # Of the latest update's whole gradient, before clipping.
     gradient_norm: Tensor | float | None = None
+    # The mean over all ranks in the latest automatic update, from before its optimizer steps.
+    loss: Tensor | float | None = None
+    # Set before training by one who wraps an optimizer's step, and must not see that of an update which is dropped.
+    judges_before_stepping = False
 
     @abstractmethod
     def prepare_batch(self, batch: Any) -> Any:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from abreast.callbacks import Callback
 from abreast.core.errors import ConfigurationError
-from abreast.core.optimizers import wrap_step
+from abreast.core.optimizers import parameters_of, wrap_step
 from abreast.core.pulse import pulse
 from abreast.core.stand_in import Patches
 from abreast.core.watcher import Span
@@ -76,36 +76,50 @@ class OwnClipping(Callback):
 
 
 class OwnStep(Callback):
-    """Puts the module's `optimizer_step` round each of the engine's. By then the passes have run."""
+    """Puts the module's `optimizer_step` round each of the engine's. The passes have run, but their result is kept back
+    until the closure is called."""
 
     def on_fit_start(self, trainer: Any, module: Any) -> None:
         if not module.automatic_optimization:
             raise ConfigurationError("optimizer_step is not called under manual optimization. Remove it.")
+        module._services.engine.judges_before_stepping = True
+        module.optimizers()
         patches = trainer._call.stack.enter_context(closing(Patches()))
         for optimizer in trainer.optimizers:
             wrap_step(optimizer, patches, partial(self._step, trainer, optimizer))
 
     @staticmethod
     def _step(trainer: Any, optimizer: Optimizer, step: Callable[..., Any], /) -> None:
-        module, calls = trainer.lightning_module, 0
+        module, has_run = trainer.lightning_module, False
+        gradients = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
 
-        def closure() -> None:
-            nonlocal calls
-            calls += 1
-            if calls > 1:
+        def run_closure() -> torch.Tensor:
+            nonlocal has_run
+            if has_run:
                 raise ConfigurationError("optimizer_closure cannot run the model again. Use manual optimization.")
+            has_run = True
+            for parameter, gradient in gradients.items():
+                parameter.grad = gradient
+            return torch.as_tensor(module._services.engine.loss)
 
-        def step_once(_: object, /, closure: Callable[[], Any] | None = None) -> None:
-            if closure is not None:
-                closure()
+        def step_once(_: object, /, closure: Callable[[], Any] | None = None) -> Any:
+            loss = closure() if closure is not None else None if has_run else run_closure()
             step()
+            return loss
 
-        (feed,) = trainer._feeds["training"]
-        # As Lightning counts on each rank, and the same on all of them, so that they branch alike.
-        last_batch = min(feed.updates_done * trainer.accumulate_grad_batches, trainer.num_training_batches) - 1
+        for parameter in gradients:
+            parameter.grad = None
         with closing(Patches()) as patches:
             wrap_step(optimizer, patches, step_once)
-            module.optimizer_step(trainer.current_epoch, last_batch, optimizer, closure)
+            module.optimizer_step(trainer.current_epoch, _last_batch_of_update(trainer), optimizer, run_closure)
+
+
+def _last_batch_of_update(trainer: Any) -> int:
+    """As Lightning counts on each rank, and the same on all of them, so that they branch alike."""
+    if trainer.data_world_size == 1:
+        return int(trainer._batch_index)
+    (feed,) = trainer._feeds["training"]
+    return int(feed.updates_done * trainer.accumulate_grad_batches - 1)
 
 
 class Minimum(Callback):

@@ -25,7 +25,7 @@ def lend_to_strategy(trainer: Any) -> None:
 
 
 def _reduce(trainer: Any, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-    """Over the data ranks, so that those which share a batch count once."""
+    """Over the data ranks, so that those which share a batch count once. In place, except a mean of whole numbers."""
     name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
     require_choice("reduce_op", name, _REDUCTIONS)
     if group is not None:
@@ -37,7 +37,11 @@ def _reduce(trainer: Any, tensor: Any, group: Any = None, reduce_op: Any = "mean
     stacked = torch.stack([part for part in parts if part is not None])
     if _REDUCTIONS[name] == "mean" and not stacked.is_floating_point():
         stacked = stacked.float()
-    return getattr(stacked, _REDUCTIONS[name])(0).to(tensor.device)
+    total = getattr(stacked, _REDUCTIONS[name])(0).to(tensor.device)
+    if total.dtype != tensor.dtype:
+        return total
+    tensor.detach().copy_(total)
+    return tensor
 
 
 def _decide(trainer: Any, decision: bool, all: bool = True) -> bool:

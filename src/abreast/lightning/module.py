@@ -109,7 +109,9 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         for optimizer in trainer.optimizers if use_pl_optimizer else ():
             if not hasattr(optimizer, "toggle_model"):
                 patches = trainer._call.stack.enter_context(closing(Patches()))
-                patches.set(optimizer, "optimizer", optimizer)
+                # One that wraps another, as Lookahead does, has the name in use.
+                if not hasattr(optimizer, "optimizer"):
+                    patches.set(optimizer, "optimizer", optimizer)
                 patches.set(
                     optimizer, "toggle_model", lambda sync_grad=True, own=optimizer: self.toggled_optimizer(own)
                 )

@@ -177,6 +177,7 @@ class TorchEngine(Engine):
         return (
             self.device.type in _RUN_BEHIND_THE_HOST
             and self.module.automatic_optimization
+            and not self.judges_before_stepping
             and self.gradients.has_norm_on_device
             and self.precision.loss_scale.is_fixed
         )

@@ -118,7 +118,7 @@ class AutomaticUpdates(Updates):
         if share == 0:
             return Outcome(Status.EMPTY, votes)
         self.note_total(share * unit)
-        mean_loss = total_loss if share == 1 else total_loss / share
+        mean_loss = engine.loss = total_loss if share == 1 else total_loss / share
         factor = self._show_gradients(steps, 1 / (share * loss_scale))
         if engine.judges_on_device:
             return Outcome(Status.STEPPED, votes, mean_loss, losses, dropped=self._step_unless_non_finite(factor))

@@ -20,7 +20,7 @@ def names_used_by(owner: object, starting: str | tuple[str, ...] = "") -> set[st
 def refuse_own_clipping(module: Module, because: str) -> None:
     """For engines under which torch's function would measure a part of the gradient, and raise no error."""
     for owner in module, *getattr(module.trainer, "callbacks", ()):
-        if "clip_grad_norm_" in names_used_by(owner, ("on_", "configure_gradient_clipping")):
+        if "clip_grad_norm_" in names_used_by(owner, ("on_", "configure_gradient_clipping", "optimizer_step")):
             raise ConfigurationError(
                 f"A hook of {type(owner).__name__} calls clip_grad_norm_, which would clip wrongly: {because}. "
                 "Use Trainer(gradient_clip_val=...), and the GradientNormMonitor callback to see the norm."

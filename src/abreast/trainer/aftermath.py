@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 
 from abreast.core.errors import TrainingError, listed, warn
 from abreast.core.module import Module
+from abreast.core.nested import leaves
 from abreast.core.randomness import CPU, preserved_random_state
 from abreast.metrics.objects import is_metric
 from abreast.strategies.mesh.layout import ATTRIBUTE, is_sharded, layout_of
@@ -49,7 +50,7 @@ class Aftermath:
             aftermath.inner_values = {
                 path: {name: value for name, value in vars(layer).items() if _is_plain(name, value)}
                 for path, layer in module.named_modules()
-                if not is_metric(layer)
+                if not is_metric(layer) and not _has_a_cache(layer)
             }
         for owner in module, *trainer.callbacks, *trainer.loggers:
             own = {name: value for name, value in vars(owner).items() if owner is not module or _is_users(name)}
@@ -101,6 +102,12 @@ class Aftermath:
 
 def _is_users(name: str) -> bool:
     return name not in _NOT_THE_USERS and not name.startswith(("__composable_api", "_is_fsdp", "_fsdp"))
+
+
+def _has_a_cache(layer: nn.Module) -> bool:
+    """Tensors that do not come back, and that its numbers may describe."""
+    own = [value for name, value in vars(layer).items() if _is_users(name)]
+    return bool(layer._non_persistent_buffers_set) or any(isinstance(leaf, Tensor) for leaf in leaves(own))
 
 
 def _is_plain(name: str, value: Any) -> bool:

@@ -82,7 +82,9 @@ def take_whole_weights(module: nn.Module, layout: Layout) -> list[RemovableHandl
     """Let `load_state_dict` of any layer take a plain model's weights, of which each rank keeps its own part."""
     from torch.distributed.tensor import distribute_tensor
 
-    def divide(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def divide(layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
+        if options.pop("assign_to_params_buffers", False):
+            raise ConfigurationError("A divided model must keep its own parameters. Leave assign=True out.")
         layout.rest()
         own: Any
         for name, own in layer.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):

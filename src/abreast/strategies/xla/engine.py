@@ -157,7 +157,7 @@ class XLAEngine(ReplicatedEngine):
         super().close()
 
     def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
-        return self._has_taken_over and all(map(adam.suits, optimizers))
+        return self._has_taken_over and not self.judges_before_stepping and all(map(adam.suits, optimizers))
 
     def _behind_a_barrier(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Without one, the compiler would merge a block's second pass with its first, and keep the activations."""
