@@ -21,6 +21,7 @@ engine_tests = $(patsubst %,tests/engines/test_%.py,$(1))
 
 test-engines: .venv/installed
 	engines/system.sh
+	echo deepspeed-horovod xla peers clusters | xargs -n 1 -P 4 engines/environment.sh
 	engines/test.sh clusters -n 2 --dist loadfile $(call engine_tests,ray hosts slurm notebook mpi)
 	engines/test.sh peers -n 2 --dist worksteal $(call engine_tests,lightning_parity services browser)
 	engines/test.sh deepspeed-horovod -n 2 --dist worksteal $(call engine_tests,deepspeed deepspeed_finetune horovod)
