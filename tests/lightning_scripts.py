@@ -140,7 +140,7 @@ def gan(L, wrap=lambda cls, label: cls):
             for_generator.step()
             for_generator.zero_grad()
             self.untoggle_optimizer(for_generator)
-            with self.toggled_optimizer(for_critic):
+            with self.toggled_optimizer(for_critic) if batch_idx % 2 else for_critic.toggle_model():
                 fake = self.generator(real.sin()).detach()
                 self.manual_backward((F.softplus(-self.critic(real)) + F.softplus(self.critic(fake))).mean())
                 self.clip_gradients(for_critic, 0.1, "norm")
