@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Linear, assert_close, error_of, plain_fit, rows, trainer
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import abreast
@@ -203,6 +204,22 @@ class Blocks(Linear):
         return Network(nn.Linear(6, 8), 2)
 
 
+class Reentrant(Blocks):
+    def loss(self, batch):
+        hidden = self.net.entry(batch[0])
+        for block in self.net.blocks:
+            hidden = checkpoint(block, hidden, use_reentrant=True)
+        return nn.functional.mse_loss(self.net.head(hidden), batch[1])
+
+
+def reentrant_in_a_pipeline():
+    return error_of(trainer(strategy="pipeline").fit, Reentrant(), rows(8))
+
+
+def test_a_reentrant_checkpoint_at_a_split_gets_the_way_out():
+    assert "Pass use_reentrant=False" in run_ranks(reentrant_in_a_pipeline, 2)[1]
+
+
 def refusals():
     def fit(model, strategy):
         return error_of(trainer(strategy=strategy).fit, model, rows(8))
@@ -216,6 +233,11 @@ def refusals():
     assert "Did you mean 'colwise'?" in fit(Blocks(), TensorParallelStrategy({"net.head": "columnwise"}))
     assert "only Linear and Embedding" in fit(Blocks(), TensorParallelStrategy({"net.blocks.*": "colwise"}))
     assert "5 wide" in fit(Chain(), TensorParallelStrategy({"net.3": "colwise", "net.4": "rowwise"}))
+    for reparametrize in nn.utils.parametrizations.weight_norm, nn.utils.spectral_norm:
+        reparametrize((model := Blocks()).net.head)
+        assert "net.head is computed" in fit(model, TensorParallelStrategy({"net.head": "colwise_gather_output"}))
+    assert "takes plan, not tensor_plan" in error_of(TensorParallelStrategy, tensor_plan={})
+    assert "takes stages, not pipeline_stages" in error_of(PipelineStrategy, pipeline_stages=2)
 
 
 def test_refusals():

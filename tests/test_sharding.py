@@ -11,9 +11,11 @@ from support import Linear, assert_close, error_of, plain_fit, rows, trainer
 from test_manual import GAN, PlainBackward, ReturningEarly
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.nn.utils import clip_grad_norm_ as limit_norm
 
 from abreast.strategies import FSDPStrategy, PipelineStrategy, TensorParallelStrategy, is_sharded
 from abreast.strategies.gradients import local
+from abreast.strategies.users_code import refuse_own_clipping
 from abreast.strategies.zero import assign_owners
 from abreast.testing import check_conformance, run_ranks
 from abreast.testing.tasks import TENSOR_PLAN, Block, Network
@@ -244,6 +246,43 @@ def test_a_divided_model_loads_a_plain_ones_weights(strategy):
     run_ranks(loaded_late, 2, strategy)
 
 
+class WithTargetNetwork(Blocks):
+    def __init__(self):
+        super().__init__()
+        self.target = copy.deepcopy(self.net).requires_grad_(False)
+        self.gain = nn.Parameter(torch.ones(2))
+
+    def loss(self, batch):
+        self.target.load_state_dict(self.net.state_dict())
+        output = self.gain.square() * self.net(batch[0])
+        self.load_state_dict({}, strict=False)
+        return nn.functional.mse_loss(self.gain * output, batch[1] + 0.1 * self.target(batch[0]))
+
+
+def with_target_network():
+    (job := trainer(strategy="fsdp", global_batch_size=8)).fit(WithTargetNetwork(), rows(32))
+    return job.full_state_dict()
+
+
+def test_a_step_goes_on_with_whole_weights_after_it_has_copied_a_network():
+    assert_close(run_ranks(with_target_network, 2)[0], plain_fit(WithTargetNetwork(), rows(32, batch_size=8)))
+
+
+class LoadingAfterBatches(Blocks):
+    def on_train_batch_end(self, *_):
+        self.load_state_dict({}, strict=False)
+
+
+def loading_in_a_sharded_pipeline():
+    job = trainer(strategy=PipelineStrategy(stages=2, fsdp=True), global_batch_size=16)
+    return error_of(job.fit, LoadingAfterBatches(), rows(16))
+
+
+@pytest.mark.extended
+def test_a_load_that_would_lose_a_pipelines_gradients_is_refused():
+    assert "would lose their gradients" in run_ranks(loading_in_a_sharded_pipeline, 4)[-1]
+
+
 class Clipping(Blocks):
     def on_before_optimizer_step(self, optimizer):
         nn.utils.clip_grad_norm_(self.parameters(), 0.1)
@@ -264,3 +303,28 @@ def test_a_penalty_on_shards_gets_the_way_out():
 
 def test_clipping_in_a_hook_is_refused_under_a_pipeline():
     assert all("Clipping calls clip_grad_norm_" in message for message in run_ranks(misused, 2, Clipping, "pipeline"))
+
+
+def clip_through_an_alias(module):
+    limit_norm(module.parameters(), 0.1)
+
+
+class ClippingInAHelper(Blocks):
+    def on_before_optimizer_step(self, optimizer):
+        self.tidy(2)
+
+    def tidy(self, depth):
+        return self.tidy(depth - 1) if depth else clip_through_an_alias(self)
+
+
+class WithAnUnusedHelper(Blocks):
+    def on_train_start(self):
+        assert_close(torch.zeros(1), torch.zeros(1))
+
+    def tidy(self):
+        clip_through_an_alias(self)
+
+
+def test_clipping_is_found_in_the_helpers_of_a_hook_and_in_no_others():
+    assert "ClippingInAHelper calls clip_grad_norm_" in error_of(refuse_own_clipping, ClippingInAHelper(), "")
+    refuse_own_clipping(WithAnUnusedHelper(), "")

@@ -152,6 +152,12 @@ class StageRunner:
                 return None
             if this.received is None or [t.shape for t in own] != [t.shape for t in this.inputs]:
                 raise TrainingError(f"The pipeline's stages disagree on how the step calls {self._entry}. {_ADVICE}")
+            # Inside an autograd Function's forward, which has already tied itself to the placeholders.
+            if any(tensor.requires_grad for tensor in this.inputs) and not torch._C._is_fwd_grad_enabled():
+                raise TrainingError(
+                    f"{self._entry} begins a pipeline stage, so it cannot run in a reentrant checkpoint. "
+                    "Pass use_reentrant=False, or use Trainer(activation_checkpointing=True)."
+                )
             this.entered = True
             this.received.random_state.restore(self._device)
             this.substituted = {i for i, pair in enumerate(zip(own, this.inputs, strict=True)) if not _fill(*pair)}

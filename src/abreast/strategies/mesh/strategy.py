@@ -179,6 +179,7 @@ class TensorParallelStrategy(MeshStrategy):
     def __init__(
         self, plan: Mapping[str, Any] | None = None, *, size: int | None = None, fsdp: bool = False, **kwargs: Any
     ) -> None:
+        _refuse_mesh_names(self, kwargs, tensor_plan="plan", tensor_size="size", shard_size="fsdp")
         super().__init__(tensor_plan=plan, tensor_size=size, shard_size=None if fsdp else 1, **kwargs)
 
 
@@ -196,6 +197,7 @@ class PipelineStrategy(MeshStrategy):
         fsdp: bool = False,
         **kwargs: Any,
     ) -> None:
+        _refuse_mesh_names(self, kwargs, pipeline_stages="stages", shard_size="fsdp")
         super().__init__(
             split_points=split_points,
             pipeline_stages=stages,
@@ -203,3 +205,9 @@ class PipelineStrategy(MeshStrategy):
             shard_size=None if fsdp else 1,
             **kwargs,
         )
+
+
+def _refuse_mesh_names(strategy: MeshStrategy, given: Mapping[str, Any], **own_names: str) -> None:
+    for name, own in own_names.items():
+        if name in given:
+            raise ConfigurationError(f"{type(strategy).__name__} takes {own}, not {name}. MeshStrategy takes {name}.")

@@ -88,6 +88,11 @@ def _check_layer(name: str, layer: nn.Module, style: str, size: int) -> None:
             f"The tensor plan cuts {name}, a {type(layer).__name__}, but only Linear and Embedding layers can be "
             "cut. Name the layers inside it, or give a torch ParallelStyle object."
         )
+    if "weight" not in layer._parameters:
+        raise ConfigurationError(
+            f"The weight of {name} is computed, as by weight_norm or pruning, so it cannot be cut. Take the layer "
+            "out of the tensor plan, or use 'fsdp'."
+        )
     width = layer.weight.shape[int(style.startswith("colwise") != isinstance(layer, nn.Linear))]
     if width % size and style not in _SELF_CONTAINED:
         raise ConfigurationError(

@@ -65,6 +65,8 @@ class Units:
                 )
             # Micro-batches are already weighted, so their gradients are summed and not averaged.
             group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
+        in_root = {member.sharded_param for group in _groups_of(self.root) for member in group.fsdp_params}
+        self._users_of_root = [layer for layer in module.modules() if not in_root.isdisjoint(layer.parameters())]
         self._started = False
         self._lockstep: Lockstep | None = None
         self._in_step = False
@@ -76,10 +78,8 @@ class Units:
 
     def add_lasting_hooks(self) -> list[Any]:
         """Let the model be called outside a step too, and let the output of a unit be changed in place."""
-        managed = {member.sharded_param for group in _groups_of(self.root) for member in group.fsdp_params}
         gather = torch.compiler.disable(lambda *_: self.gather_root())
-        users = [layer for layer in self.root.module.modules() if not managed.isdisjoint(layer.parameters())]
-        return [layer.register_forward_pre_hook(gather, prepend=True) for layer in users] + [
+        return [layer.register_forward_pre_hook(gather, prepend=True) for layer in self._users_of_root] + [
             layer.register_forward_hook(_copy_views, prepend=True) for layer in self._layers[1:]
         ]
 
@@ -110,6 +110,9 @@ class Units:
             for layer in self._layers[1:]:
                 for name in _own_methods(layer):
                     patches.wrap(layer, name, partial(self._call_whole, layer))
+            for layer in self._users_of_root:
+                patches.wrap(layer, "state_dict", self._keep_root_whole)
+                patches.wrap(layer, "load_state_dict", self._keep_root_whole)
 
     def call(self, step: Callable[[], Any]) -> Any:
         self._in_step = True
@@ -193,6 +196,17 @@ class Units:
                 member.unsharded_accumulated_grad = member.unsharded_param.grad = None
             elif _gradient_of(member) is None:
                 member.unsharded_param.grad = torch.zeros_like(member.unsharded_param)
+
+    def _keep_root_whole(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """FSDP reshards for a state dict, in the middle of a step too, which may go on to use those weights."""
+        in_step, self._in_step = self._in_step, False
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._in_step = in_step
+        if in_step:
+            self.gather_root()
+        return result
 
     def _call_whole(self, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run one of a unit's methods that was not called through the unit, and so not through FSDP's hooks."""

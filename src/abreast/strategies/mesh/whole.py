@@ -85,6 +85,11 @@ def take_whole_weights(module: nn.Module, layout: Layout) -> list[RemovableHandl
     def divide(layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
         if options.pop("assign_to_params_buffers", False):
             raise ConfigurationError("A divided model must keep its own parameters. Leave assign=True out.")
+        if layout.chain and layout.units is not None and layout.units.has_unsent_gradients():
+            raise ConfigurationError(
+                "Under a pipeline with FSDP, load_state_dict between micro-batches would lose their gradients. "
+                "Call it in on_before_optimizer_step or in an epoch's hook."
+            )
         layout.rest()
         own: Any
         for name, own in layer.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):
