@@ -412,9 +412,9 @@ def test_save_checkpoint_is_refused_where_not_all_ranks_come():
 
 
 def test_a_call_leaves_no_thread_behind(tmp_path):
-    before = threading.enumerate()
+    before = set(threading.enumerate())
     attempt(tmp_path)
-    assert threading.enumerate() == before
+    assert set(threading.enumerate()) <= before
 
 
 def test_inspect(saved, capsys):

@@ -6,7 +6,9 @@ import pickle
 import random
 import signal
 import threading
+import time
 import warnings
+from multiprocessing.queues import Queue
 
 import numpy as np
 import pytest
@@ -260,6 +262,19 @@ def leaves_nothing_behind(fails):
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_call_leaves_nothing_behind(fails):
     run_ranks(leaves_nothing_behind, 2, fails)
+
+
+def test_a_call_waits_for_the_threads_that_fed_its_workers(monkeypatch):
+    feed = Queue._feed
+
+    def slow_to_end(*arguments):
+        feed(*arguments)
+        time.sleep(0.2)
+
+    monkeypatch.setattr(Queue, "_feed", staticmethod(slow_to_end))
+    before = set(threading.enumerate())
+    trainer().fit(Linear(), rows(8, num_workers=1))
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_trained_module_can_be_copied_and_pickled():

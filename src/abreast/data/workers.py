@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from abreast.launch.supervisor import die_with_parent
 
 # The ranks save at the next step boundary, for which they need their workers, and then end them.
 _THE_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+# A thread that feeds a killed worker may be stuck on its full pipe.
+_SECONDS_TO_END = 1.0
 
 
 @contextmanager
@@ -90,6 +93,12 @@ class Workers:
             # One that is stuck has just been sent SIGTERM, which it holds back.
             for worker in self._running._workers:
                 worker.kill()
+            # torch waits for neither those workers nor the threads that feed its queues.
+            queues = (*self._running._index_queues, self._running._worker_result_queue)
+            feeders = [queue._thread for queue in queues if queue._thread is not None]
+            deadline = time.monotonic() + _SECONDS_TO_END
+            for ending in (*self._running._workers, *feeders):
+                ending.join(max(0.0, deadline - time.monotonic()))
         self._running = self._loader._iterator = None
 
 
