@@ -1,6 +1,6 @@
 """The step times as a chart of bars."""
 
-ROW, LEFT, PANEL, UNIT = 19, 84, 400, 78
+ROW, LEFT, PANEL, LONGEST = 19, 84, 400, 270
 
 
 def drawn(results):
@@ -8,13 +8,14 @@ def drawn(results):
     for place, (title, summaries) in enumerate(results.items()):
         x, y = LEFT + place % 2 * PANEL, 46 + place // 2 * height
         parts.append(f'<text x="{x}" y="{y}" font-weight="bold">{title}</text>')
+        unit = LONGEST / max(high for _, _, high in summaries.values())
         for row, (name, (median, low, high)) in enumerate(sorted(summaries.items(), key=lambda item: item[1])):
             top, colour = y + 8 + row * ROW, "#0072b2" if name == "Abreast" else "#b8bfcc"
             parts += [
                 f'<text x="{x - 6}" y="{top + 12}" text-anchor="end">{name}</text>',
-                f'<rect x="{x}" y="{top}" width="{UNIT * median:.1f}" height="15" fill="{colour}"/>',
-                f'<path d="M{x + UNIT * low:.1f} {top + 7.5}H{x + UNIT * high:.1f}" stroke="#1d2433"/>',
-                f'<text x="{x + UNIT * high + 5:.1f}" y="{top + 12}">{median:.2f}</text>',
+                f'<rect x="{x}" y="{top}" width="{unit * median:.1f}" height="15" fill="{colour}"/>',
+                f'<path d="M{x + unit * low:.1f} {top + 7.5}H{x + unit * high:.1f}" stroke="#1d2433"/>',
+                f'<text x="{x + unit * high + 5:.1f}" y="{top + 12}">{median:.2f}</text>',
             ]
     size = f'width="{2 * PANEL}" height="{30 + height * -(-len(results) // 2)}"'
     return (
