@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import tempfile
 import time
 from pathlib import Path
 
@@ -124,6 +125,25 @@ def test_a_failing_rank_ends_the_job_within_five_seconds_and_is_shown_once(job, 
     assert time.time() - (tmp_path / "fault").stat().st_mtime < 5
     assert code != 0
     assert (output.count(cause), output.count("Traceback")) == (1, tracebacks), output
+
+
+def test_a_failed_rank_zero_exits_last_and_every_rank_gets_to_clean_up(job, tmp_path):
+    body = "left_open = open(f'log-{os.getpid()}', 'w'); left_open.write('kept')\n    "
+    body += f"try: {LONG_FIT}\n    finally: mark(f'cleaned-{{os.environ[\"RANK\"]}}', os.getpid())"
+    # Rank 2 stays for as long as it is let.
+    deaf = "signal.signal(signal.SIGINT, signal.SIG_IGN) if rank == 2 else None"
+    job(body, f"if step == 3: {deaf}; time.sleep(600 * rank + 1); sys.exit(7)")
+    # Not in `tmp_path`, which is too long a name for the socket of a loader's worker.
+    with tempfile.TemporaryDirectory() as temporary:
+        process = start("train.py", cwd=tmp_path, env={"TMPDIR": temporary})
+        try:
+            process.wait(90)
+            left = [*session_members(process.pid), *Path(temporary).glob("abreast-*")]
+        finally:
+            code, output = finish(process)
+    assert (code, left) == (7, []), output
+    assert sorted(path.name for path in tmp_path.glob("cleaned-*")) == ["cleaned-0", "cleaned-1"]
+    assert (tmp_path / f"log-{process.pid}").read_text() == "kept"
 
 
 @pytest.mark.parametrize(

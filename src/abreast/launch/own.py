@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -180,11 +181,32 @@ def _start(world_size: int) -> OwnJob:
     return OwnJob(board, 0, world_size, supervisor=process)
 
 
+class _AwaitedLast:
+    """For a place in `sys`, which Python empties after all other modules."""
+
+    def __init__(self, process: "subprocess.Popen[bytes]") -> None:
+        # No global name can be counted on by then.
+        self._wait = partial(os.waitpid, process.pid, 0)
+        self._already_ended = ChildProcessError
+        # Or the object would warn that its process still runs.
+        process.returncode = 1
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105
+            self._wait()
+        except self._already_ended:
+            pass
+
+
 def _wait_for_ranks(process: "subprocess.Popen[bytes]", board: Board, pid: int) -> None:
     if os.getpid() != pid:
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     board.mark(supervisor.LEAVING)
+    if failures.failed_here() and process.poll() is None:
+        # Python takes a second or more to shut down with torch, which it can do while the other ranks end.
+        vars(sys)["_abreast_supervisor"] = _AwaitedLast(process)
+        return
     code = process.wait()
     board.remove()
     if code and not failures.failed_here():

@@ -22,8 +22,9 @@ MISTAKE = "mistake"
 LEAVING = "rank-0-leaving"
 
 _POLL_SECONDS = 0.03
-# After a failure the ranks get this long to notice it, then as long again to unwind from an interrupt.
-_GRACE_SECONDS = 1.25
+# After a failure the ranks get this long to notice it. Rank 0, which completes logs and checkpoints, gets some more.
+_NOTICE_SECONDS, _RANK_ZEROS_EXTRA_SECONDS = 0.5, 0.75
+_UNWIND_SECONDS = 1.25
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -141,21 +142,22 @@ class Supervisor:
     def _end_job(self) -> None:
         if self.board.has(QUIT):
             _send(self._running(), signal.SIGKILL)
-            self._wait_until(self._all_leaving)
+            self._wait_until(self._all_leaving, _UNWIND_SECONDS)
         elif self._rank_zero_lives():
+            self._wait_until(self._all_leaving, _NOTICE_SECONDS)
+            self._wait_until(lambda: not self._rank_zero_stays(), _RANK_ZEROS_EXTRA_SECONDS)
             # An interrupt lets a rank run its `finally` blocks and flush its files.
-            if not self._wait_until(self._all_leaving):
-                _send(self._running() + ([self.rank_zero] if self._rank_zero_stays() else []), signal.SIGINT)
-            self._wait_until(self._all_leaving)
+            _send(self._running() + ([self.rank_zero] if self._rank_zero_stays() else []), signal.SIGINT)
+            self._wait_until(self._all_leaving, _UNWIND_SECONDS)
         _send(self._running() + _descendants(os.getpid()), signal.SIGKILL)
         for process in self.ranks.values():
             process.wait()
         with contextlib.suppress(ChildProcessError):
             while True:
                 os.wait()
-        if not self._rank_zero_lives() or self._rank_zero_stays():
-            self.board.remove()
-        if self._rank_zero_stays():
+        is_stuck = self._rank_zero_stays()
+        self.board.remove()
+        if is_stuck:
             family = [pid for pid in _descendants(self.rank_zero) if pid != os.getpid()]
             _send([*family, self.rank_zero], signal.SIGKILL)
 
@@ -172,11 +174,10 @@ class Supervisor:
         return not self._running() and not self._rank_zero_stays()
 
     @staticmethod
-    def _wait_until(condition: Callable[[], bool]) -> bool:
-        deadline = time.monotonic() + _GRACE_SECONDS
+    def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         while not condition() and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)
-        return condition()
 
 
 def main() -> None:
