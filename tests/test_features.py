@@ -30,13 +30,13 @@ class Task(Regression):
 class Job:
     """Trains under one strategy with a global batch of 8 that needs no accumulation, and compares."""
 
-    def __init__(self, name):
-        self.name = name
+    def __init__(self, name, accelerator):
+        self.name, self.accelerator = name, "xla" if "xla" in name else accelerator
         self.strategy = TensorParallelStrategy(TENSOR_PLAN) if name == "tensor_parallel" else name
         self.trainer().connect()
 
     def trainer(self, **options):
-        return trainer(strategy=self.strategy, accelerator="xla" if "xla" in self.name else "cpu", **options)
+        return trainer(strategy=self.strategy, accelerator=self.accelerator, **options)
 
     def fit(self, model, count=32, **options):
         run = self.trainer(**options)
@@ -272,20 +272,23 @@ def read_table():
     return columns
 
 
-def check_column(name, cells):
+def check_column(name, cells, accelerator="cpu"):
     assert set(cells) == set(FEATURES)
     for feature, cell in cells.items():
         try:
             if cell == "yes":
-                FEATURES[feature](Job(name))
+                FEATURES[feature](Job(name, accelerator))
             else:
                 assert cell == "no"
-                message = error_of(FEATURES[feature], Job(name))
+                message = error_of(FEATURES[feature], Job(name, accelerator))
                 assert re.search(REASONS[feature], message), message
         except BaseException as error:
             raise AssertionError(f"{name}, {feature}: {cell}") from error
 
 
-@pytest.mark.parametrize("name", ["single", "ddp", "dp", "ddp_sharded", "fsdp", "hsdp", "tensor_parallel", "pipeline"])
+BUILT_IN = ["single", "ddp", "dp", "ddp_sharded", "fsdp", "hsdp", "tensor_parallel", "pipeline"]
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
 def test_the_table_is_true(name):
     run_ranks(check_column, RANKS.get(name, 2), name, read_table()[name], timeout=240)

@@ -1,48 +1,76 @@
-"""The CUDA path. Tests that need two GPUs skip where there is one."""
+"""The CUDA path. One GPU is enough: ranks share it, and still talk through NCCL."""
+
+from functools import partial
 
 import pytest
 import torch
-from support import Linear, assert_close, plain_fit, recorded_warnings, rows, run, trainer, write
+from resuming import attempt, interrupted, noisy
+from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
 from test_fast_paths import Poisoned, PoisonedSGD, poisoned_by_hand
+from test_features import BUILT_IN, RANKS, check_column, read_table
 
 from abreast.strategies import FSDPStrategy, TensorParallelStrategy
-from abreast.testing import CASES, check_conformance
+from abreast.testing import CASES, check_conformance, run_ranks
 from abreast.testing.tasks import TENSOR_PLAN
 
 pytestmark = pytest.mark.gpu
 
-DIVIDED = [
-    ("fsdp", 2),
-    (FSDPStrategy(cpu_offload=True), 2),
-    (TensorParallelStrategy(TENSOR_PLAN), 2),
-    ("pipeline", 2),
-    ("hsdp", 4),
-]
+on_gpus = partial(run_ranks, on_gpus=True, timeout=240)
+LAYOUTS = {
+    "single": ("single", 1),
+    "ddp": ("ddp", 2),
+    "ddp_sharded": ("ddp_sharded", 2),
+    "fsdp": ("fsdp", 2),
+    "fsdp_offloaded": (FSDPStrategy(cpu_offload=True), 2),
+    "tensor": (TensorParallelStrategy(TENSOR_PLAN), 2),
+    "pipeline": ("pipeline", 2),
+    "hsdp": ("hsdp", 4),
+}
 
 
-def needs_gpus(count):
-    if torch.cuda.device_count() < count:
-        pytest.skip(f"needs {count} CUDA devices")
+def keep_the_gpu_busy():
+    """For about 50 ms, so that the host runs ahead."""
+    torch.cuda._sleep(10**8)
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("ddp", 2), ("ddp_sharded", 2), *DIVIDED])
-def test_matches_a_plain_loop_on_the_cpu(strategy, ranks, case):
-    needs_gpus(ranks)
-    check_conformance(strategy, case, ranks, accelerator="cuda", tolerance=1e-4)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_matches_a_plain_loop_on_the_cpu(layout, case):
+    strategy, ranks = LAYOUTS[layout]
+    check_conformance(strategy, case, ranks, accelerator="cuda")
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
-def test_mixed_precision_and_the_devices_random_state(precision):
-    model, before = Linear(), torch.cuda.get_rng_state()
-    trainer(accelerator="cuda", devices=1, precision=precision).fit(model, rows(40, pin_memory=True))
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_table_of_features_is_true(name):
+    on_gpus(check_column, RANKS.get(name, 2), name, read_table()[name], "cuda")
+
+
+@pytest.mark.parametrize("layout", ["single", "ddp_sharded", "fsdp", "fsdp_offloaded"])
+def test_resumes_are_bit_for_bit(tmp_path, layout):
+    strategy, ranks = LAYOUTS[layout]
+    for broken, whole in on_gpus(interrupted, ranks, tmp_path, strategy, [2, 4], {"accelerator": "cuda"}):
+        assert_close(broken, whole, 0)
+
+
+@pytest.mark.parametrize("kind", [Poisoned, PoisonedSGD])
+def test_a_run_moves_between_the_gpu_and_the_cpu(tmp_path, kind):
+    life = partial(attempt, kind=kind, data=partial(noisy, pin_memory=True))
+    with recorded_warnings():
+        for accelerator, stop in ("cuda", 2), ("cpu", 5), ("cuda", 9):
+            life(tmp_path / "moved", stop=stop, accelerator=accelerator)
+        assert_close(life(tmp_path / "moved")[:2], life(tmp_path / "whole")[:2])
+
+
+def test_the_devices_random_state_is_left_as_it_was():
+    before = torch.cuda.get_rng_state()
+    trainer(accelerator="cuda", devices=1).fit(Linear(), rows(8))
     assert torch.equal(torch.cuda.get_rng_state(), before)
-    assert_close(model.cpu().state_dict(), plain_fit(Linear(), rows(40)), 0.2)
 
 
 @pytest.mark.parametrize(("accelerator", "backend"), [("cuda", "nccl"), ("cpu", "gloo")])
 def test_the_back_end_follows_the_device(tmp_path, accelerator, backend):
-    needs_gpus(2 if accelerator == "cuda" else 1)
+    if accelerator == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("the launcher gives each rank a GPU of its own")
     script = f"""
         import torch.distributed as dist
         from support import Linear, rows, trainer
@@ -53,22 +81,74 @@ def test_the_back_end_follows_the_device(tmp_path, accelerator, backend):
     assert code == 0, output
 
 
-@pytest.mark.parametrize("kind", [Poisoned, PoisonedSGD])
-@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_the_step_never_waits_for_the_device_and_drops_a_bad_update_there(precision, kind):
+def fit_with_waiting_forbidden(strategy, kind, precision):
     class Watched(kind):
         def on_update_end(self):
             # From after the first step, which makes the optimizer's state, up to the report on the last.
-            torch.cuda.set_sync_debug_mode("error" if self.global_step < 10 else "default")
+            torch.cuda.set_sync_debug_mode("error" if self.global_step < 5 else "default")
 
-    job = trainer(accelerator="cuda", devices=1, precision=precision, gradient_clip_val=0.5, enable_progress_bar=True)
-    try:
-        with recorded_warnings() as messages:
-            job.fit(model := Watched(), rows(40))
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("Dropped the update at step 3" in message for message in messages) == 1
-    assert_close(model.cpu().state_dict(), poisoned_by_hand(4, kind), 1e-4 if precision == "32-true" else 0.1)
+    options = {"global_batch_size": 8, "gradient_clip_val": 0.5, "enable_progress_bar": True, "logger": True}
+    job = trainer(accelerator="cuda", strategy=strategy, precision=precision, **options)
+    with recorded_warnings() as messages:
+        job.fit(Watched(), rows(40))
+    return job.full_state_dict(), messages
+
+
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "kind", "precision"),
+    [
+        *(("single", 1, kind, name) for kind in (Poisoned, PoisonedSGD) for name in ("32-true", "bf16-mixed")),
+        *((name, 2, kind, "32-true") for name in ("ddp", "dp", "ddp_sharded") for kind in (Poisoned, PoisonedSGD)),
+        ("fsdp", 2, Poisoned, "bf16-mixed"),
+        ("hsdp", 4, Poisoned, "32-true"),
+        (TensorParallelStrategy({"net.0": "colwise", "net.2": "rowwise"}), 2, Poisoned, "32-true"),
+    ],
+)
+def test_the_step_never_waits_for_the_device_and_drops_a_bad_update_there(strategy, ranks, kind, precision):
+    weights, messages = on_gpus(fit_with_waiting_forbidden, ranks, strategy, kind, precision)[0]
+    assert sum("Dropped the update at step 1" in message for message in messages) == 1
+    assert_close(weights, poisoned_by_hand(8, kind), 1e-5 if precision == "32-true" else 0.02)
+
+
+@pytest.mark.parametrize("pin_memory", [False, True])
+def test_batches_that_are_uploaded_ahead_of_a_busy_gpu_arrive_whole(pin_memory):
+    class Slow(Linear):
+        def training_step(self, batch, batch_idx):
+            keep_the_gpu_busy()
+            self.seen.append(torch.stack(batch.aminmax()))
+            return self.net(batch[:6]).mean()
+
+    batches = [torch.full((2**22,), number / 8) for number in range(12)]
+    loader = torch.utils.data.DataLoader(batches, batch_size=None, pin_memory=pin_memory)
+    trainer(accelerator="cuda", devices=1).fit(model := Slow(), loader)
+    assert torch.stack(model.seen).tolist() == [[number / 8] * 2 for number in range(12)]
+
+
+def test_running_out_of_memory_names_the_way_out():
+    class Greedy(Linear):
+        def loss(self, batch):
+            return torch.empty(2**42, device=self.device)
+
+    message = error_of(trainer(accelerator="cuda", devices=1).fit, Greedy(), rows(4))
+    assert "ran out of memory on cuda:0" in message
+    assert "activation_checkpointing=True" in message
+
+
+def fit_again_after_an_error(strategy):
+    class Failing(Linear):
+        def loss(self, batch):
+            if (self.global_rank, self.global_step) == (1, 2):
+                raise KeyError("the cause")
+            return super().loss(batch)
+
+    with pytest.raises(Exception, match="the cause"):
+        trainer(accelerator="cuda", strategy=strategy).fit(Failing(), rows(40))
+    (job := trainer(accelerator="cuda", strategy=strategy)).fit(Linear(), rows(40))
+    return job.full_state_dict()
+
+
+def test_a_script_that_catches_one_ranks_error_can_go_on():
+    assert_close(on_gpus(fit_again_after_an_error, 2, "ddp", timeout=60)[0], plain_fit(Linear(), rows(40, 8)))
 
 
 def test_a_model_split_between_the_gpu_and_the_cpu_trains_where_it_is():
@@ -87,4 +167,4 @@ def test_a_model_split_between_the_gpu_and_the_cpu_trains_where_it_is():
     job.fit(model, rows(40))
     assert job.is_model_parallel
     assert [layer.weight.device.type for layer in model.net] == ["cuda", "cpu"]
-    assert_close(job.full_state_dict(), plain_fit(Split(), rows(40)), 1e-4)
+    assert_close(job.full_state_dict(), plain_fit(Split(), rows(40)))

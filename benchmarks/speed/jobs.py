@@ -31,8 +31,9 @@ def run_job(script, *arguments, ranks=1, environment=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
-    shared = os.environ | VARIABLES | {"LD_LIBRARY_PATH": str(Path(python).parent.parent / "lib")}
-    shared["PATH"] = f"{Path(python).parent}{os.pathsep}{shared['PATH']}"
+    shared = os.environ | VARIABLES
+    for name, own in ("PATH", Path(python).parent), ("LD_LIBRARY_PATH", Path(python).parent.parent / "lib"):
+        shared[name] = os.pathsep.join(filter(None, [str(own), shared.get(name)]))
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/output", "w+") as output:
         processes = []

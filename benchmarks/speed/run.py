@@ -3,6 +3,7 @@
 import argparse
 import json
 import statistics
+from importlib.util import find_spec
 
 import chart
 import starting
@@ -63,7 +64,10 @@ def main():
                 CHART.parent.mkdir(exist_ok=True)
                 CHART.write_text(chart.drawn(found), encoding="utf-8")
         elif part == "gpu":
-            race("gpt", "loops", 1, None, options.rounds)
+            # It installs nothing, since a machine with a GPU may reach no network.
+            has_peers = all(map(find_spec, ("lightning", "transformers", "accelerate")))
+            for work in "gpt", "transformer, on a GPU":
+                race(work, "all" if has_peers else "loops", 1, None, options.rounds)
         elif part == "tuning":
             tuning(options.rounds)
         elif part == "starting":

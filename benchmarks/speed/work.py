@@ -129,4 +129,5 @@ WORK = {
     "transformer": Work(Transformer, text(4, 64), 3, 25),
     "transformer, briefly": Work(Transformer, text(4, 64), 3, 12),
     "gpt": Work(gpt, text(16, 1024), 5, 20, "cuda"),
+    "transformer, on a GPU": Work(Transformer, text(4, 64), 10, 100, "cuda"),
 }

@@ -22,7 +22,8 @@ def check_conformance(
     strategy: str | Strategy, case: str, ranks: int, *, tolerance: float = 1e-5, **trainer_options: Any
 ) -> None:
     """Assert that weights, metrics and predictions on `ranks` fresh processes are those of a plain loop."""
-    results = run_ranks(_run_case, ranks, strategy, case, {"accelerator": "cpu", **trainer_options})
+    options = {"accelerator": "cpu", **trainer_options}
+    results = run_ranks(_run_case, ranks, strategy, case, options, on_gpus=options["accelerator"] == "cuda")
     found, expected = results[0]
     assert expected is not None
 

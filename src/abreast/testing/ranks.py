@@ -40,11 +40,15 @@ def preload(*modules: str) -> None:
     _PRELOADED.extend(modules)
 
 
-def run_ranks(function: Callable[..., T], world_size: int, *args: Any, timeout: float = 90) -> list[T]:
+def run_ranks(
+    function: Callable[..., T], world_size: int, *args: Any, timeout: float = 90, on_gpus: bool = False
+) -> list[T]:
     """Call `function(*args)` on each of `world_size` ranks, in an empty folder, and return what each returned.
 
     `function` must be importable. The ranks share a gloo process group, which a Trainer joins. If one raises, or
     they are not done within `timeout` seconds, all are ended and this raises an `AssertionError`.
+
+    With `on_gpus` the group is NCCL's, and ranks share a GPU where there are too few. Return no tensor that is on one.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)
@@ -52,7 +56,7 @@ def run_ranks(function: Callable[..., T], world_size: int, *args: Any, timeout: 
         folder = Path(name)
         (folder / "work").mkdir()
         ranks = [
-            context.Process(target=_run_rank, args=(function, args, rank, world_size, folder, timeout))
+            context.Process(target=_run_rank, args=(function, args, rank, world_size, folder, timeout, on_gpus))
             for rank in range(world_size)
         ]
         try:
@@ -81,8 +85,24 @@ def _await(ranks: list[Any], deadline: float) -> None:
             return
 
 
+def _take_a_gpu(rank: int) -> torch.device:
+    turn, index = divmod(rank, torch.cuda.device_count())
+    # NCCL refuses two ranks on one GPU unless it takes them for two machines, which then talk through sockets.
+    os.environ.update(
+        LOCAL_RANK=str(index), NCCL_HOSTID=f"abreast-{turn}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME=LOOPBACK
+    )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
 def _run_rank(
-    function: Callable[..., Any], args: tuple[Any, ...], rank: int, world_size: int, folder: Path, timeout: float
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    rank: int,
+    world_size: int,
+    folder: Path,
+    timeout: float,
+    on_gpus: bool,
 ) -> None:
     try:
         die_with_parent()
@@ -99,10 +119,16 @@ def _run_rank(
         np.random.seed()
         random.seed()
         torch.set_num_threads(1)
+        gpu = _take_a_gpu(rank) if on_gpus else None
         if world_size > 1:
             store = dist.FileStore(str(folder / "store"), -1)
             dist.init_process_group(
-                "gloo", store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout)
+                "nccl" if on_gpus else "gloo",
+                store=store,
+                rank=rank,
+                world_size=world_size,
+                timeout=timedelta(seconds=timeout),
+                device_id=gpu,
             )
         (folder / f"result-{rank}").write_bytes(pickle.dumps(function(*args)))
         if world_size > 1:
