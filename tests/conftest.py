@@ -35,16 +35,9 @@ EXTENDED = (
     *(f"table_is_true[{name}" for name in ("tensor_parallel", "pipeline", "ddp_sharded")),
     *(f"weights_of_one_process[{name}" for name in ("strategy3-2", "strategy4-3", "pipeline-2")),
     *(f"with_one_report[{fault}" for fault in ("frozen", "loader", "collective")),
-    *(
-        "[rank_zero_raises_while",
-        "rank_zero_exits_last",
-        "[one_raises_while",
-        "[one_exits",
-        "[rank_zero_is_killed",
-        "[all_raise",
-    ),
+    *("[rank_zero_raises_while", "[one_raises_while", "[one_exits", "[rank_zero_is_killed", "[all_raise"),
     *("[group, repeatedly", "[group-2-130", "[rank 1-10", "[supervisor-", "quits_at_once[2"),
-    *("a_short_soak", "signal_kills_torchrun", "fork_server_outl"),
+    *("a_short_soak", "signal_kills_torchrun", "fork_server_outl", "rank_zero_exits_last"),
 )
 
 
