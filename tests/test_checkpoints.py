@@ -377,6 +377,20 @@ def test_a_folder_that_cannot_be_written_is_found_before_the_first_step(tmp_path
             assert seen == []
 
 
+def on_a_disk_of_its_own():
+    # One path leads each rank to another folder, as /tmp does on two nodes.
+    os.mkdir(disk := str(torch.distributed.get_rank()))
+    os.chdir(disk)
+    return unwritable("/proc/self/cwd/root")
+
+
+def test_a_folder_that_the_ranks_do_not_share_is_found_before_the_first_step():
+    for message, seen in run_ranks(on_a_disk_of_its_own, 2):
+        assert "Rank 0 cannot see what rank 1 writes" in message
+        assert "default_root_dir that all ranks share" in message
+        assert seen == []
+
+
 def test_state_that_would_need_a_pickle_is_named_and_the_rest_is_saved(tmp_path):
     class Careless(Rich):
         def on_save_checkpoint(self, checkpoint):
