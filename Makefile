@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-extended test-engines lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
+.PHONY: demo test test-extended test-engines test-ecosystem lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -26,6 +26,9 @@ test-engines: .venv/installed
 	engines/test.sh peers -n 2 --dist worksteal $(call engine_tests,lightning_parity services browser)
 	engines/test.sh deepspeed-horovod -n 2 --dist worksteal $(call engine_tests,deepspeed deepspeed_finetune horovod)
 	engines/test.sh xla -n 2 --dist worksteal $(call engine_tests,xla s3) $(QUICK)
+
+test-ecosystem: .venv/installed
+	engines/test.sh ecosystem -n 2 --dist worksteal tests/ecosystem
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Prints the folder of an environment that holds outside engines, and builds it unless it is cached.
-# Usage: environment.sh deepspeed-horovod | clusters | peers | xla
+# Usage: environment.sh deepspeed-horovod | clusters | peers | xla | ecosystem
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-name=${1:?Name an environment: deepspeed-horovod, clusters, peers or xla}
+name=${1:?Name an environment: deepspeed-horovod, clusters, peers, xla or ecosystem}
 pins=$here/$name.txt
 constraints=$here/../constraints.txt
 development=$here/../.venv/bin/python
@@ -14,13 +14,17 @@ borrow() {
     "$development" -c "$where" >"$("$folder/bin/python" -c "$where")/development.pth"
 }
 
-build_clusters() {
+build_on_development() {
     "$development" -m venv "$folder"
     borrow
     install --constraint "$constraints" --requirement "$pins"
 }
 
-build_peers() { build_clusters; }
+# With a torch of its own, since timm needs a torchvision that was built for it.
+build_ecosystem() {
+    "$development" -m venv "$folder"
+    install --requirement "$pins"
+}
 
 build_deepspeed-horovod() {
     "$development" -m venv "$folder"
@@ -44,16 +48,22 @@ build_xla() {
 
 install() { "$folder/bin/python" -m pip install --quiet --disable-pip-version-check "$@"; }
 
-key=$(cat "$0" "$pins" "$constraints" | sha256sum | cut -c1-12)
+build=build_$name
+declare -F "$build" >/dev/null || build=build_on_development
+borrows() { declare -f "$build" | grep -qw borrow; }
+
+# Its own pins and recipe, and the torch that it was built against.
+key=$({ cat "$pins"; declare -f "$build"; ! borrows || grep '^torch==' "$constraints"; } | sha256sum | cut -c1-12)
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/abreast/engines
 folder=$cache/$name-$key
 if [ ! -e "$folder/built" ]; then
     echo "Building the $name environment in $folder. This takes several minutes, once." >&2
     rm -rf "$cache/$name"-*
     mkdir -p "$cache"
-    "build_$name" >&2
+    "$build" >&2
+    echo "Built the $name environment in $SECONDS s." >&2
     touch "$folder/built"
 fi
 # Again, since another checkout may have built it.
-[ "$name" = xla ] || borrow
+! borrows || borrow
 echo "$folder"

@@ -27,20 +27,3 @@ def _seeded():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-
-
-# The slowest variants of tests whose other variants stay in `make test`, by parts of their ids.
-EXTENDED = (
-    *("[hsdp", "[fsdp_x_tensor", "[data_x_pipeline", "strategy2-4", "strategy6-4", "seq2seq-fsdp", "idle_ranks[ddp-4"),
-    *(f"table_is_true[{name}" for name in ("tensor_parallel", "pipeline", "ddp_sharded")),
-    *(f"weights_of_one_process[{name}" for name in ("strategy3-2", "strategy4-3", "pipeline-2")),
-    *(f"with_one_report[{fault}" for fault in ("frozen", "loader", "collective")),
-    *("[rank_zero_raises_while", "[one_raises_while", "[one_exits", "[rank_zero_is_killed", "[all_raise"),
-    *("[group, repeatedly", "[group-2-130", "[rank 1-10", "[supervisor-", "quits_at_once[2"),
-    *("a_short_soak", "signal_kills_torchrun", "fork_server_outl", "rank_zero_exits_last"),
-)
-
-
-def pytest_itemcollected(item):
-    if any(part in item.name for part in EXTENDED):
-        item.add_marker(pytest.mark.extended)

@@ -11,6 +11,7 @@ import warnings
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -19,6 +20,11 @@ import abreast
 from abreast.testing.data import Rows
 
 ROOT = Path(__file__).parent.parent
+
+
+def extended(*values, **options):
+    """One variant of a test, left to `make test-extended`."""
+    return pytest.param(*values, marks=pytest.mark.extended, **options)
 
 
 def trainer(**options):

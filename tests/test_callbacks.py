@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from resuming import Signal, attempt
-from support import Linear, assert_close, error_of, plain_fit, rows, trainer
+from support import Linear, assert_close, error_of, extended, plain_fit, rows, trainer
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
 
@@ -90,8 +90,8 @@ def check_watched(root, first, second, ranks):
     [
         ("single", "single", (1, 1)),
         ("fsdp", "fsdp", (2, 3)),
-        pytest.param("ddp_sharded", "pipeline", (2, 2), marks=pytest.mark.extended),
-        pytest.param("fsdp", "ddp", (2, 2), marks=pytest.mark.extended),
+        extended("ddp_sharded", "pipeline", (2, 2)),
+        extended("fsdp", "ddp", (2, 2)),
     ],
 )
 def test_the_average_and_the_monitors_match_a_plain_loop_after_a_resume(tmp_path, first, second, ranks):

@@ -8,7 +8,7 @@ import cluster_job
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Linear, error_of, finish, free_port, rows, run, start, trainer, wait_until, write
+from support import Linear, error_of, extended, finish, free_port, rows, run, start, trainer, wait_until, write
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder
@@ -206,7 +206,7 @@ def test_pods_with_kubeflows_variables_train_one_model(tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "options"),
-    [([], {"devices": 2}), pytest.param(["--nproc-per-node", "2"], {}, marks=pytest.mark.extended)],
+    [([], {"devices": 2}), extended(["--nproc-per-node", "2"], {})],
     ids=["own_ranks", "agents_ranks"],
 )
 def test_abreast_run_goes_on_from_the_last_checkpoint_after_a_rank_is_killed(tmp_path, flags, options):

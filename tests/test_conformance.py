@@ -1,4 +1,5 @@
 import pytest
+from support import extended
 
 from abreast.strategies import MeshStrategy, PipelineStrategy, Strategy, TensorParallelStrategy
 from abreast.testing import CASES, check_conformance
@@ -8,26 +9,31 @@ from abreast.testing.tasks import TENSOR_PLAN
 NOT_UNDER_DP = ("dropout_shuffling_and_augmentation", "stream_split_by_user")
 
 
-@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("ddp", 2), ("ddp", 3)])
-def test_matches_a_plain_loop(strategy, ranks, case):
-    check_conformance(strategy, case, ranks)
+def test_matches_a_plain_loop(strategy, ranks):
+    check_conformance(strategy, CASES, ranks)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in NOT_UNDER_DP])
-def test_dp_matches_a_plain_loop(case):
-    check_conformance("dp", case, 3)
+def test_dp_matches_a_plain_loop():
+    check_conformance("dp", [case for case in CASES if case not in NOT_UNDER_DP], 3)
 
 
-DIVIDED = {
-    "ddp_sharded": ("ddp_sharded", 2),
-    "fsdp": ("fsdp", 2),
-    "tensor": (TensorParallelStrategy(TENSOR_PLAN), 2),
-    "1f1b": ("pipeline", 2),
-    "hsdp": ("hsdp", 4),
-    "fsdp_x_tensor": (TensorParallelStrategy(TENSOR_PLAN, size=2, fsdp=True), 4),
-    "data_x_pipeline": (PipelineStrategy(stages=2), 4),
-}
+@pytest.mark.parametrize(
+    ("strategy", "ranks"),
+    [
+        ("ddp_sharded", 2),
+        ("fsdp", 2),
+        pytest.param(TensorParallelStrategy(TENSOR_PLAN), 2, id="tensor"),
+        ("pipeline", 2),
+        extended("hsdp", 4),
+        extended(TensorParallelStrategy(TENSOR_PLAN, size=2, fsdp=True), 4, id="fsdp_x_tensor"),
+        extended(PipelineStrategy(stages=2), 4, id="data_x_pipeline"),
+    ],
+)
+def test_a_divided_model_matches_a_plain_loop(strategy, ranks):
+    check_conformance(strategy, CASES, ranks)
+
+
 FURTHER = {
     "gpipe": (PipelineStrategy(["net.blocks.1"], schedule="gpipe"), 2),
     "fsdp_on_3": ("fsdp", 3),
@@ -37,21 +43,12 @@ FURTHER = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("layout", DIVIDED)
-def test_a_divided_model_matches_a_plain_loop(layout, case):
-    strategy, ranks = DIVIDED[layout]
-    check_conformance(strategy, case, ranks)
-
-
-@pytest.mark.parametrize(
-    "case", ["token_weights_with_accumulation_and_clipping", "tied_and_frozen_weights", "branches"]
-)
-@pytest.mark.parametrize("layout", FURTHER)
 @pytest.mark.extended
-def test_further_meshes(layout, case):
+@pytest.mark.parametrize("layout", FURTHER)
+def test_further_meshes(layout):
     strategy, ranks = FURTHER[layout]
-    check_conformance(strategy, case, ranks)
+    cases = "token_weights_with_accumulation_and_clipping", "tied_and_frozen_weights", "branches"
+    check_conformance(strategy, cases, ranks)
 
 
 class Careless(Strategy):
@@ -66,3 +63,8 @@ class Careless(Strategy):
 def test_the_suite_catches_a_strategy_that_does_not_reduce():
     with pytest.raises(AssertionError, match="branches: weights"):
         check_conformance(Careless(), "branches", 2)
+
+
+def test_each_case_that_fails_in_one_launch_is_named():
+    with pytest.raises(AssertionError, match=r"(?s)branches: weights.*custom_sampler: weights"):
+        check_conformance(Careless(), ["branches", "custom_sampler"], 2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers
-from support import Linear, assert_close, error_of, rows, trainer
+from support import Linear, assert_close, error_of, extended, rows, trainer
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -62,10 +62,10 @@ def initial(kind, strategy):
     ("strategy", "ranks"),
     [
         ("fsdp", 3),
-        ("pipeline", 2),
-        (PipelineStrategy(stages=2, fsdp=True), 4),
-        (TensorParallelStrategy({"net.7": "colwise", "net.8": "rowwise"}), 2),
-        (AutoStrategy(memory_gb=0.2), 3),
+        extended("pipeline", 2),
+        extended(PipelineStrategy(stages=2, fsdp=True), 4),
+        extended(TensorParallelStrategy({"net.7": "colwise", "net.8": "rowwise"}), 2),
+        extended(AutoStrategy(memory_gb=0.2), 3),
     ],
 )
 def test_a_large_model_is_never_whole_and_has_the_weights_of_one_process(strategy, ranks):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import ROOT, assert_close, error_of, plain_fit, rows, trainer
+from support import ROOT, assert_close, error_of, extended, plain_fit, rows, trainer
 from torch import nn
 
 from abreast.strategies import TensorParallelStrategy
@@ -286,7 +286,7 @@ def check_column(name, cells, accelerator="cpu"):
             raise AssertionError(f"{name}, {feature}: {cell}") from error
 
 
-BUILT_IN = ["single", "ddp", "dp", "ddp_sharded", "fsdp", "hsdp", "tensor_parallel", "pipeline"]
+BUILT_IN = ["single", "ddp", "dp", "fsdp", *map(extended, ["ddp_sharded", "hsdp", "tensor_parallel", "pipeline"])]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -10,7 +10,7 @@ import tuning
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support import assert_close, error_of, trainer
+from support import assert_close, error_of, extended, trainer
 from tuning import check_on_ranks, finetune, make_job, make_model, make_rows, metrics_in, save_rows
 
 from abreast.recipes import CausalLM, Classifier, Seq2Seq, TextData
@@ -18,7 +18,7 @@ from abreast.recipes.batching import IGNORED
 from abreast.recipes.task import share_of_rate
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", ["ddp", extended("fsdp")])
 @pytest.mark.parametrize("task", tuning.AUTO)
 def test_each_task_gives_a_plain_loops_figures_and_its_export_confirms_them(tmp_path, task, strategy):
     metrics = check_on_ranks(tmp_path, task, strategy)

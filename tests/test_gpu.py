@@ -33,11 +33,10 @@ def keep_the_gpu_busy():
     torch.cuda._sleep(10**8)
 
 
-@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_matches_a_plain_loop_on_the_cpu(layout, case):
+def test_matches_a_plain_loop_on_the_cpu(layout):
     strategy, ranks = LAYOUTS[layout]
-    check_conformance(strategy, case, ranks, accelerator="cuda")
+    check_conformance(strategy, CASES, ranks, accelerator="cuda")
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import Linear, assert_close, error_of, rows, trainer
+from support import Linear, assert_close, error_of, extended, rows, trainer
 from torch import nn
 
 from abreast.testing import run_ranks
@@ -46,7 +46,7 @@ def plain_contrastive(rows_side_by_side=12):
     return model.state_dict(), sum(losses) / 15
 
 
-@pytest.mark.parametrize(("strategy", "batch_size"), [("ddp", 4), ("fsdp", 4), ("dp", 12)])
+@pytest.mark.parametrize(("strategy", "batch_size"), [extended("ddp", 4), ("fsdp", 4), ("dp", 12)])
 def test_a_contrastive_loss_matches_one_process_though_the_last_round_has_idle_ranks(strategy, batch_size):
     (weights, loss, ranks), *_ = run_ranks(fit_contrastive, 3, strategy, batch_size)
     expected_weights, expected_loss = plain_contrastive()

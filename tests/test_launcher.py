@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import finish, run, session_members, start, write
+from support import extended, finish, run, session_members, start, write
 
 JOB = """
     import os, signal, sys, time
@@ -117,7 +117,7 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [f if f in ("one_raises", "one_is_killed") else extended(f) for f in FAULTS])
 def test_a_failing_rank_ends_the_job_within_five_seconds_and_is_shown_once(job, tmp_path, fault):
     action, cause, tracebacks = FAULTS[fault]
     job(LONG_FIT, f"if step == 3:\n                {action}")
@@ -127,6 +127,7 @@ def test_a_failing_rank_ends_the_job_within_five_seconds_and_is_shown_once(job, 
     assert (output.count(cause), output.count("Traceback")) == (1, tracebacks), output
 
 
+@pytest.mark.extended
 def test_a_failed_rank_zero_exits_last_and_every_rank_gets_to_clean_up(job, tmp_path):
     body = "left_open = open(f'log-{os.getpid()}', 'w'); left_open.write('kept')\n    "
     body += f"try: {LONG_FIT}\n    finally: mark(f'cleaned-{{os.environ[\"RANK\"]}}', os.getpid())"

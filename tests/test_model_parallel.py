@@ -9,7 +9,7 @@ import transformers
 from accelerate import dispatch_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Linear, assert_close, error_of, plain_fit, rows, trainer
+from support import Linear, assert_close, error_of, extended, plain_fit, rows, trainer
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -106,7 +106,7 @@ def language_run(family, strategy, options):
     [
         ("gpt2", "fsdp", 2, {"activation_checkpointing": True}),
         ("llama", "tensor_parallel", 2, {}),
-        ("qwen3", TensorParallelStrategy(size=2, fsdp=True), 4, {}),
+        extended("qwen3", TensorParallelStrategy(size=2, fsdp=True), 4, {}),
         ("gpt2", "pipeline", 2, {}),
         ("llama", "pipeline", 3, {"activation_checkpointing": True}),
     ],

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from resuming import attempt, steps_saved
-from support import Linear, assert_close, finish, free_port, rows, session_members, start, trainer, write
+from support import Linear, assert_close, extended, finish, free_port, rows, session_members, start, trainer, write
 
 SCRIPT = """
     import os, pathlib, sys, time
@@ -51,10 +51,10 @@ def supervisor_of(process):
 @pytest.mark.parametrize(
     ("target", "signum", "code"),
     [
-        ("rank 1", signal.SIGUSR1, 143),
-        ("supervisor", signal.SIGTERM, 143),
+        extended("rank 1", signal.SIGUSR1, 143),
+        extended("supervisor", signal.SIGTERM, 143),
         ("group, repeatedly", signal.SIGTERM, 143),
-        ("group", signal.SIGINT, 130),
+        extended("group", signal.SIGINT, 130),
     ],
 )
 def test_a_signal_saves_at_the_next_step_boundary(tmp_path, target, signum, code):
@@ -76,6 +76,7 @@ def test_a_signal_saves_at_the_next_step_boundary(tmp_path, target, signum, code
     assert_close(attempt(tmp_path, **options)[0], attempt(tmp_path / "whole", **options)[0])
 
 
+@pytest.mark.extended
 def test_a_fork_server_outlives_a_signal_to_the_group(tmp_path):
     process, _ = paused_job(tmp_path, 1, "forkserver")
     os.killpg(process.pid, signal.SIGTERM)
@@ -85,6 +86,7 @@ def test_a_fork_server_outlives_a_signal_to_the_group(tmp_path):
     assert (code, steps_saved(tmp_path)) == (143, [2]), output
 
 
+@pytest.mark.extended
 def test_the_ranks_save_though_the_signal_kills_torchrun(tmp_path):
     torchrun = (
         "-m",
@@ -103,7 +105,7 @@ def test_the_ranks_save_though_the_signal_kills_torchrun(tmp_path):
     assert attempt(tmp_path, kind=Linear, data=lambda: rows(38, shuffle=True))[2][0][0] in (6, 9)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, extended(2)])
 def test_a_second_ctrl_c_quits_at_once(tmp_path, ranks):
     process, _ = paused_job(tmp_path, ranks)
     for _ in range(2):

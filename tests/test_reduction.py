@@ -21,9 +21,12 @@ from abreast.testing import check_conformance, run_ranks
 TINY = 1e-5
 
 
-@pytest.mark.parametrize("case", ["branches", "skipped_batches", "nan_on_one_rank", "tied_and_frozen_weights"])
-def test_a_bucket_for_each_parameter_gives_the_same_answer(case):
-    check_conformance(DDPStrategy(bucket_cap_mb=TINY), case, 3)
+def test_a_bucket_for_each_parameter_gives_the_same_answer():
+    check_conformance(
+        DDPStrategy(bucket_cap_mb=TINY),
+        ["branches", "skipped_batches", "nan_on_one_rank", "tied_and_frozen_weights"],
+        3,
+    )
 
 
 @settings(max_examples=50, deadline=None, derandomize=True, database=None)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from resuming import Rich, attempt, checkpoint_at, interrupted, noisy, steps_saved
-from support import Linear, assert_close, error_of, recorded_warnings, rows, trainer
+from support import Linear, assert_close, error_of, extended, recorded_warnings, rows, trainer
 from test_manual import GAN
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
@@ -42,7 +42,7 @@ def assert_exact(results):
         ("ddp_sharded", 2),
         ("fsdp", 3),
         (PipelineStrategy(["net.blocks.1"]), 2),
-        (TensorParallelStrategy(TENSOR_PLAN, size=2, fsdp=True), 4),
+        extended(TensorParallelStrategy(TENSOR_PLAN, size=2, fsdp=True), 4),
     ],
 )
 def test_repeated_resumes_are_bit_for_bit(tmp_path, strategy, ranks):

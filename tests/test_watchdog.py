@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import torch._dynamo  # The first optimizer would, within a limit of half a second.
-from support import Linear, error_of, recorded_warnings, rows, run, trainer, write
+from support import Linear, error_of, extended, recorded_warnings, rows, run, trainer, write
 
 from abreast.checkpoint.folder import Folder
 from abreast.testing import run_ranks
@@ -44,15 +44,17 @@ SCRIPT = """
 @pytest.mark.parametrize(
     ("fault", "ranks", "report"),
     [
-        (
+        pytest.param(
             "step",
             3,
             r"rank 1 has been in training_step \(train.py:18\) for \d s at step 2; "
             "ranks 0 and 2 wait in the gradient reduction",
         ),
-        ("loader", 2, r"rank 1 has been loading a batch .* at step 2; rank 0 waits in the gradient reduction"),
-        ("collective", 2, r"rank 1 has been in all_reduce, a collective that training_step \(train.py:20\) calls"),
-        ("frozen", 2, r"rank 0 does not answer \(frozen.*; rank 1 has waited in the gradient reduction"),
+        extended("loader", 2, r"rank 1 has been loading a batch .* at step 2; rank 0 waits in the gradient reduction"),
+        extended(
+            "collective", 2, r"rank 1 has been in all_reduce, a collective that training_step \(train.py:20\) calls"
+        ),
+        extended("frozen", 2, r"rank 0 does not answer \(frozen.*; rank 1 has waited in the gradient reduction"),
     ],
     ids=["step", "loader", "collective", "frozen"],
 )

@@ -37,22 +37,21 @@ def tight(stage, **more):
     return DeepSpeedStrategy(stage=stage, config={"zero_optimization": TIGHT | more})
 
 
-@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("strategy", STAGES)
-def test_matches_a_plain_loop(strategy, case):
-    check_conformance(strategy, case, 2)
+def test_matches_a_plain_loop(strategy):
+    check_conformance(strategy, CASES, 2)
 
 
-@pytest.mark.parametrize("case", ["token_weights_with_accumulation_and_clipping", "branches", "nan_on_one_rank"])
 @pytest.mark.parametrize("strategy", STAGES)
-def test_offloading(strategy, case):
-    check_conformance(f"{strategy}_offload", case, 2)
+def test_offloading(strategy):
+    check_conformance(
+        f"{strategy}_offload", ["token_weights_with_accumulation_and_clipping", "branches", "nan_on_one_rank"], 2
+    )
 
 
-@pytest.mark.parametrize("case", ["tied_and_frozen_weights", "branches", "skipped_batches"])
 @pytest.mark.parametrize("stage", [1, 2, 3])
-def test_three_ranks_and_small_buckets(stage, case):
-    check_conformance(tight(stage, overlap_comm=True), case, 3)
+def test_three_ranks_and_small_buckets(stage):
+    check_conformance(tight(stage, overlap_comm=True), ["tied_and_frozen_weights", "branches", "skipped_batches"], 3)
 
 
 @pytest.mark.parametrize("strategy", ["deepspeed_stage_2_offload", "deepspeed_stage_3"])

@@ -17,10 +17,9 @@ from abreast.testing import CASES, check_conformance, preload, run_ranks
 preload("horovod.torch")
 
 
-@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_matches_a_plain_loop(ranks, case):
-    check_conformance("horovod", case, ranks)
+def test_matches_a_plain_loop(ranks):
+    check_conformance("horovod", CASES, ranks)
 
 
 def test_the_table_is_true():

@@ -19,10 +19,9 @@ from abreast.testing.tasks import Regression, TiedAndFrozen
 preload("torch_xla.distributed.spmd")
 
 
-@pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize(("strategy", "devices"), [("xla", 1), ("xla", 2), ("xla_fsdp", 2)])
-def test_matches_a_plain_loop(strategy, devices, case):
-    check_conformance(strategy, case, 1, accelerator="xla", devices=devices)
+def test_matches_a_plain_loop(strategy, devices):
+    check_conformance(strategy, CASES, 1, accelerator="xla", devices=devices)
 
 
 @pytest.mark.parametrize("name", ["xla", "xla_fsdp"])

@@ -1,8 +1,8 @@
-"""Putting a strategy through one case."""
+"""Putting a strategy through the cases."""
 
 import copy
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,26 @@ _EPOCHS = 2
 
 
 def check_conformance(
-    strategy: str | Strategy, case: str, ranks: int, *, tolerance: float = 1e-5, **trainer_options: Any
+    strategy: str | Strategy, case: str | Iterable[str], ranks: int, *, tolerance: float = 1e-5, **trainer_options: Any
 ) -> None:
-    """Assert that weights, metrics and predictions on `ranks` fresh processes are those of a plain loop."""
-    options = {"accelerator": "cpu", **trainer_options}
-    results = run_ranks(_run_case, ranks, strategy, case, options, on_gpus=options["accelerator"] == "cuda")
+    """Assert that weights, metrics and predictions on `ranks` fresh processes are those of a plain loop.
+
+    `case` is a name in `CASES`, or several, which then run one after another on the same processes.
+    """
+    names, options = [case] if isinstance(case, str) else list(case), {"accelerator": "cpu", **trainer_options}
+    limits: dict[str, Any] = {"timeout": 80 + 10 * len(names), "on_gpus": options["accelerator"] == "cuda"}
+    by_rank = run_ranks(_run_cases, ranks, strategy, names, options, **limits)
+    failures = []
+    for name, results in zip(names, zip(*by_rank, strict=True), strict=True):
+        try:
+            _compare(name, results, tolerance)
+        except AssertionError as error:
+            failures.append(str(error))
+    if failures:
+        raise AssertionError("\n\n".join(failures))
+
+
+def _compare(case: str, results: Sequence[tuple[Result, Result | None]], tolerance: float) -> None:
     found, expected = results[0]
     assert expected is not None
 
@@ -40,12 +55,25 @@ def check_conformance(
         require_close(f"what rank {rank} sees", vars(other), {**vars(found), "weights": {}}, 0)
 
 
+def _run_cases(strategy: str | Strategy, names: list[str], options: dict[str, Any]) -> list[Any]:
+    results = []
+    for name in names:
+        try:
+            results.append(_run_case(strategy, name, options))
+        except Exception as error:
+            raise AssertionError(f"{name}: {error}") from error
+    return results
+
+
 def _run_case(strategy: str | Strategy, name: str, options: dict[str, Any]) -> tuple[Result, Result | None]:
     case = CASES[name]
     warnings.simplefilter("ignore", AbreastWarning)
     warnings.filterwarnings("ignore", "This DataLoader will create")
     if case.seeded:
         torch.manual_seed(0)
+    else:
+        # An earlier case has seeded all ranks alike.
+        torch.seed()
     task = case.task()
     twin = copy.deepcopy(task)
     trainer = _trainer(case, strategy=strategy, **options)
