@@ -15,8 +15,8 @@ from torch.nn.utils import clip_grad_norm_ as limit_norm
 
 from abreast.strategies import FSDPStrategy, PipelineStrategy, TensorParallelStrategy, is_sharded
 from abreast.strategies.gradients import local
+from abreast.strategies.optimizers.owners import assign_owners
 from abreast.strategies.users_code import refuse_own_clipping
-from abreast.strategies.zero import assign_owners
 from abreast.testing import check_conformance, run_ranks
 from abreast.testing.tasks import TENSOR_PLAN, Block, Network
 

@@ -38,12 +38,15 @@ def assign(offers: list[dict[str, Offer]], suffix: str) -> tuple[dict[str, Any],
     """The manifest's table of tensors, and each rank's share."""
     table: dict[str, Any] = {}
     holders: dict[tuple[str, bool, tuple[int, ...], tuple[int, ...]], list[int]] = {}
+    # State that is not divided is that of the first rank with any of its values, whatever shape the others' has.
+    shapes = {key: offer[1] for offered in reversed(offers) for key, offer in offered.items() if offer[3]}
     for rank, offered in enumerate(offers):
         for key, (dtype, shape, alike, boxes) in offered.items():
-            # State that is not divided is the first holder's, even where other ranks have some of another shape.
-            if table.setdefault(key, {"dtype": dtype, "shape": list(shape), "chunks": []})["shape"] == list(shape):
-                for offsets, sizes in boxes:
-                    holders.setdefault((key, alike, offsets, sizes), []).append(rank)
+            if shapes.get(key, shape) != shape:
+                continue
+            table.setdefault(key, {"dtype": dtype, "shape": list(shape), "chunks": []})
+            for offsets, sizes in boxes:
+                holders.setdefault((key, alike, offsets, sizes), []).append(rank)
     loads = [0] * len(offers)
     shares: list[Share] = [[] for _ in offers]
     written: Counter[tuple[str, int]] = Counter()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from abreast.core.errors import CheckpointError
 from abreast.core.held import Held
+from abreast.core.tensors import has_inner_tensors
 
 TAG = "$"
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -39,7 +40,7 @@ class Encoder:
             return value
         if type(value) is float:
             return value if math.isfinite(value) else {TAG: "float", "value": repr(value)}
-        if isinstance(value, Held | Tensor | np.ndarray):
+        if isinstance(value, Held | np.ndarray) or (isinstance(value, Tensor) and not has_inner_tensors(value)):
             return self._encode_array(value, path)
         if type(value) in _MAPPINGS.values() or _default_of(value) is not None:
             return self._encode_mapping(value, path)
@@ -84,7 +85,21 @@ class Encoder:
             while key in self.tensors:
                 key += "_"
             self._keys[held], self.tensors[key] = key, held
-        return {TAG: "tensor", "key": self._keys[held]}
+        return {TAG: "tensor", "key": self._keys[held], **_memory_order(held)}
+
+
+def _memory_order(held: Held) -> dict[str, list[int]]:
+    """A matrix product rounds by how its operands lie in memory, and `torch.linalg` gives transposed ones."""
+    values = held.boxes[0].values if len(held.boxes) == 1 else None
+    if values is None or values.shape != held.shape or values.is_contiguous():
+        return {}
+    return {"dim_order": sorted(range(values.ndim), key=values.stride().__getitem__, reverse=True)}
+
+
+def _in_order(tensor: Tensor, order: list[int] | None) -> Tensor:
+    if order is None or type(tensor) is not Tensor or len(order) != tensor.ndim:
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _default_of(value: Any) -> str | None:
@@ -112,7 +127,7 @@ def decode(node: Any, tensors: Mapping[str, Tensor]) -> Any:
     if TAG not in node:
         return {key: decode(item, tensors) for key, item in node.items()}
     readers: dict[str, Callable[[], Any]] = {
-        "tensor": lambda: tensors[node["key"]],
+        "tensor": lambda: _in_order(tensors[node["key"]], node.get("dim_order")),
         "array": lambda: tensors[node["key"]].numpy(),
         "sparse": lambda: _sparse(**decode(node["parts"], tensors)),
         "float": lambda: float(node["value"]),

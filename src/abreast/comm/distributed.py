@@ -65,6 +65,11 @@ class DistributedCommunicator(NoticeboardCommunicator):
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
         self._checked(dist.broadcast, tensor, group=self._group(tensor), group_src=source)
 
+    def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        received = sent.new_empty(sum(received_sizes))
+        self._checked(dist.all_to_all_single, received, sent, received_sizes, sent_sizes, self._group(sent))
+        return received
+
     def all_gather_object(self, value: T) -> list[T]:
         payloads: list[Any] = [None] * self.topology.world_size
         # Pickled out here, so that a value that cannot be is not mistaken for a lost rank.

@@ -62,6 +62,11 @@ class Communicator(ABC):
         self.all_reduce(tensor)
         return lambda: None
 
+    def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        """`sent` is flat, with a part for each rank in order. Returns the parts that the ranks sent this one."""
+        everyones = self.all_gather_object([part.to("cpu", copy=True) for part in sent.split(sent_sizes)])
+        return torch.cat([parts[self.topology.rank] for parts in everyones]).to(sent.device)
+
     def is_first_to(self, key: str) -> bool:
         """True on one rank only among those that ask with this key. Not a collective."""
         return self.topology.rank == 0

@@ -36,19 +36,8 @@ class TrainingSteps(Steps, Protocol):
         """Called with the whole update's unclipped gradient in place."""
 
 
-class EngineState(ABC):
-    """Gives and takes an engine's state in terms that every other engine shares. Works after `close` too."""
-
-    @abstractmethod
-    def weights(self) -> dict[str, Any]:
-        """The module's `state_dict`, with its parameters and buffers as `Held`. A tied one is the same object."""
-
-    def weights_loaded(self) -> None:  # noqa: B027 (optional)
-        """The boxes that `weights` gave have been written to. A collective."""
-
-    @abstractmethod
-    def names(self) -> dict[Tensor, str]:
-        """The user's name for each tensor that an optimizer may hold."""
+class OptimizerState(ABC):
+    """Where an optimizer's state lies, by the parameters that the optimizer holds."""
 
     @abstractmethod
     def held(self, tensor: Tensor, parameter: Tensor | None = None) -> Held:
@@ -61,6 +50,32 @@ class EngineState(ABC):
     @abstractmethod
     def claim(self, parameters: list[Tensor]) -> list[Tensor]:
         """These are about to be given optimizer state. Returns those whose state belongs on this rank."""
+
+    def holds_state_of(self, parameter: Tensor) -> bool:
+        return not parameter.is_meta
+
+    def original(self, parameter: Tensor) -> Tensor:
+        """The tensor that `EngineState.names` knows it by."""
+        return parameter
+
+
+class EngineState(OptimizerState):
+    """Gives and takes an engine's state in terms that every other engine shares. Works after `close` too."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Any]:
+        """The module's `state_dict`, with its parameters and buffers as `Held`. A tied one is the same object."""
+
+    def weights_loaded(self) -> None:
+        """The boxes that `weights` gave have been written to. A collective."""
+
+    @abstractmethod
+    def names(self) -> dict[Tensor, str]:
+        """The user's name for each tensor that an optimizer may hold."""
+
+    def state_of(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerState]:
+        """The context in which an optimizer is saved or loaded. It may hold other tensors in there."""
+        return nullcontext(self)
 
     @abstractmethod
     def numbers(self) -> dict[str, Any]:

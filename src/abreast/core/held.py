@@ -15,6 +15,11 @@ class Box(NamedTuple):
     offsets: tuple[int, ...]
     values: Tensor
 
+    @property
+    def region(self) -> tuple[slice, ...]:
+        """Its place in the full tensor, as an index."""
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.values.shape, strict=True))
+
 
 @dataclass(eq=False)
 class Held:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from abreast.core.errors import ConfigurationError
 from abreast.core.hooks import ModuleHooks
+from abreast.core.optimizers import Schedule
 from abreast.core.samples import count_samples
 
 if TYPE_CHECKING:
@@ -29,6 +30,10 @@ class Services(Protocol):
     @property
     def optimization(self) -> "Optimization": ...
 
+    @property
+    def in_step(self) -> bool:
+        """True in steps and batch hooks, which not all ranks run."""
+
     def log(self, name: str, value: Any, options: tuple[Any, ...], weight: float | None) -> None: ...
 
 
@@ -45,6 +50,8 @@ class Module(ModuleHooks, nn.Module):
     _trainer: "Trainer | None" = None
     _services: Services | None = None
     _trained = False
+    # False for a layer above this one in whose steps the key "weight" is the user's own.
+    _reads_returned_weight = True
     # What `torch.compile(module)` applies to a function, if the Trainer was given its result.
     _compiler: Any = None
 
@@ -60,7 +67,10 @@ class Module(ModuleHooks, nn.Module):
         raise NotImplementedError
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """`(batch, batch_idx)`: the mean loss, `{"loss": ...}`, or `None` to skip the batch."""
+        """`(batch, batch_idx)`: the mean loss, `{"loss": ...}`, or `None` to skip the batch.
+
+        `{"loss": ..., "weight": ...}` also says what the loss is a mean over, in place of `batch_weight`.
+        """
         raise NotImplementedError
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -182,7 +192,9 @@ class Module(ModuleHooks, nn.Module):
         return self.configure_optimizers()
 
     def _step_scheduler(self, scheduler: Any, metric: float | None) -> None:
-        scheduler.step(*(() if metric is None else [metric]))
+        schedules = self._running("lr_scheduler_step").optimization.schedules
+        schedule = next((each for each in schedules if each.scheduler is scheduler), None) or Schedule(scheduler)
+        schedule.step(metric, steps=self.global_step, epochs=self.current_epoch + 1)
 
     def _arguments(self) -> dict[str, Any]:
         """What checkpoints are to hold for building this object again."""

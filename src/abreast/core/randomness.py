@@ -83,6 +83,14 @@ class RandomState:
         other = device.type not in ("cpu", "cuda")
         self._other = _generator_of(device).get_rng_state(device) if other else None
 
+    def has_been_drawn_from(self, device: torch.device) -> bool:
+        """Whether any of the generators has moved on since."""
+        now = RandomState(device)
+        torchs = zip([self._host[0], *self._cuda], [now._host[0], *now._cuda], strict=False)
+        numpys = zip(self._host[1], now._host[1], strict=True)
+        same = all(torch.equal(*pair) for pair in torchs) and all(np.array_equal(*pair) for pair in numpys)
+        return not same or self._host[2] != now._host[2]
+
     def restore(self, device: torch.device) -> None:
         """On another device than it was taken on, that one goes on where the first left off."""
         torch.set_rng_state(self._host[0])

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import DataLoader, DistributedSampler, IterDataPipe
 
+from abreast.core.attributes import Attributes
 from abreast.core.communicator import Communicator
 from abreast.core.errors import CheckpointError, ConfigurationError, inform, warn
 from abreast.core.progress import MicroBatch, Update
@@ -15,7 +16,7 @@ from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds
 from abreast.core.topology import Topology
 from abreast.data.fingerprint import chosen_rows
-from abreast.data.position import restore_samplers, sampler_state
+from abreast.data.position import has_set_epoch, restore_samplers, sampler_state, set_epoch
 from abreast.data.slices import slice_update
 
 T = TypeVar("T")
@@ -30,8 +31,15 @@ class Feed(ABC):
         self.comm = comm
         self.seeds = seeds
         self.declared = split is not None
-        # Set for training data, whose place a checkpoint holds.
         self.keeps_position = False
+        # The lengths of the dataset and of the loader, which may depend on the epoch: as the script made them, and now.
+        self._first_lengths: list[int | None] = []
+        self._lengths: list[int | None] = []
+        self._rows: list[str] = []
+        # What persistent workers have a copy of, and its signatures at the time.
+        stays = is_plain_loader(loader) and loader.persistent_workers
+        self._copied = Attributes([loader.dataset, loader.collate_fn] if stays else [])
+        self._copied_as = self._copied.signatures()
         # The most batches in an epoch, of all ranks together.
         self.limit: int | None = None
         # In the current epoch: the updates handed out, and this rank's micro-batches among them.
@@ -62,9 +70,22 @@ class Feed(ABC):
     def close(self) -> None:
         """End the loader's worker processes."""
 
+    @abstractmethod
+    def _replay_epoch(self, epoch: int, size: int, *, has_changed: bool) -> None:
+        """Bring the loader to where reading that epoch left it. `has_changed` is the position's "replay"."""
+
+    def keep_position(self, size: int) -> int | None:
+        """For training data, whose place a checkpoint holds. Returns the updates in an epoch. A collective."""
+        self.keeps_position = True
+        self._rows = chosen_rows(self._dataset)
+        count = self.count_updates(size)
+        self._first_lengths = self._lengths
+        return count
+
     def updates(self, epoch: int, size: int) -> Generator[Update, None, None]:
         """The epoch's updates, of `size` micro-batches each. After `load_state_dict`, those that are left."""
         topology = self.comm.topology
+        self._end_stale_workers()
         if not self.keeps_position:
             self.updates_done = self._own_done = 0
         elif self._samplers_at_start is None:
@@ -114,12 +135,10 @@ class Feed(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The position that has been handed out, not that which has been read ahead."""
-        dataset = getattr(self.loader, "dataset", self.loader)
-        if not hasattr(self, "_rows"):
-            self._rows = chosen_rows(dataset)
         return {
-            "samples": length_of(dataset),
-            "batches": length_of(self.loader),
+            "samples": self._lengths[0],
+            "batches": self._lengths[1],
+            "first_lengths": self._first_lengths,
             "limit": self.limit,
             "rows": self._rows,
             "split": bool(self.split),
@@ -131,24 +150,60 @@ class Feed(ABC):
             "cursors": dict(self._cursors),
         }
 
-    def change_since(self, saved: Mapping[str, Any]) -> tuple[str, object, object] | None:
+    def change_since(self, saved: Mapping[str, Any], epoch: int) -> tuple[str, object, object] | None:
         """What is not as it was when `saved` was taken, with its value then and now."""
-        now = self.state_dict()
-        for key, what in ("samples", "the training dataset's length"), ("batches", "the number of batches in an epoch"):
-            if saved[key] != now[key] and (saved["split"] or not self.split):
-                return what, saved[key], now[key]
+        at_the_save = [saved["samples"], saved["batches"]]
+        known = [saved.get("first_lengths", at_the_save), at_the_save]
+        same = self._first_lengths in known or ("first_lengths" not in saved and self._had_lengths(at_the_save, epoch))
+        if not same and (saved["split"] or not self.split):
+            names = "the training dataset's length", "the number of batches in an epoch"
+            return next(each for each in zip(names, known[0], self._first_lengths, strict=True) if each[1] != each[2])
         if saved.get("limit") != self.limit:
             return "the limit on training batches", saved.get("limit"), self.limit
-        if saved["rows"] != now["rows"] and saved["samples"] == now["samples"]:
+        if saved["rows"] != self._rows and known[0][0] == self._first_lengths[0]:
             return "the training Subset", "one choice of rows", "another, as an unseeded random_split makes it"
         return None
 
-    def load_state_dict(self, saved: Mapping[str, Any], epoch: int) -> None:
-        self.updates_done, self._own_done, self._order_digest = saved["updates"], saved["own"], saved["order"]
-        self._samplers_at_start, self._cursors = saved["samplers"] or None, dict(saved["cursors"])
+    def _had_lengths(self, lengths: list[int | None], epoch: int) -> bool:
+        """For a checkpoint that has only the lengths of the epoch in which, or after which, it was saved."""
+        for each in range(max(0, epoch - 1), epoch + 1):
+            self.announce_epoch(each)
+            if lengths == [length_of(self._dataset), length_of(self.loader)]:
+                return True
+        return False
+
+    def load_state_dict(self, saved: Mapping[str, Any], epoch: int, size: int) -> None:
+        """A collective."""
         self._was_split = saved["split"]
         if saved["split"]:
             self.split = self.declared = True
+        has_changed = bool(self.comm.reduce_values([saved.get("replay", False)])[0])
+        for earlier in range(epoch):
+            # It may build on what it did for the epoch before.
+            self.announce_epoch(earlier)
+            self._replay_epoch(earlier, size, has_changed=has_changed)
+        self.updates_done, self._own_done, self._order_digest = saved["updates"], saved["own"], saved["order"]
+        self._cursors = dict(saved["cursors"])
+        if self.updates_done:
+            self._samplers_at_start = saved["samplers"] or None
+        else:
+            # Now, since the next epoch's `set_epoch` came after this state.
+            restore_samplers(self._samplers(), saved["samplers"])
+
+    def own_state(self) -> dict[str, Any]:
+        """What differs between ranks even where they share the data."""
+        return {}
+
+    def load_own_state(self, state: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
+        pass
+
+    def _check_order(self, digest: str, source: str) -> None:
+        before, self._order_digest = self._order_digest, digest
+        if self.updates_done and before not in (None, digest):
+            warn(
+                f"The {self.name} {source} does not give this epoch the order that it had before the resume, so some "
+                f"samples come twice in it and others not at all. Give the {source} state_dict and load_state_dict."
+            )
 
     def _require_same_split(self) -> None:
         if self.updates_done and bool(self.split) != self._was_split:
@@ -172,6 +227,8 @@ class Feed(ABC):
     def count_updates(self, size: int) -> int | None:
         """How many updates an epoch has, where the loaders know their lengths. A collective."""
         length = length_of(self.loader)
+        # Kept for checkpoints: a sampler may draw its order to count it, and a save must not change the run.
+        self._lengths = [length if self._dataset is self.loader else length_of(self._dataset), length]
         topology = self.comm.topology
         if length is not None and self.split:
             length = (length - 1) * topology.data_size + topology.data_rank + 1
@@ -180,9 +237,22 @@ class Feed(ABC):
         return None if count is None else math.ceil(count / size)
 
     def announce_epoch(self, epoch: int) -> None:
-        for part in self._parts():
-            if callable(getattr(part, "set_epoch", None)):
-                part.set_epoch(epoch)
+        for part in filter(has_set_epoch, self._parts()):
+            self._end_stale_workers()
+            set_epoch(part, epoch, self.seeds)
+            if part is self._dataset:
+                # Workers make the same call on their copies.
+                self._copied_as = self._copied.signatures()
+
+    def _end_stale_workers(self) -> None:
+        """Persistent workers would not see what a hook has done to the dataset, as new ones do after a resume."""
+        if (now := self._copied.signatures()) != self._copied_as:
+            self._copied_as = now
+            self.close()
+
+    @property
+    def _dataset(self) -> Any:
+        return getattr(self.loader, "dataset", self.loader)
 
     @property
     def _lane(self) -> int:
@@ -272,7 +342,8 @@ class Feed(ABC):
 def is_plain_loader(loader: Any) -> bool:
     """Whether it iterates as torch's `DataLoader` does, so that its parts can be driven directly."""
     return (
-        isinstance(loader, DataLoader)
+        # Not `isinstance`, which a wrapper can satisfy through `__class__`.
+        issubclass(type(loader), DataLoader)
         and type(loader).__iter__ is DataLoader.__iter__
         and type(loader)._get_iterator is DataLoader._get_iterator
         and not isinstance(loader.dataset, IterDataPipe)
@@ -282,8 +353,14 @@ def is_plain_loader(loader: Any) -> bool:
 def length_of(collection: Any) -> int | None:
     try:
         return len(collection)
-    except (TypeError, NotImplementedError):
+    except (TypeError, RuntimeError):
+        # Lightning's CombinedLoader raises the second until it has been started.
         return None
+
+
+def iterate(source: Iterable[T]) -> Iterator[T]:
+    """Calls `iter` once, as a `for` loop does. `islice` would call it again, and so restart some iterators."""
+    return (item for item in source)
 
 
 def groups_of(items: Iterable[T], size: int) -> Iterator[list[T]]:

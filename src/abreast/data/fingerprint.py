@@ -64,6 +64,12 @@ def digest(value: Any) -> str:
     return hashlib.blake2b(repr(words).encode(errors="replace"), digest_size=8).hexdigest()
 
 
+def rough_digest(batch: Any) -> str:
+    """Of a batch's fingerprint, with floats to 3 digits, which other hardware rounds alike."""
+    sums = ((leaf, None if leaf.floats is None else f"{np.abs(leaf.floats).sum():.3g}") for leaf in fingerprint(batch))
+    return digest([[leaf.exact, total] for leaf, total in sums])
+
+
 def chosen_rows(dataset: Any) -> list[str]:
     """A digest of each `Subset` in the dataset: what `random_split` decided."""
     if isinstance(dataset, Subset):

@@ -3,23 +3,24 @@
 import collections
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
+from abreast.core.attributes import Attributes
 from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError, inform, warn
+from abreast.core.errors import ConfigurationError, LocalWarning, inform, listed, warn
 from abreast.core.nested import leaves
 from abreast.core.progress import MicroBatch, Update
 from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds
 from abreast.core.samples import count_present
 from abreast.data.direct import DirectOrder, direct_order
-from abreast.data.feed import Feed, dealt, groups_of, length_of
+from abreast.data.feed import Feed, dealt, groups_of, iterate, length_of
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
-from abreast.data.position import may_count_epochs
+from abreast.data.position import has_set_epoch, may_have_hidden_state, set_epoch
 from abreast.data.workers import Workers, needs_workers
 
 # The sampler is drawn from in runs of this many batches, each under a seed of its own. Changing the number
@@ -40,8 +41,30 @@ class _Reader:
     collate: Any
     batched: bool
     seeds: Seeds
+    # The latest that this process's copy of the dataset has been told of. None outside training.
+    epoch: int | None = None
 
     def __getitem__(self, request: Request) -> tuple[Any, int | None]:
+        while self.epoch is not None and self.epoch < request[0] and has_set_epoch(self.dataset):
+            self.epoch += 1
+            set_epoch(self.dataset, self.epoch, self.seeds)
+        if request[:3] == (0, 0, 0) and self.epoch is not None and get_worker_info() is not None:
+            return self._read_watching_generators(request)
+        return self._read(request)
+
+    def _read_watching_generators(self, request: Request) -> tuple[Any, int | None]:
+        attributes = Attributes({"dataset": self.dataset, "collate_fn": self.collate})
+        batch = self._read(request)
+        if drawn := attributes.changed().keys() & attributes.generators().keys():
+            warn(
+                f"Each of the training loader's workers draws from its own copy of {listed(sorted(drawn))}, which no "
+                "checkpoint can hold, so a resumed run gets other noise. Draw from torch's, NumPy's or random's global "
+                "generator, which is seeded for each batch.",
+                LocalWarning,
+            )
+        return batch
+
+    def _read(self, request: Request) -> tuple[Any, int | None]:
         epoch, index, lane, keys = request
         if self.collate is None:
             return self.dataset[keys], None
@@ -81,31 +104,65 @@ class IndexedFeed(Feed):
         self._follows_rank_zero = False
         # What the workers have begun to load: for which epoch, update size and count of batches.
         self._ahead: tuple[int, int, int, Iterator[MicroBatch]] | None = None
+        self._sampler_attributes = Attributes(self._sampler, skips=lambda value: value is self._reader.dataset)
+        self._sampler_at_start: Mapping[str, Any] = {}
+        self._reading_changes_sampler = False
+        self._dataset_attributes = Attributes([self._reader.dataset, self._reader.collate])
+        # The dataset's generators in the middle of an epoch, until that epoch has been set.
+        self._saved_generators: Mapping[str, Any] = {}
 
     def close(self) -> None:
         self._ahead = None
         if self._workers is not None:
             self._workers.close()
 
-    def load_state_dict(self, saved: Mapping[str, Any], epoch: int) -> None:
-        super().load_state_dict(saved, epoch)
-        if any(map(may_count_epochs, self._samplers()[1:])) and length_of(self._sampler) is not None:
-            for earlier in range(epoch):
-                collections.deque(self._order(earlier), maxlen=0)
+    def announce_epoch(self, epoch: int) -> None:
+        super().announce_epoch(epoch)
+        self._reader.epoch = epoch
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        self._reading_changes_sampler |= self._sampler_attributes.signatures() != self._sampler_at_start
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"replay": self._reading_changes_sampler}
+
+    def own_state(self) -> dict[str, Any]:
+        return dict(self._saved_generators) or self._dataset_attributes.generators()
+
+    def load_own_state(self, state: Mapping[str, Any]) -> None:
+        self._dataset_attributes.restore(state)
+        self._saved_generators = state if self.updates_done else {}
+
+    def _replay_epoch(self, epoch: int, size: int, *, has_changed: bool) -> None:
+        """Only indices are drawn. A sampler with no `set_epoch` may count its epochs where no attribute shows it."""
+        self._reading_changes_sampler = has_changed
+        unknown = filter(may_have_hidden_state, self._samplers()[1:])
+        if any(has_changed or not has_set_epoch(sampler) for sampler in unknown):
+            collections.deque(itertools.islice(self._order(epoch), self.limit), maxlen=0)
 
     def _updates(self, epoch: int, size: int) -> Iterator[Update]:
+        if self.keeps_position:
+            self._sampler_at_start = self._sampler_attributes.signatures()
+        if self._saved_generators:
+            self._dataset_attributes.restore(self._saved_generators)
+            self._saved_generators = {}
         direct = self._direct_order(epoch)
         order = self._order(epoch) if direct is None else map(direct.__getitem__, range(len(direct)))
         head = list(itertools.islice(order, _ORDER_RUN))
         order = itertools.chain(head, order)
         if not self._compared:
+            generators = self.own_state()
             self._compare_datasets(head)
+            self._dataset_attributes.restore(generators)
             self._compared = True
         if not self.split and self.comm.topology.world_size > 1:
             order = self._agree_on_order(head, order)
         if self.keeps_position:
             self._require_same_split()
-            order = self._checked_order(order)
+            head = list(itertools.islice(order, 4))
+            self._check_order(digest(head), "sampler")
+            order = itertools.chain(head, order)
         if direct is not None and not self.split and not self._follows_rank_zero:
             return self._directly_dealt_updates(epoch, direct, size)
         # Only indices are passed over, so a resumed run loads nothing that it has seen.
@@ -113,16 +170,6 @@ class IndexedFeed(Feed):
         if self.split:
             return self._split_updates(self._load(epoch, ((epoch, *item) for item in left)), size, self.updates_done)
         return self._dealt_updates(epoch, left, size)
-
-    def _checked_order(self, order: Iterator[Any]) -> Iterator[Any]:
-        head = list(itertools.islice(order, 4))
-        before, self._order_digest = self._order_digest, digest(head)
-        if self.updates_done and before not in (None, self._order_digest):
-            warn(
-                f"The {self.name} sampler does not give this epoch the order that it had before the resume, so some "
-                "samples come twice in it and others not at all. Give the sampler state_dict and load_state_dict."
-            )
-        return itertools.chain(head, order)
 
     def _dealt_updates(self, epoch: int, order: Iterator[tuple[int, Any]], size: int) -> Iterator[Update]:
         topology = self.comm.topology
@@ -153,8 +200,9 @@ class IndexedFeed(Feed):
 
     @property
     def _reads_across_epochs(self) -> bool:
-        """Workers that stay do not see what hooks do to the dataset, so they may begin the next epoch early."""
-        return self._workers is not None and self.loader.persistent_workers and self.keeps_position and not self.limit
+        """Workers that stay may begin the next epoch early. If a hook then changes the dataset, they are replaced."""
+        stays = self._workers is not None and self.loader.persistent_workers
+        return stays and self.keeps_position and not self.limit and not has_set_epoch(self._reader.dataset)
 
     def _own_batches(self, epoch: int, order: DirectOrder | None, size: int, first: int) -> Iterator[Wanted]:
         topology = self.comm.topology
@@ -177,7 +225,7 @@ class IndexedFeed(Feed):
             # torch takes its workers' seed from the user's generator first, and the shuffle depends on that.
             torch.empty((), dtype=torch.int64).random_(generator=generator)
         self.seeds.apply("order", epoch, 0)
-        sampler = iter(self._sampler)
+        sampler = iterate(self._sampler)
         for run in itertools.count(1):
             # A copy, since some samplers refill the list that they have just given.
             keys = [list(key) if isinstance(key, list) else key for key in itertools.islice(sampler, _ORDER_RUN)]
@@ -254,7 +302,7 @@ class IndexedFeed(Feed):
         if self._workers is None:
             return fingerprint(self._reader[request][0])
         # In a worker, since a dataset may open files lazily or depend on `worker_init_fn`.
-        workers = Workers(self.loader, self._reader, _Requests([request]), probe=True)
+        workers = Workers(self.loader, replace(self._reader, epoch=None), _Requests([request]), probe=True)
         try:
             return fingerprint(next(workers.start(self.seeds.value("workers", 0, 0)))[0])
         finally:

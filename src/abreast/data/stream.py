@@ -1,28 +1,35 @@
 """Data that can only be read from its start: an `IterableDataset`, or any other iterable."""
 
+import collections
 import copy
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
+from abreast.core.attributes import Attributes
 from abreast.core.communicator import Communicator
 from abreast.core.errors import CheckpointError, TrainingError, inform, warn
+from abreast.core.nested import map_leaves
 from abreast.core.progress import MicroBatch, Update
 from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds, random_state
 from abreast.core.samples import count_present
-from abreast.data.feed import Feed, dealt, groups_of, is_plain_loader, length_of
-from abreast.data.fingerprint import differences, fingerprint
-from abreast.data.position import is_stateful
+from abreast.data.feed import Feed, dealt, groups_of, is_plain_loader, iterate, length_of
+from abreast.data.fingerprint import differences, fingerprint, rough_digest
+from abreast.data.position import StreamState, has_set_epoch, is_stateful, set_epoch
 from abreast.data.workers import Workers, needs_workers, signals_held_back
 
 # How many batches must be alike on all ranks before a stream is taken to be the same on all of them.
 _BATCHES_COMPARED = 3
 # In place of a worker's number.
 _BETWEEN_EPOCHS = -1
+
+# A batch, the number of its samples where that is known, and its cursor.
+_Loaded = tuple[Any, int | None, Any]
 
 
 class _Reader(IterableDataset[Any]):
@@ -37,13 +44,34 @@ class _Reader(IterableDataset[Any]):
         self.seeds = seeds
         # The epoch and the lane, where persistent workers can see them change.
         self.place = torch.zeros(2, dtype=torch.int64, device="cpu")
+        # Set by a persistent worker whose copy of the stream is changed by reading it.
+        self.changes_in_workers = torch.zeros((), dtype=torch.bool, device="cpu")
+        self.copies_batches = False
+        self._stays = plain and loader.persistent_workers
         if plain and loader.num_workers:
             self.place.share_memory_()
+            self.changes_in_workers.share_memory_()
+        # The latest that this process's copy of the stream has been told of. None outside training.
+        self.epoch: int | None = None
         self.tells_state = False
         # An epoch that is being resumed, and by worker the index of its next batch, if any, and the stream's state.
         self.resumes: tuple[int, dict[int, Any]] = -1, {}
 
-    def __iter__(self) -> Iterator[tuple[Any, int | None, Any] | None]:
+    def __iter__(self) -> Iterator[_Loaded | None]:
+        if not self._stays or self.epoch is None:
+            yield from self._batches()
+            return
+        if has_set_epoch(self.dataset) and self.epoch != (epoch := int(self.place[0])):
+            self.epoch = epoch
+            set_epoch(self.dataset, epoch, self.seeds)
+        attributes, batches = Attributes(self.dataset), self._batches()
+        # After the first batch too, since a limit may end the epoch early.
+        for part in itertools.islice(batches, 1), batches:
+            yield from part
+            if attributes.changed():
+                self.changes_in_workers.fill_(True)
+
+    def _batches(self) -> Iterator[_Loaded | None]:
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
         epoch, lane = self.place.tolist()
@@ -59,7 +87,7 @@ class _Reader(IterableDataset[Any]):
             yield None
             self.seeds.apply("load", epoch, number, lane)
         with signals_held_back(self.dataset):
-            items = iter(self.dataset)
+            items = iterate(self.dataset)
         # This is each batch's place in the epoch until one of the workers runs out.
         for index in itertools.count(first, workers):
             if index != number:
@@ -76,7 +104,8 @@ class _Reader(IterableDataset[Any]):
             if self.batch_size is not None:
                 yield self.collate(taken), count_present(taken), cursor  # type: ignore[misc]
             else:
-                yield taken[0] if self.collate is None else self.collate(taken[0]), None, cursor
+                batch = taken[0] if self.collate is None else self.collate(taken[0])
+                yield map_leaves(_copied, batch) if self.copies_batches else batch, None, cursor
             if last:
                 return
 
@@ -87,21 +116,52 @@ class StreamFeed(Feed):
         self._reader = _Reader(loader, seeds)
         self._may_seem_spent_in: int | None = None
         self._workers = Workers(loader, self._reader) if is_plain_loader(loader) and needs_workers(loader) else None
+        # None for a stream that has a `state_dict`, and outside training.
+        self._state: StreamState | None = None
+        # The stream's attributes in an epoch that is being resumed, until that epoch has been set.
+        self._saved_attributes: Mapping[str, Any] = {}
+
+    def keep_position(self, size: int) -> int | None:
+        count = super().keep_position(size)
+        self._state = None if is_stateful(self._reader.dataset) else StreamState(self._reader.dataset)
+        return count
+
+    def announce_epoch(self, epoch: int) -> None:
+        super().announce_epoch(epoch)
+        self._reader.epoch = epoch
+
+    def end_epoch(self) -> None:
+        super().end_epoch()
+        if self._state is not None:
+            self._state.end_epoch()
 
     def close(self) -> None:
         if self._workers is not None:
             self._workers.close()
 
     def state_dict(self) -> dict[str, Any]:
-        source = self._reader.dataset
+        source, state = self._reader.dataset, super().state_dict()
+        in_workers = bool(self._reader.changes_in_workers)
+        if self._state is not None:
+            state |= self._state.state_dict()
+            return state | {
+                "attributes": self._saved_attributes or state["attributes"],
+                "replay": state["replay"] or in_workers,
+            }
+        # A worker's state is known only from its cursor. With `set_epoch`, it starts each epoch afresh.
+        state["replay"] = in_workers and len(self._cursors) < state["workers"] and not has_set_epoch(source)
         # What a DataLoader carries from epoch to epoch is in its samplers' generators.
-        if self.updates_done or not is_stateful(source) or isinstance(source, DataLoader):
-            return super().state_dict()
+        if self.updates_done or isinstance(source, DataLoader):
+            return state
         # Between epochs: what the stream carries from one to the next, such as the state of its shuffling.
-        return super().state_dict() | {"cursors": {_BETWEEN_EPOCHS: source.state_dict()}}
+        return state | {"cursors": {_BETWEEN_EPOCHS: source.state_dict()}}
 
-    def load_state_dict(self, saved: Mapping[str, Any], epoch: int) -> None:
-        super().load_state_dict(saved, epoch)
+    def load_state_dict(self, saved: Mapping[str, Any], epoch: int, size: int) -> None:
+        super().load_state_dict(saved, epoch, size)
+        if self._state is not None and self.updates_done:
+            self._saved_attributes = saved.get("attributes", {})
+        elif self._state is not None:
+            self._state.restore(saved.get("attributes", {}))
         source, workers = self._reader.dataset, getattr(self.loader, "num_workers", 0)
         # With none and with one, a single reader goes through the whole stream.
         least = int(is_plain_loader(self.loader))
@@ -121,10 +181,33 @@ class StreamFeed(Feed):
             self._may_seem_spent_in = epoch + 1
         self._reader.resumes = epoch, dict(self._cursors)
 
+    def _replay_epoch(self, epoch: int, size: int, *, has_changed: bool) -> None:
+        if not has_changed:
+            return
+        if not epoch:
+            inform(
+                f"The {self.name} stream carries state from epoch to epoch that no checkpoint can hold, so the earlier "
+                "epochs are read again and passed over. With state_dict and load_state_dict it would resume at once."
+            )
+        collections.deque(self.updates(epoch, size), maxlen=0)
+        self.end_epoch()
+
     def _updates(self, epoch: int, size: int) -> Iterator[Update]:
+        if self._state is not None:
+            self._state.restore(self._saved_attributes)
+            self._saved_attributes = {}
+            self._state.start_epoch()
+        # A `for` loop is done with each batch before it reads the next, so a stream may fill the same tensors again.
+        holds_several = size > 1 or self.comm.topology.world_size > 1
+        self._reader.copies_batches = holds_several and not getattr(self.loader, "num_workers", 0)
         self._reader.tells_state = self.keeps_position and is_stateful(self._reader.dataset)
         loaded = self._detect(epoch) if self.split is None else self._read(epoch, self._lane)
         self._require_same_split()
+        if self._state is not None:
+            first = list(itertools.islice(loaded, 1))
+            self._state.note_first_batch(epoch)
+            self._check_order(rough_digest([item[0] for item in first]), "stream")
+            loaded = itertools.chain(first, loaded)
         seen = self._own_done if self.split else self.updates_done * size
         if self.updates_done and not self._reader.resumes[1]:
             self._replay(loaded, seen, size)
@@ -171,7 +254,7 @@ class StreamFeed(Feed):
         if isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset):
             # A loader with an `__iter__` of its own: other rows here are a mistake, not a split.
             self._require_same_rows(dataset)
-        attributes = dict(getattr(self._reader.dataset, "__dict__", {}))
+        attributes = Attributes(self._reader.dataset)
         loaded = self._read(epoch, lane=0)
         seen: list[Any] = []
         alike, drew = True, False
@@ -199,11 +282,10 @@ class StreamFeed(Feed):
         self._reader.place[1] = self._lane
         return itertools.chain(seen, loaded)
 
-    def _seems_restartable(self, attributes_before: dict[str, Any]) -> bool:
+    def _seems_restartable(self, attributes: Attributes) -> bool:
         source = self._reader.dataset
-        attributes = getattr(source, "__dict__", {})
-        moved_on = any(value is not attributes_before.get(name) for name, value in attributes.items())
-        return not moved_on and not any(isinstance(part, Iterator) for part in [source, *attributes.values()])
+        parts = [source, *getattr(source, "__dict__", {}).values()]
+        return not attributes.changed() and not any(isinstance(part, Iterator) for part in parts)
 
     def _all_read(self, batches: Any) -> bool:
         prints = self.comm.all_gather_object(fingerprint(batches))
@@ -232,6 +314,10 @@ class StreamFeed(Feed):
             f"The {self.name} stream was taken to be the same on all ranks, but {evidence}. If each rank has "
             "its own share, pass abreast.data.split_by_user(loader); if not, make the stream deterministic."
         )
+
+
+def _copied(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf.copy() if isinstance(leaf, np.ndarray) else leaf
 
 
 def _without_passes(loaded: Iterator[Any]) -> Iterator[Any]:

@@ -13,6 +13,7 @@ from abreast.core.errors import warn
 from abreast.core.module import overrides
 from abreast.core.nested import leaves, map_leaves, moved
 from abreast.data import split_by_user
+from abreast.data.feed import iterate
 from abreast.lightning.checkpoints import read_checkpoint
 from abreast.lightning.hyperparameters import HasHyperparameters, rebuilt
 
@@ -151,7 +152,7 @@ class _Combined:
         def again_and_again(place: int, loader: Iterable[Any]) -> Iterator[Any]:
             yield from loader
             ended.add(place)
-            while (first := list(itertools.islice(rest := iter(loader), 1))) and len(ended) < len(sources):
+            while (first := list(itertools.islice(rest := iterate(loader), 1))) and len(ended) < len(sources):
                 yield from itertools.chain(first, rest)
 
         sources = [again_and_again(*each) for each in enumerate(leaves(self._loaders))]

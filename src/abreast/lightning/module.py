@@ -30,6 +30,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     _trainer: Any
     _services: Any
     _loader_index = 0
+    _reads_returned_weight = False
     _more_hooks = (
         *(*BACKWARD_HOOKS, *TRANSFER_HOOKS, "prepare_data"),
         *("configure_callbacks", "configure_gradient_clipping", "lr_scheduler_step", "optimizer_step"),

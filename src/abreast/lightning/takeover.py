@@ -14,7 +14,8 @@ from abreast.core.errors import CheckpointError, inform
 from abreast.core.held import Held
 from abreast.lightning.checkpoints import read_checkpoint
 from abreast.loop.run import Run
-from abreast.trainer.saving.optimizers import NOT_RESTORED, SchedulerRestorer, load_optimizer
+from abreast.trainer.saving.optimizers import NOT_RESTORED, SavedOptimizer
+from abreast.trainer.saving.schedulers import SchedulerState
 from abreast.trainer.saving.weights import load_weights
 
 _WAY_OUT = "To start a new run from its weights, use load_from_checkpoint."
@@ -59,7 +60,7 @@ class Takeover(Callback):
             _load_optimizer(checkpoint, state, optimizer, _groups_added(saved, number), run)
         for schedule, state in zip(run.optimization.schedules, saved.get("lr_schedulers", ()), strict=False):
             plain = {name: value for name, value in state.items() if tree.storable(value)}
-            SchedulerRestorer(schedule.scheduler).restore(plain, limit_changed=False)
+            SchedulerState(schedule.scheduler).restore(plain, {}, limit_changed=False)
         for callback in trainer.callbacks:
             if (state := _state_of(callback, saved.get("callbacks", {}))) is not None:
                 callback.load_state_dict(state)
@@ -126,7 +127,7 @@ def _load_optimizer(
         for name, number in zip(own, group["params"], strict=True):
             if number in saved["state"]:
                 entry["state"][name] = encode(dict(saved["state"][number]), f"optimizer/{name}")
-    load_optimizer(checkpoint, entry, optimizer, run.engine.state)
+    SavedOptimizer(optimizer).load(checkpoint, entry, run.engine.state)
 
 
 def _take_place(saved: Mapping[str, Any], trainer: Any, run: Run) -> None:
@@ -144,6 +145,5 @@ def _take_place(saved: Mapping[str, Any], trainer: Any, run: Run) -> None:
     else:
         (feed,) = trainer._feeds["training"]
         done = batches["current"]["processed"]
-        feed.load_state_dict(
-            feed.state_dict() | {"updates": done // trainer.accumulate_grad_batches, "own": done}, progress.epoch
-        )
+        size = trainer.accumulate_grad_batches
+        feed.load_state_dict(feed.state_dict() | {"updates": done // size, "own": done}, progress.epoch, size)

@@ -40,6 +40,10 @@ class Run:
     def __post_init__(self) -> None:
         self.log = self.book.log
 
+    @property
+    def in_step(self) -> bool:
+        return self.book.objects.in_step
+
     def call_hooks(self, name: str, *args: Any) -> None:
         """Call a hook that all ranks run, with the same random state on each."""
         if self.hooks.has(name):

@@ -51,6 +51,23 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
+def returns_weight(output: Any) -> bool:
+    return type(output) is not Tensor and isinstance(output, Mapping) and "weight" in output and "loss" in output
+
+
+def _as_weight(weight: Any, source: str, micro: MicroBatch) -> float:
+    try:
+        number = float(weight.detach() if isinstance(weight, Tensor) else weight)
+    except (TypeError, ValueError, RuntimeError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise ConfigurationError(
+            f"{source} {weight!r} for batch {micro.index}. It must be one finite number, 0 or more: how many samples "
+            "or tokens the loss is a mean over."
+        )
+    return number
+
+
 class _Steps:
     def __init__(self, run: Run, stage: Stage, seeds: Seeds, loader_index: int = 0) -> None:
         self._run = run
@@ -59,6 +76,7 @@ class _Steps:
         self._loader_index = loader_index
         self._start_hook, self._end_hook = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
         self._hook_extras = () if stage == "train" else (loader_index,)
+        self._reads_weight = stage != "predict" and run.module._reads_returned_weight
         self._own_weight = overrides(run.module, "batch_weight")
         self._unfinished: tuple[Any, Any, MicroBatch] | None = None
         self.epoch = 0
@@ -68,16 +86,7 @@ class _Steps:
             if not self._own_weight:
                 micro.weight = count_samples(micro.batch, micro.samples)
                 continue
-            weight = self._run.module.batch_weight(micro.batch)
-            try:
-                micro.weight = float(weight)
-            except (TypeError, ValueError, RuntimeError):
-                micro.weight = math.nan
-            if not 0 <= micro.weight < math.inf:
-                raise ConfigurationError(
-                    f"batch_weight gave {weight!r} for batch {micro.index}. It must be one finite number, 0 or "
-                    "more: how many samples or tokens the loss is a mean over."
-                )
+            micro.weight = _as_weight(self._run.module.batch_weight(micro.batch), "batch_weight gave", micro)
 
     def finish(self) -> None:
         """Call the end hook of the latest micro-batch, if it is still due."""
@@ -95,10 +104,19 @@ class _Steps:
             with run.book.muting():
                 return run.engine.call_step(self._step, batch, micro.index)
         run.book.weight = micro.weight
+        entries = run.book.ledger.entries if run.book.ledger else []
+        logged_before = len(entries)
         run.hooks(self._start_hook, batch, micro.index, *self._hook_extras)
         output = run.engine.call_step(self._step, batch, micro.index)
+        if self._reads_weight and returns_weight(output):
+            self._take_weight(output["weight"], micro, entries, logged_before)
         self._unfinished = output, batch, micro
         return output
+
+    def _take_weight(self, weight: Any, micro: MicroBatch, entries: list[Any], first: int) -> None:
+        """It takes the place of `batch_weight`, also for what the step has logged with no `batch_size`."""
+        default, micro.weight = micro.weight, _as_weight(weight, "The step returned the weight", micro)
+        entries[first:] = [(name, value, micro.weight if w is default else w) for name, value, w in entries[first:]]
 
 
 class TrainingSteps(_Steps):
@@ -129,6 +147,14 @@ class TrainingSteps(_Steps):
             f"training_step returned {got}. Return the mean loss as a one-element tensor, {{'loss': loss}}, "
             "or None to skip the batch."
         )
+
+    def _take_weight(self, weight: Any, micro: MicroBatch, entries: list[Any], first: int) -> None:
+        if not self._automatic:
+            raise ConfigurationError(
+                "training_step returns a 'weight', but under manual optimization the backward pass has run by then. "
+                "Define batch_weight(self, batch), and leave the key out."
+            )
+        super()._take_weight(weight, micro, entries, first)
 
     def votes(self) -> list[float]:
         progress = self._run.progress

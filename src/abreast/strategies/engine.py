@@ -37,6 +37,7 @@ _RUN_BEHIND_THE_HOST = ("cuda",)
 class TorchEngine(Engine):
     """A subclass says where the weights live and how their gradients are summed."""
 
+    state: TorchState
     # Whether the ranks run a round's micro-batches at the same time, and so can exchange values in a step.
     runs_side_by_side = True
 
@@ -163,8 +164,6 @@ class TorchEngine(Engine):
 
     def close(self) -> None:
         self.gradients.close()
-        if self._updates is not None:
-            self._updates.close()
         self.patches.close()
         self.fusion.close()
         self._updates = self._norms = None

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
-from torch.optim import SGD, Adam, AdamW, Optimizer, lr_scheduler
+from torch.optim import SGD, Adam, AdamW, Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from abreast.core.optimizers import parameters_of
+from abreast.core.optimizers import is_schedulers_wrapper, parameters_of
 from abreast.strategies.gradients import is_distributed, local
 
 # A plain 1 would be made into a tensor for each parameter.
@@ -96,9 +96,7 @@ class Fusion:
 def is_wrapped(optimizer: Optimizer) -> bool:
     """Whether something other than a scheduler has replaced its `step`."""
     wrapper = vars(optimizer).get("step")
-    return (
-        wrapper is not None and getattr(getattr(wrapper, "__code__", None), "co_filename", "") != lr_scheduler.__file__
-    )
+    return wrapper is not None and not is_schedulers_wrapper(wrapper)
 
 
 def _is_unwatched(optimizer: Optimizer) -> bool:
@@ -128,8 +126,7 @@ def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
     )
     moments = [local(value) for name, value in state.items() if name != "step"]
     return (
-        type(values) in (Tensor, torch.nn.Parameter)
-        and values.device.type in ("cpu", "cuda", "meta")
+        (values.is_meta or (type(values) in (Tensor, torch.nn.Parameter) and values.device.type in ("cpu", "cuda")))
         # In 16 bits it rounds at other points than the default does, and the runs would part.
         and values.dtype in (torch.float32, torch.float64)
         and is_dense

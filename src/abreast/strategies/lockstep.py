@@ -6,7 +6,7 @@ that wanted something else, or have finished, serve it. So no rank waits for one
 
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from torch import nn
 
@@ -58,6 +58,14 @@ class Meeting(NamedTuple):
     anyone_flagged: bool
 
 
+class Writes(Protocol):
+    """What steps have written to weights, which the ranks share when none of them is in the middle of a pass."""
+
+    def are_pending(self) -> bool: ...
+
+    def share(self) -> None: ...
+
+
 class Lockstep:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
@@ -65,15 +73,20 @@ class Lockstep:
         # The meetings so far in this round, which all ranks count alike.
         self.clock = 0
         self.finishing = False
+        self.writes: Writes | None = None
 
     def attend(self, wish: Wish, *, flag: bool = False) -> Meeting:
         """Serve the other ranks until it is this wish's turn."""
         finished = wish.kind is Kind.FINISHED
         while True:
             own = [-wish.code, 0 if finished else wish.code, finished, flag]
-            first, rival, anyone_finished, anyone_flagged = self._comm.reduce_values(own, "max")
+            if self.writes is not None:
+                own.append(wish.kind >= Kind.BACKWARD_DONE and self.writes.are_pending())
+            first, rival, anyone_finished, anyone_flagged, *written = self._comm.reduce_values(own, "max")
             meeting = Meeting(Wish.of(-first), Wish.of(rival), bool(anyone_finished), bool(anyone_flagged))
             self.clock += 1
+            if self.writes is not None and any(written) and meeting.wish.kind >= Kind.BACKWARD_DONE:
+                self.writes.share()
             if meeting.wish == wish:
                 return meeting
             self.servers[meeting.wish.kind](meeting)

@@ -3,6 +3,7 @@
 import struct
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 
 from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError, TrainingError, warn
-from abreast.core.optimizers import parameters_of
+from abreast.core.optimizers import parameters_of, wrap_step
 from abreast.core.progress import MicroBatch, Outcome, Status, Update
 from abreast.strategies.gradients import scale_gradients
 from abreast.strategies.lockstep import ORDER_MAX, Kind, Meeting, Wish
@@ -52,15 +53,13 @@ class ManualUpdates(Updates):
         self._warned = False
         # The gradients as the latest reduction left them. Any other was made by this rank alone.
         self._shared: dict[Tensor, Tensor | None] = {}
-        self._handles = [optimizer.register_step_pre_hook(self._before_step) for optimizer in optimizers]
+        # Not through torch's step hooks, which an optimizer that wraps another may never call.
+        for optimizer in optimizers:
+            wrap_step(optimizer, engine.patches, partial(self._step, optimizer))
         if not self._alone:
             engine.lockstep.servers[Kind.GRADIENTS] = lambda _: self._add_gradients(None, {})
             engine.lockstep.servers[Kind.CLOSURE_LOSS] = self._serve_closure_loss
             engine.lockstep.servers[Kind.OPTIMIZER_STEP] = self._follow_step
-
-    def close(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
 
     def run(self, update: Update, steps: TrainingSteps) -> Outcome:
         engine = self.engine
@@ -135,14 +134,15 @@ class ManualUpdates(Updates):
             self.engine.gradients.touched = False
             self._shared = {parameter: parameter.grad for parameter in self.engine.gradients.parameters}
 
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _step(self, optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._steps is None or self.engine.lockstep.finishing:
-            return None
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if closure is None:
-            self._meet_for_step(optimizer)
-            return None
-        return args[:1], {**kwargs, "closure": self._global_closure(optimizer, closure)}
+            return step(*args, **kwargs)
+        if args and callable(args[0]):
+            return step(self._global_closure(optimizer, args[0]), *args[1:], **kwargs)
+        if kwargs.get("closure") is not None:
+            return step(*args, **kwargs | {"closure": self._global_closure(optimizer, kwargs["closure"])})
+        self._meet_for_step(optimizer)
+        return step(*args, **kwargs)
 
     def _global_closure(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
         def run_closure() -> Any:

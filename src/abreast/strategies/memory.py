@@ -13,7 +13,7 @@ from abreast.core.errors import ConfigurationError
 from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan
 from abreast.strategies.mesh.wrapping import choose_units
-from abreast.strategies.zero import assign_owners
+from abreast.strategies.zero import largest_share
 
 # The share of a device that weights, gradients and optimizer state may take where activations are unknown.
 STATE_SHARE = 0.75
@@ -57,12 +57,8 @@ class Footprint:
 
     def sharded_optimizer(self, ranks: int) -> Estimate:
         trainable = [int(size) for p, size in self._bytes.items() if p.requires_grad]
-        loads = [0] * min(ranks, max(1, len(trainable)))
-        assign_owners(trainable, loads)
-        whole = self.replicated()
-        return Estimate(
-            whole.weights, whole.gradients, max(loads) * self._states, self._temporaries(trainable, max(loads))
-        )
+        whole, share = self.replicated(), largest_share(trainable, ranks)
+        return Estimate(whole.weights, whole.gradients, share * self._states, self._temporaries(trainable, share))
 
     def fsdp(self, ranks: int) -> Estimate:
         # Each parameter's rows are divided, and every rank keeps room for the largest share.

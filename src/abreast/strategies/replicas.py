@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError, listed, warn
+from abreast.core.tensors import has_inner_tensors, inner_tensors
 
 _CHUNK_BYTES = 32 << 20
 
@@ -46,7 +47,7 @@ def require_same_layout(parameters: Mapping[str, Tensor], comm: Communicator) ->
 
 @torch.no_grad()
 def copy_from_rank(tensors: list[Tensor], comm: Communicator, source: int = 0) -> None:
-    for chunk in chunks_of(tensors):
+    for chunk in chunks_of([part for tensor in tensors for part in inner_tensors(tensor).values()]):
         # As bytes, which every back end can send whatever the type.
         flat = torch.cat([tensor.detach().reshape(-1) for tensor in chunk])
         comm.broadcast(flat.view(torch.uint8), source)
@@ -82,9 +83,10 @@ def share_buffers(named: Iterable[tuple[str, Tensor]], comm: Communicator, sourc
 
 
 @torch.no_grad()
-def repair_drift(parameters: Mapping[str, Tensor], comm: Communicator) -> None:
+def repair_drift(parameters: Mapping[str, Tensor], comm: Communicator, source: int = 0) -> None:
     """Find weights that something other than the optimizer has changed on some ranks only."""
-    if not parameters:
+    parameters = {name: parameter for name, parameter in parameters.items() if not has_inner_tensors(parameter)}
+    if not parameters or comm.topology.world_size == 1:
         return
     norms = [
         torch.linalg.vector_norm(p, dtype=torch.promote_types(p.dtype, torch.float32)) for p in parameters.values()
@@ -98,11 +100,11 @@ def repair_drift(parameters: Mapping[str, Tensor], comm: Communicator) -> None:
     ]
     if drifted:
         warn(
-            f"These weights differ between ranks, and are now reset to rank 0's: {listed(drifted)}. Something "
+            f"These weights differ between ranks, and are now reset to rank {source}'s: {listed(drifted)}. Something "
             "changes them in a step or a batch hook, which each rank runs on other batches (an Embedding's "
             "max_norm does). Move that to on_update_end, which all ranks run."
         )
-        copy_from_rank([parameters[name] for name in drifted], comm)
+        copy_from_rank([parameters[name] for name in drifted], comm, source)
 
 
 def chunks_of(tensors: list[Tensor]) -> Iterator[list[Tensor]]:

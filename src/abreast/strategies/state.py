@@ -1,15 +1,19 @@
 """A torch engine's state, by parameter name and whichever way it is divided."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.optim import Optimizer
 
-from abreast.core.engine import EngineState
+from abreast.core.engine import EngineState, OptimizerState
 from abreast.core.held import Box, Held
+from abreast.core.tensors import has_inner_tensors, inner_tensors
 from abreast.strategies.gradients import is_distributed, local
+from abreast.strategies.optimizers.full import FullParameters
 from abreast.strategies.placement import offloaded_value
 
 if TYPE_CHECKING:
@@ -19,6 +23,12 @@ if TYPE_CHECKING:
 class TorchState(EngineState):
     def __init__(self, engine: "TorchEngine") -> None:
         self.engine = engine
+        # Of the optimizers that must see more than this rank's shards.
+        self.full_parameters: dict[Optimizer, FullParameters] = {}
+
+    def state_of(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerState]:
+        full = self.full_parameters.get(optimizer)
+        return super().state_of(optimizer) if full is None else full.shown()
 
     def weights(self) -> dict[str, Any]:
         module = self.engine.module
@@ -26,7 +36,10 @@ class TorchState(EngineState):
         own = {id(t) for t in (*module.parameters(), *module.buffers()) if not is_lazy(t) and t.layout == torch.strided}
         found: dict[int, Held] = {}
         for name, value in list(state.items()):
-            if id(value) in own:
+            if id(value) in own and has_inner_tensors(value):
+                del state[name]
+                state |= {name + suffix: Held.whole(part) for suffix, part in inner_tensors(value).items()}
+            elif id(value) in own:
                 if id(value) not in found:
                     found[id(value)] = self.held_weight(name, value)
                     found[id(value)].alike = isinstance(value, nn.Parameter)

@@ -23,8 +23,20 @@ def checkpoint_blocks(
             f"activation_checkpointing found no repeated blocks in {type(module).__name__}. Keep them in an "
             "nn.ModuleList or nn.Sequential, or call torch.utils.checkpoint.checkpoint yourself."
         )
+    # Compiled code cannot trace the context of the second pass. Inside a layer that the user has compiled, the
+    # checkpoint is left out of the graph, and the block is compiled again within it, as `compile=True` does.
+    compilers = {
+        inner: compiler
+        for layer in module.modules()
+        if (compiler := vars(layer).get("dynamo_ctx")) is not None
+        for inner in layer.modules()
+        if inner is not layer
+    }
     for block in blocks.values():
-        patches.wrap(block, "forward", partial(_checkpointed, partial(repeating, block)))
+        if block in compilers:
+            forward = method_of(block, "forward")
+            patches.set(block, "forward", StandIn(compilers[block](forward), forward))
+        patches.wrap(block, "forward", torch.compiler.disable(partial(_checkpointed, partial(repeating, block))))
 
 
 def _checkpointed(

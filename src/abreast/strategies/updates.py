@@ -31,9 +31,6 @@ class Updates:
     def manual_backward(self, loss: Tensor, **options: Any) -> None:
         raise NotImplementedError
 
-    def close(self) -> None:
-        pass
-
     def weight_unit(self, update: Update) -> float:
         """What weights are divided by before backward, so that gradients keep their usual size.
 

@@ -1,6 +1,7 @@
 """`ddp_sharded`: DDP in which each rank keeps the optimizer state of only some parameters."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -8,9 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast.core.communicator import Communicator
+from abreast.core.engine import OptimizerState
 from abreast.core.errors import ConfigurationError
 from abreast.core.optimizers import Optimization, parameters_of
 from abreast.strategies.ddp import DDPStrategy
+from abreast.strategies.optimizers.full import warn_of_replicated_state
+from abreast.strategies.optimizers.owners import Owners, assign_owners
+from abreast.strategies.optimizers.traits import drop_state_tensors, traits_of
 from abreast.strategies.replicas import copy_from_rank, merge_from_owners
 from abreast.strategies.replicated import ReplicatedEngine
 from abreast.strategies.state import TorchState
@@ -19,13 +24,11 @@ from abreast.strategies.state import TorchState
 _MOST_BROADCASTS = 8
 
 
-def assign_owners(sizes: list[int], loads: list[int]) -> list[int]:
-    """Give each size, largest first, to the rank with the least so far. Adds to `loads`."""
-    owners = [0] * len(sizes)
-    for place in sorted(range(len(sizes)), key=lambda place: -sizes[place]):
-        owners[place] = min(range(len(loads)), key=loads.__getitem__)
-        loads[owners[place]] += sizes[place]
-    return owners
+def largest_share(sizes: list[int], ranks: int) -> int:
+    """The total of the sizes that the fullest rank would own."""
+    loads = [0] * min(ranks, max(1, len(sizes)))
+    assign_owners(sizes, loads)
+    return max(loads)
 
 
 class _ShardedSteps:
@@ -37,32 +40,23 @@ class _ShardedSteps:
 
     def __init__(self, optimizers: list[Optimizer], comm: Communicator) -> None:
         self._comm = comm
-        self._owners: dict[Tensor, int] = {}
-        self._loads = [0] * comm.topology.world_size
+        self.optimizers = optimizers
+        self.owners = Owners(comm.topology)
         self._hidden: dict[Tensor, Tensor] = {}
         self._stepped: list[Tensor] = []
         self._handles: list[Any] = []
         for optimizer in optimizers:
-            if isinstance(optimizer, torch.optim.LBFGS):
-                raise ConfigurationError("LBFGS has one state for all parameters, so it cannot be sharded. Use 'ddp'.")
-        for optimizer in optimizers:
-            self._handles += (
-                optimizer.register_step_pre_hook(self._before),
-                optimizer.register_step_post_hook(self._after),
-            )
+            after = optimizer.register_step_post_hook(self._after)
+            # First, so that the user's own hooks see all of the new weights.
+            optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+            self._handles += optimizer.register_step_pre_hook(self._before), after
 
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
-    def share_out(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Give each an owner unless it has one, and return this rank's."""
-        new = [parameter for parameter in parameters if parameter not in self._owners]
-        self._owners.update(zip(new, assign_owners([p.numel() for p in new], self._loads), strict=True))
-        return [parameter for parameter in parameters if self._owners[parameter] == self._comm.topology.rank]
-
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        closure: Callable[[], Any] | None = kwargs.get("closure")
+        closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if closure is None:
             self._hide_others(optimizer)
             return None
@@ -72,17 +66,16 @@ class _ShardedSteps:
             self._hide_others(optimizer)
             return loss
 
-        return args, {**kwargs, "closure": run_closure}
+        return args[:1], {**kwargs, "closure": run_closure}
 
     def _hide_others(self, optimizer: Optimizer) -> None:
         self._stepped = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
-        # Owners are chosen when a parameter first has a gradient, so frozen ones weigh on no rank.
-        self.share_out(self._stepped)
+        self.owners.assign(self._stepped)
         for parameter in self._stepped:
-            if self._owners[parameter] != self._comm.topology.rank and parameter.grad is not None:
+            if self.owners.is_anothers(parameter) and parameter.grad is not None:
                 self._hidden[parameter], parameter.grad = parameter.grad, None
                 # Some optimizers make all their state when they are built.
-                optimizer.state.pop(parameter, None)
+                drop_state_tensors(optimizer, parameter)
 
     def _after(self, *_: Any) -> None:
         for parameter, gradient in self._hidden.items():
@@ -90,7 +83,7 @@ class _ShardedSteps:
         self._hidden.clear()
         by_owner: dict[int, list[Tensor]] = {}
         for parameter in self._stepped:
-            by_owner.setdefault(self._owners[parameter], []).append(parameter)
+            by_owner.setdefault(self.owners[parameter], []).append(parameter)
         if len(by_owner) > _MOST_BROADCASTS:
             merge_from_owners(self._stepped, set(by_owner.get(self._comm.topology.rank, ())), self._comm)
             return
@@ -104,17 +97,34 @@ class _OwnedState(TorchState):
         self._steps = steps
 
     def claim(self, parameters: list[Tensor]) -> list[Tensor]:
-        return self._steps.share_out(parameters)
+        return self._steps.owners.assign(parameters)
+
+    def holds_state_of(self, parameter: Tensor) -> bool:
+        return not self._steps.owners.is_anothers(parameter)
+
+    def state_of(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerState]:
+        return nullcontext(self if optimizer in self._steps.optimizers else TorchState(self.engine))
 
 
 class ShardedOptimizerEngine(ReplicatedEngine):
     _sharded: _ShardedSteps | None = None
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        sharded = [
+            each for each in optimization.optimizers if self.comm.topology.world_size > 1 and self._can_shard(each)
+        ]
         super().start_training(optimization, micro_batches_per_update)
-        if self.comm.topology.world_size > 1:
-            self._sharded = _ShardedSteps(optimization.optimizers, self.comm)
+        if sharded:
+            self._sharded = _ShardedSteps(sharded, self.comm)
             self.state = _OwnedState(self, self._sharded)
+
+    def _can_shard(self, optimizer: Optimizer) -> bool:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ConfigurationError("LBFGS has one state for all parameters, so it cannot be sharded. Use 'ddp'.")
+        traits = traits_of(optimizer, self.comm)
+        if traits.coupling:
+            warn_of_replicated_state(optimizer, traits, may_be_elementwise=False)
+        return not traits.coupling
 
     def close(self) -> None:
         if self._sharded is not None:

@@ -19,6 +19,7 @@ from abreast.launch import own, restarts, slurm
 from abreast.loop.fit import FitLoop
 from abreast.loop.modes import enter_training
 from abreast.loop.steps import bound_step
+from abreast.strategies.optimizers.agreement import require_same_optimization
 from abreast.trainer import arguments
 from abreast.trainer.call import Call
 from abreast.trainer.plan import describe_plan
@@ -158,9 +159,8 @@ class Fitting:
             update_size = self._first_update_size
         val_loaders = trainer.val_dataloaders = _validation_data(module, val, settings)
         (feed,) = call.open_feeds([loader], "training")
-        feed.keeps_position = True
         val_feeds = call.open_feeds(val_loaders, "validation")
-        steps_per_epoch = feed.count_updates(update_size)
+        steps_per_epoch = feed.keep_position(update_size)
         if steps_per_epoch is None and isinstance(share := settings.val_check_interval, float):
             raise ConfigurationError(f"val_check_interval={share} needs an epoch's length. Give a number of steps.")
         trainer.estimated_stepping_batches = settings.total_steps(steps_per_epoch)
@@ -171,6 +171,7 @@ class Fitting:
         call.reseed("configure_optimizers")
         run.optimization = trainer.strategy.optimization_for(module, batch_size, update_size)
         trainer._optimizers = run.optimization.optimizers
+        require_same_optimization(run.optimization, run.engine.state.names(), call.comm)
         run.engine.start_training(run.optimization, update_size)
         enter_training(module)
         plan = partial(describe_plan, trainer.strategy, topology, settings, run.seed, batch_size, update_size)

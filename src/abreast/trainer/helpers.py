@@ -11,7 +11,6 @@ from abreast.core.module import Module
 from abreast.core.pulse import pulse
 from abreast.core.randomness import CPU
 from abreast.loggers.images import as_pixels
-from abreast.loop.run import Run
 from abreast.trainer.attributes import Attributes
 from abreast.trainer.call import watched
 
@@ -87,7 +86,7 @@ class Helpers(Attributes):
 
     def _refuse_in_a_step(self, purpose: str, way_out: str) -> None:
         run = None if self.model is None else self.model._services
-        if isinstance(run, Run) and run.book.objects.in_step:
+        if run is not None and run.in_step:
             raise ConfigurationError(
                 f"{purpose} needs all ranks and a finished update, and a step or a batch hook has neither. {way_out}"
             )

@@ -1,14 +1,15 @@
 """The engine on DeepSpeed's."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import deepspeed
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from abreast.core.communicator import Communicator
 from abreast.core.engine import TrainingSteps
@@ -26,9 +27,13 @@ from abreast.strategies.deepspeed.partitions import is_partitioned, shape_of
 from abreast.strategies.deepspeed.state import ZeroState
 from abreast.strategies.deepspeed.touched import gathered_when_touched
 from abreast.strategies.deepspeed.updates import AlreadyStepped, PieceGradients, ZeroUpdates, give_pieces
+from abreast.strategies.deepspeed.weight_writes import WeightWrites
 from abreast.strategies.engine import TorchEngine
 from abreast.strategies.gradients import Gradients, sparse_weights
 from abreast.strategies.mesh.whole import copied_state_dict, make_whole
+from abreast.strategies.optimizers.full import FullParameters, refusal
+from abreast.strategies.optimizers.references import reachable
+from abreast.strategies.optimizers.traits import Traits, traits_of
 from abreast.strategies.placement import move, move_all_but, refuse_to_replicate
 from abreast.strategies.precision import LossScale
 from abreast.strategies.users_code import refuse_own_clipping
@@ -67,6 +72,7 @@ class DeepSpeedEngine(TorchEngine):
         self._trainable: set[Tensor] = set()
         # Whether hooks have run since the last step, and so may have written to the weights.
         self._maybe_edited = False
+        self._writes: WeightWrites | None = None
         self._undo = ExitStack()
         half = half_type(config, settings.precision)
         self._dtype = _HALF_TYPES[half]
@@ -92,6 +98,7 @@ class DeepSpeedEngine(TorchEngine):
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         refuse_own_clipping(self.module, "ZeRO keeps the gradients in pieces, and not on the parameters")
+        traits = {optimizer: self._traits_of(optimizer) for optimizer in optimization.optimizers}
         super().start_training(optimization, micro_batches_per_update)
         self._updates = ZeroUpdates(self, optimization.optimizers)
         optimized = set(parameters_of(*optimization.optimizers))
@@ -104,12 +111,31 @@ class DeepSpeedEngine(TorchEngine):
         self.handover = Handover(self.wrapped, trained, self.lockstep, self.patches)
         self._undo.callback(self.handover.close)
         self.state.adopt({parameter: self.handover.master_of(parameter) for parameter in trained})
-        for optimizer in optimization.optimizers:
-            give_pieces(optimizer, self.state.pieces)
+        for optimizer, found in traits.items():
+            give_pieces(optimizer, self.state.pieces, elementwise=found.elementwise)
+            if not found.elementwise:
+                self.state.full_parameters[optimizer] = FullParameters(optimizer, found, self.comm, self.state.held)
         self._trainable = set(self.state.pieces.values())
+        self._writes = WeightWrites(self.module, self.state, self.comm)
+        self._undo.callback(self._writes.close)
+
+    def _traits_of(self, optimizer: Optimizer) -> Traits:
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
+        traits = traits_of(optimizer, self.comm)
+        if traits.writers:
+            # They would write to ZeRO's float32 weights, which reach the model only in a step.
+            raise refusal(optimizer, f"sets weights outside step(), in {traits.writers[0]}()", "'fsdp'")
+        parameters = set(parameters_of(optimizer))
+        made = (node for node in reachable(optimizer) if isinstance(node, Tensor) and node not in parameters)
+        if self._partitions_weights and not traits.elementwise and any(tensor.ndim for tensor in made):
+            reason = "makes its state when it is built, from weights that stage 3 has partitioned"
+            raise refusal(optimizer, reason, "'deepspeed_stage_2' or 'fsdp'")
+        return traits
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
-        return PieceGradients(self.state.pieces, self.handover, self.comm)
+        assert self._writes is not None
+        return PieceGradients(self.state.pieces, self.handover, self.comm, self._writes)
 
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
         call = partial(super().call_step, step, batch, index)
@@ -139,8 +165,11 @@ class DeepSpeedEngine(TorchEngine):
             self._maybe_edited = False
         return super().train(update, steps)
 
-    def hook_context(self) -> AbstractContextManager[Any]:
-        return gathered_when_touched() if self._partitions_weights else super().hook_context()
+    @contextmanager
+    def hook_context(self) -> Iterator[None]:
+        gathering = gathered_when_touched() if self._partitions_weights else nullcontext()
+        with nullcontext() if self._writes is None else self._writes.on_all_ranks(), gathering:
+            yield
 
     def rejoin(self) -> None:
         self._maybe_edited = True
@@ -150,6 +179,8 @@ class DeepSpeedEngine(TorchEngine):
             super().rejoin()
 
     def settle(self) -> None:
+        if self._writes is not None:
+            self._writes.flush()
         replicas.share_buffers(self.module.named_buffers(), self.comm)
 
     def full_state_dict(self) -> dict[str, Any]:

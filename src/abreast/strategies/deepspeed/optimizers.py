@@ -1,4 +1,4 @@
-"""The "optimizer" and "scheduler" sections of a config, and which optimizers ZeRO can run."""
+"""The "optimizer" and "scheduler" sections of a config."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,17 +6,13 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from abreast.core.errors import ConfigurationError, require_choice, warn
+from abreast.core.errors import ConfigurationError, require_choice
 from abreast.core.module import Module, overrides
 from abreast.core.optimizers import Optimization, Schedule, read_optimization
 from abreast.strategies.deepspeed.config import AUTO, require_same
 
-# These treat each number by itself, so a piece of a parameter moves as it would within the whole.
-_ELEMENTWISE = (
-    *("SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"),
-    *("FusedAdam", "DeepSpeedCPUAdam", "DeepSpeedCPUAdagrad", "FusedLion", "DeepSpeedCPULion", "Lion"),
-)
-_BY_SHAPE = ("LBFGS", "Adafactor", "Muon", "SparseAdam", "FusedLamb", "Lamb")
+# The rules that a config may name.
+_RULES = ("SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 # They choose among DeepSpeed's implementations of one rule.
 _IMPLEMENTATION_KEYS = ("torch_adam", "adam_w_mode")
 
@@ -29,15 +25,13 @@ def optimization_for(module: Module, config: Mapping[str, Any], total_steps: int
             _require_described(optimizer, section)
     else:
         optimization = Optimization([_build(module, config["optimizer"])])
-    for optimizer in optimization.optimizers:
-        _require_elementwise(optimizer)
     if "scheduler" in config:
         _add_scheduler(optimization, config["scheduler"], total_steps)
     return optimization
 
 
 def _rule(section: Mapping[str, Any]) -> str:
-    names = {name.lower(): name for name in _ELEMENTWISE if hasattr(torch.optim, name)}
+    names = {name.lower(): name for name in _RULES}
     kind = str(section.get("type")).lower()
     require_choice("optimizer type in the DeepSpeed config", names.get(kind, section.get("type")), names.values())
     # DeepSpeed's "Adam" decays as AdamW does, unless it is told not to.
@@ -76,16 +70,6 @@ def _require_described(optimizer: Optimizer, section: Mapping[str, Any]) -> None
     for key, value in _options(section).items():
         actual = optimizer.defaults.get(key)
         require_same(f"optimizer.params.{key}", value, f"{name}({key}={actual}) in configure_optimizers", actual)
-
-
-def _require_elementwise(optimizer: Optimizer) -> None:
-    name = type(optimizer).__name__
-    if name in _BY_SHAPE:
-        raise ConfigurationError(
-            f"{name} needs whole parameters, which cannot be sharded as ZeRO does it, in flat pieces. Use 'ddp'."
-        )
-    if name not in _ELEMENTWISE:
-        warn(f"Under DeepSpeed, {name} is given flat pieces of parameters. If it looks at shapes, its result differs.")
 
 
 def _add_scheduler(optimization: Optimization, section: Mapping[str, Any], total_steps: int | None) -> None:

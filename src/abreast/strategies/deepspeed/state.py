@@ -39,6 +39,9 @@ class ZeroState(TorchState):
         if any(parameter.dtype != torch.float32 for parameter in masters):
             _lasting[self.engine.module] = self._partitions_weights, masters
         self.pieces = {parameter: nn.Parameter(piece.values) for parameter, piece in masters.items()}
+        for parameter, stepped in self.pieces.items():
+            # Flags that an optimizer may read.
+            vars(stepped).update({k: v for k, v in vars(parameter).items() if not partitions.is_its_mark(k, v)})
         self._parameters = {piece: parameter for parameter, piece in self.pieces.items()}
 
     def absorb_edits(self) -> None:
@@ -69,7 +72,7 @@ class ZeroState(TorchState):
             if is_partitioned(parameter):
                 _in_model(parameter, master).copy_(master.values)
             else:
-                parameter.copy_(self.whole(parameter))
+                parameter.data.copy_(self.whole(parameter))
         for parameter in filter(is_partitioned, self.engine.module.parameters()):
             # A small one stays gathered between steps, with its old values.
             parameter.partition()  # type: ignore[attr-defined]

@@ -6,7 +6,7 @@ clamps it would do nothing and raise no error. Here one that is touched is gathe
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -17,12 +17,15 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from abreast.core.errors import TrainingError
 from abreast.core.nested import leaves
+from abreast.strategies import writes
 from abreast.strategies.deepspeed.partitions import is_partitioned, piece_within
 from abreast.strategies.mesh.paging import RESIDENT_BYTES
 
 # Their answers are the same for a partitioned weight.
 _NEEDS_NO_VALUES = ("__hash__", "requires_grad_", "requires_grad", "dtype", "device", "is_meta", "grad", "is_leaf")
+_GO_BETWEENS = ("torch.", f"{writes.__name__}.")
 _MACHINERY = ("deepspeed.", "abreast.strategies.deepspeed.")
 
 
@@ -81,7 +84,7 @@ def _write_back(parameter: Any, values: Tensor) -> None:
 
 
 def _is_deepspeeds_own(frame: FrameType | None) -> bool:
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] == "torch":
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__", "").startswith(_MACHINERY)
 
@@ -97,3 +100,20 @@ def gathered_when_touched() -> Iterator[None]:
     finally:
         handle.remove()
         gatherer.put_all_away()
+
+
+class GradientsRefused(TorchFunctionMode):
+    """These parameters have none, so a hook that goes through their gradients would silently do nothing."""
+
+    def __init__(self, parameters: Collection[Tensor]) -> None:
+        super().__init__()
+        self._parameters = parameters
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads_gradient = getattr(getattr(func, "__self__", None), "__name__", None) == "grad"
+        if reads_gradient and args[0] in self._parameters and not _is_deepspeeds_own(sys._getframe(1)):
+            raise TrainingError(
+                "on_before_optimizer_step reads the .grad of the Module's parameters, but ZeRO keeps the gradients in "
+                "pieces, on the optimizer's. To change or measure them one parameter at a time, use strategy='fsdp'."
+            )
+        return func(*args, **(kwargs or {}))

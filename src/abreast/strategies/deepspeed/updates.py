@@ -7,6 +7,7 @@ parameter, and one that nobody used is left alone.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,7 +18,10 @@ from abreast.core.communicator import Communicator
 from abreast.core.engine import TrainingSteps
 from abreast.core.progress import MicroBatch, Outcome, Update
 from abreast.strategies.deepspeed.handover import Handover
+from abreast.strategies.deepspeed.touched import GradientsRefused
 from abreast.strategies.gradients import Gradients, squared_norm, values_of
+from abreast.strategies.lockstep import Writes
+from abreast.strategies.optimizers.references import replace_tensors
 from abreast.strategies.updates import AutomaticUpdates
 
 if TYPE_CHECKING:
@@ -34,25 +38,26 @@ class AlreadyStepped(Optimizer):
         pass
 
 
-def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor]) -> None:
-    for group in optimizer.param_groups:
-        for place, parameter in enumerate(group["params"]):
-            if parameter in pieces:
-                piece = group["params"][place] = pieces[parameter]
-                state = optimizer.state.pop(parameter, None)
-                # Adagrad makes its state when it is built.
-                if state and "sum" in state and piece.numel():
-                    optimizer.state[piece] = state | {"sum": torch.full_like(piece, group["initial_accumulator_value"])}
+def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor], *, elementwise: bool) -> None:
+    """An optimizer that is not elementwise will get full parameters for each step, and keeps its state full."""
+    for group in optimizer.param_groups if elementwise else ():
+        for parameter in filter(pieces.__contains__, group["params"]):
+            state, piece = optimizer.state.pop(parameter, None), pieces[parameter]
+            # Adagrad makes its state when it is built.
+            if state and "sum" in state and piece.numel():
+                optimizer.state[piece] = state | {"sum": torch.full_like(piece, group["initial_accumulator_value"])}
+    replace_tensors(optimizer, {id(parameter): piece for parameter, piece in pieces.items()})
 
 
 class PieceGradients(Gradients):
     replicated = has_norm_on_device = False
 
-    def __init__(self, pieces: dict[Tensor, Tensor], handover: Handover, comm: Communicator) -> None:
+    def __init__(self, pieces: dict[Tensor, Tensor], handover: Handover, comm: Communicator, writes: Writes) -> None:
         super().__init__(list(pieces.values()))
         self._pieces = pieces
         self._handover = handover
         self._comm = comm
+        self._writes = writes
         self._unused: list[Tensor] = []
 
     def clear(self) -> None:
@@ -61,7 +66,10 @@ class PieceGradients(Gradients):
 
     def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
         own = [parameter in self._handover.used for parameter in self._pieces]
-        total, *message = self._comm.reduce_values([0.0 if loss is None else float(loss), *numbers, *own])
+        first = [0.0 if loss is None else float(loss), self._writes.are_pending()]
+        total, written, *message = self._comm.reduce_values([*first, *numbers, *own])
+        if written:
+            self._writes.share()
         self._unused = []
         for (parameter, piece), used in zip(self._pieces.items(), message[len(numbers) :], strict=True):
             if used and len(piece):
@@ -86,6 +94,10 @@ class ZeroUpdates(AutomaticUpdates):
         # After a dropped update too, since this is what empties ZeRO's buffers.
         self.engine.wrapped.step()
         return outcome
+
+    def _show_gradients(self, steps: TrainingSteps, factor: float) -> float:
+        with GradientsRefused(self.engine.state.pieces) if steps.reads_gradients else nullcontext():
+            return super()._show_gradients(steps, factor)
 
     def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
         engine = self.engine

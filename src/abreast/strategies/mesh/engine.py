@@ -1,12 +1,14 @@
 """The engine for a model that is laid out on a mesh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
 
 from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError
@@ -21,7 +23,11 @@ from abreast.strategies.gradients import Gradients, is_distributed
 from abreast.strategies.mesh.gradients import MeshGradients
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.lay_out import Recipe, lay_out
+from abreast.strategies.mesh.noise import FullSizeNoise
+from abreast.strategies.mesh.weight_writes import WeightWrites
 from abreast.strategies.mesh.whole import whole_state_dict
+from abreast.strategies.optimizers.full import FullParameters
+from abreast.strategies.optimizers.traits import traits_of
 from abreast.strategies.state import TorchState
 
 
@@ -51,6 +57,7 @@ class MeshEngine(TorchEngine):
     ) -> None:
         super().__init__(module, grid.world, settings, sync_batchnorm=sync_batchnorm, strict=strict, peers=grid.data)
         self.grid = grid
+        self._in_hook = False
         self.layout = lay_out(module, grid, recipe, self.precision.dtype)
         self.units = self.layout.units
         self.state = _MeshState(self)
@@ -58,6 +65,8 @@ class MeshEngine(TorchEngine):
         if self.units is not None:
             self.wrapped = self.units.root
             self.units.start(self.lockstep if grid.shape.pipeline == 1 else None, self.patches)
+        self.writes = WeightWrites(module, self.units.groups if self.units else [], grid.data, self.patches)
+        self.lockstep.writes = self.writes if self.units else None
 
     @property
     def may_overlap(self) -> bool:
@@ -71,11 +80,32 @@ class MeshEngine(TorchEngine):
         for optimizer in optimization.optimizers:
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
-            if isinstance(optimizer, torch.optim.Adafactor) and any(map(is_distributed, self.module.parameters())):
-                raise ConfigurationError("torch's Adafactor cannot step sharded weights. Use strategy='ddp_sharded'.")
+            self._take_over(optimizer)
         super().start_training(optimization, micro_batches_per_update)
-        for optimizer in optimization.optimizers:
+
+    def _take_over(self, optimizer: Optimizer) -> None:
+        traits = traits_of(optimizer, self.comm)
+        is_cut = self.grid.shape.shard > 1 or self.grid.shape.tensor > 1
+        if traits.elementwise or not (is_cut or traits.coupling):
             wrap_step(optimizer, self.patches, _step_mixed)
+            return
+        full = self.state.full_parameters[optimizer] = FullParameters(optimizer, traits, self.comm, self.state.held)
+        self.patches.set(full, "prepare", self.layout.rest)
+        self.patches.set(full, "is_on_all_ranks", self._is_on_all_ranks)
+
+    def _is_on_all_ranks(self) -> bool:
+        """Under manual optimization, ranks with no micro-batch run the step too."""
+        services = self.module._services
+        return services is None or not services.in_step or self._in_hook or not self.module.automatic_optimization
+
+    @contextmanager
+    def hook_context(self) -> Iterator[None]:
+        self._in_hook = True
+        try:
+            with FullSizeNoise(self.comm.device):
+                yield
+        finally:
+            self._in_hook = False
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         known = set(self.module.parameters())
@@ -89,6 +119,7 @@ class MeshEngine(TorchEngine):
     def train(self, update: Update, steps: TrainingSteps) -> Outcome:
         outcome = super().train(update, steps)
         self.layout.rest()
+        self.writes.count_shard_writes()
         return outcome
 
     def rejoin(self) -> None:
@@ -104,8 +135,11 @@ class MeshEngine(TorchEngine):
             for n, p in self.module.named_parameters()
             if p.is_floating_point() and not (p.is_meta or is_distributed(p))
         }
-        if self.grid.shape.pipeline == 1:
-            replicas.repair_drift(whole, self.comm)
+        staged = {name: whole.pop(name) for name, p in list(whole.items()) if p in self.layout.stage_of}
+        replicas.repair_drift(staged, self.grid.data)
+        # Only the last stage runs all of a step.
+        replicas.repair_drift(whole, self.comm, source=self.grid.shape.first_of_last_stage)
+        self.writes.warn_of_uneven_writes()
         replicas.share_buffers(self.module.named_buffers(), self.grid.data)
 
     def share_among_stages(self) -> None:
@@ -117,6 +151,8 @@ class MeshEngine(TorchEngine):
     def close(self) -> None:
         self.lockstep.servers.clear()
         self.layout.rest()
+        self.writes.close()
+        self.lockstep.writes = None
         super().close()
 
 

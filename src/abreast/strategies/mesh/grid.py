@@ -27,6 +27,10 @@ class Shape(NamedTuple):
     def data(self) -> int:
         return self.replicate * self.shard
 
+    @property
+    def first_of_last_stage(self) -> int:
+        return (self.pipeline - 1) * self.data * self.tensor
+
     def topology(self, rank: int) -> Topology:
         rest, tensor_rank = divmod(rank, self.tensor)
         stage, data_rank = divmod(rest, self.data)

@@ -15,6 +15,7 @@ from abreast.strategies.blocks import holders_of
 from abreast.strategies.deepspeed.partitions import unpartition
 from abreast.strategies.gradients import is_distributed, sparse_weights
 from abreast.strategies.heap import return_freed_memory
+from abreast.strategies.mesh.absent import AbsentWeight
 from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, layout_of, owners
@@ -122,8 +123,7 @@ def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
         stages[names[parameter]] = stage
         release(parameter)
         if stage != layout.grid.stage:
-            empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-            stand_in = nn.Parameter(empty, parameter.requires_grad)
+            stand_in = AbsentWeight.like(parameter)
             for layer, name in holders:
                 layer._parameters[name] = stand_in
             # Freed now, and not when the tables above let go of it.
@@ -149,7 +149,7 @@ def _cut(module: nn.Module, layout: Layout, styles: dict[str, Any]) -> None:
         elif not any(parameter.is_meta or is_distributed(parameter) for parameter in layer.parameters()):
             from torch.distributed.tensor.parallel import parallelize_module
 
-            trainable = [parameter.requires_grad for parameter in layer.parameters()]
+            before = [(parameter.requires_grad, dict(vars(parameter))) for parameter in layer.parameters()]
             parallelize_module(layer, layout.grid.mesh["tensor"], torch_style(style, layer), src_data_rank=None)
-            for parameter, requires_grad in zip(layer.parameters(), trainable, strict=True):
-                parameter.requires_grad_(requires_grad)
+            for parameter, (requires_grad, attributes) in zip(layer.parameters(), before, strict=True):
+                vars(parameter.requires_grad_(requires_grad)).update(attributes | vars(parameter))

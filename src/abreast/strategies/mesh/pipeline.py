@@ -1,7 +1,8 @@
 """Pipeline parallelism: torch's GPipe and 1F1B schedules, driving stages that take any shapes."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
 from abreast.core.engine import Steps, TrainingSteps
-from abreast.core.errors import ConfigurationError, inform
+from abreast.core.errors import ConfigurationError, TrainingError, inform
 from abreast.core.optimizers import Optimization
 from abreast.core.progress import MicroBatch, Update
+from abreast.core.randomness import RandomState
 from abreast.strategies import replicas
 from abreast.strategies.engine import TorchEngine
+from abreast.strategies.mesh.absent import AbsentWeight
 from abreast.strategies.mesh.engine import MeshEngine
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.stage_pass import Handover, Pass, StageRunner
@@ -154,18 +157,52 @@ class _PipelineUpdates(AutomaticUpdates):
             stage.wait_for_notes()
         if engine.units is not None:
             engine.units.scatter_all()
+            if engine.grid.data.reduce_values([engine.writes.are_pending()])[0]:
+                engine.writes.share()
         return stage.losses
+
+    def _show_gradients(self, steps: TrainingSteps, factor: float) -> float:
+        self.engine.shows_gradients = True
+        try:
+            return super()._show_gradients(steps, factor)
+        finally:
+            self.engine.shows_gradients = False
 
 
 class PipelineEngine(MeshEngine):
     """Under FSDP a stage's weights are whole for a whole update, since its micro-batches overlap."""
 
     runs_side_by_side = False
+    # Set around `on_before_optimizer_step`.
+    shows_gradients = False
 
     def __init__(self, *args: Any, schedule: str, **options: Any) -> None:
         super().__init__(*args, **options)
         self.schedule = schedule
-        self.runner = StageRunner(self.module, self.layout.chain, self.grid.stage, self.device, self.patches)
+        self.lockstep.writes = None
+        # Watching a pass would compile it a second time.
+        watches = not (self.settings.compile or self.module._compiler)
+        self.runner = StageRunner(
+            self.module, self.layout.chain, self.grid.stage, self.device, self.patches, watches=watches
+        )
+
+    def prepare_batch(self, batch: Any) -> Any:
+        # Every stage runs a batch's start hook, and the step up to its own layers.
+        AbsentWeight.writes_reach_owner = True
+        return super().prepare_batch(batch)
+
+    @contextmanager
+    def hook_context(self) -> Iterator[None]:
+        before, AbsentWeight.writes_reach_owner = AbsentWeight.writes_reach_owner, True
+        random_state = RandomState(self.device) if self.shows_gradients else None
+        with super().hook_context():
+            yield
+        AbsentWeight.writes_reach_owner = before
+        if random_state is not None and random_state.has_been_drawn_from(self.device):
+            raise TrainingError(
+                "on_before_optimizer_step draws random numbers, as gradient noise does. Each pipeline stage has only "
+                "its own gradients, so they would not get the numbers that they get in one process. Use 'fsdp'."
+            )
 
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
         return TorchEngine.call_step(self, step, batch, index)
@@ -201,10 +238,21 @@ class PipelineEngine(MeshEngine):
         for stage in range(last + 1):
             # Only the last stage runs all the layers outside the chain.
             own = [(path, layer) for path, layer in self.module.named_modules() if layers.get(layer, last) == stage]
+            self._take_buffer_shapes([(path, layer) for path, layer in own if layer in layers], stage)
             buffers = [named for path, layer in own for named in layer.named_buffers(path, recurse=False)]
             replicas.share_buffers(buffers, self.grid.stages, stage)
 
+    def _take_buffer_shapes(self, layers: list[tuple[str, nn.Module]], stage: int) -> None:
+        """Those layers run on `stage` alone, where a buffer may have got its shape at the first batch."""
+        own = {path: {n: (b.shape, b.dtype) for n, b in layer.named_buffers(recurse=False)} for path, layer in layers}
+        kinds = self.grid.stages.broadcast_object(own, stage)
+        for path, layer in layers:
+            for name, (shape, dtype) in kinds[path].items():
+                if own[path].get(name) != (shape, dtype) and name not in layer._non_persistent_buffers_set:
+                    layer._buffers[name] = torch.zeros(shape, dtype=dtype, device=self.device)
+
     def close(self) -> None:
+        AbsentWeight.writes_reach_owner = True
         self.runner.close()
         super().close()
 

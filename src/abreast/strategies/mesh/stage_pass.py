@@ -17,6 +17,8 @@ from abreast.core.errors import TrainingError
 from abreast.core.nested import leaves, map_leaves
 from abreast.core.randomness import RandomState
 from abreast.core.stand_in import Patches
+from abreast.strategies.mesh.absent import AbsentWeight
+from abreast.strategies.mesh.side_outputs import AttributeWatch, SideOutput, run_watching_for_lost_losses
 
 _ADVICE = "Choose split_points where everything passes through the split layer's arguments, or use 'fsdp'."
 
@@ -34,6 +36,21 @@ class _Tensor:
         self.spec = spec_of(tensor)
 
 
+class _Sent:
+    """A leaf that stands for one of the tensors which travel as side outputs."""
+
+    def __init__(self, place: int) -> None:
+        self.place = place
+
+
+class _Call(NamedTuple):
+    name: str
+    # With a `_Tensor` for each tensor.
+    output: Any
+    # With a `_Sent` for each tensor.
+    side_outputs: list[SideOutput]
+
+
 def spec_of(tensor: Tensor) -> Spec:
     return Spec(tuple(tensor.shape), tensor.dtype, tensor.requires_grad)
 
@@ -43,8 +60,10 @@ class Handover:
     """What goes with the activations to the next stage."""
 
     specs: list[Spec]
-    # The name and the shape of the output of each layer that the stages so far have run.
-    trail: list[tuple[str, Any]]
+    # Each layer that the stages so far have run.
+    trail: list["_Call"]
+    # How many of the tensors are arguments of the next layer. The others are the layers' side outputs.
+    arguments: int
     # So that the next stage draws the dropout masks which one process would.
     random_state: RandomState
 
@@ -53,7 +72,9 @@ class Handover:
 class Pass:
     received: Handover | None = None
     inputs: list[Tensor] = field(default_factory=list)
-    trail: list[tuple[str, Any]] = field(default_factory=list)
+    trail: list[_Call] = field(default_factory=list)
+    # The tensors among the side outputs of this stage's layers and of those before.
+    side_tensors: list[Tensor] = field(default_factory=list)
     entered: bool = False
     # The places among the inputs of those that had to be passed in place of the step's own tensors.
     substituted: set[int] = field(default_factory=set)
@@ -67,10 +88,20 @@ class _HandedOver(BaseException):
 
 class StageRunner:
     def __init__(
-        self, module: nn.Module, chain: dict[str, int], stage: int, device: torch.device, patches: Patches
+        self,
+        module: nn.Module,
+        chain: dict[str, int],
+        stage: int,
+        device: torch.device,
+        patches: Patches,
+        *,
+        watches: bool,
     ) -> None:
+        self._module = module
         self._device = device
         self._stage = stage
+        # The layers whose first training pass is still to be watched for losses that no later stage could see.
+        self._unwatched = set(chain) if watches else set()
         self._pass: Pass | None = None
         self._in_backward = False
         firsts = {number: name for name, number in reversed(chain.items())}
@@ -89,6 +120,7 @@ class StageRunner:
     def forward(self, this: Pass, step: Callable[[], Tensor | None]) -> Tensor | None:
         """The step's loss if it ran to its end. Otherwise `this` holds what to send."""
         self._pass = this
+        this.side_tensors = this.inputs[this.received.arguments :] if this.received else []
         try:
             loss = step()
         except _HandedOver:
@@ -117,19 +149,41 @@ class StageRunner:
                 "in order, so generate() and losses with two forward passes need another strategy, such as 'fsdp'."
             )
         trail = this.received.trail if this.received else []
-        if len(this.trail) == len(trail) or trail[len(this.trail)][0] != name:
+        if len(this.trail) == len(trail) or trail[len(this.trail)].name != name:
             raise TrainingError(f"The pipeline's stages disagree on whether the step calls {name}. {_ADVICE}")
-        this.trail.append(trail[len(this.trail)])
-        return map_leaves(partial(self._placeholder, name), this.trail[-1][1])
+        this.trail.append(call := trail[len(this.trail)])
+        for side in call.side_outputs:
+            # A copy, which the step may change in place.
+            value = map_leaves(lambda x: this.side_tensors[x.place].clone() if isinstance(x, _Sent) else x, side.value)
+            side.put_on(self._module, value)
+        return map_leaves(partial(self._placeholder, name), call.output)
 
     def _run_own(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         this = self._pass
         if this is not None and self._stage and not this.entered:
             raise TrainingError(f"The step calls {name} before {self._entry}, where its stage begins. {_ADVICE}")
-        output = forward(*args, **kwargs)
-        if this is not None and not self._in_backward:
+        if this is None or self._in_backward:
+            return forward(*args, **kwargs)
+        if self._exit is None:
             this.entered = True
-            this.trail.append((name, map_leaves(_described, output)))
+            return forward(*args, **kwargs)
+
+        def run() -> tuple[Any, list[SideOutput]]:
+            watch = AttributeWatch(name, self._module.get_submodule(name))
+            return forward(*args, **kwargs), watch.side_outputs()
+
+        def sent(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            this.side_tensors.append(leaf.to(self._device))
+            return _Sent(len(this.side_tensors) - 1)
+
+        is_first = name in self._unwatched and torch.is_grad_enabled()
+        self._unwatched -= {name} if is_first else set()
+        output, side_outputs = run_watching_for_lost_losses(name, run) if is_first else run()
+        this.entered = True
+        described = [side._replace(value=map_leaves(sent, side.value)) for side in side_outputs]
+        this.trail.append(_Call(name, map_leaves(_described, output), described))
         return output
 
     def _run_later(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -138,8 +192,9 @@ class StageRunner:
             return forward(*args, **kwargs)
         if name != self._exit:
             raise TrainingError(f"The step calls {name} before {self._exit}, where the next stage begins. {_ADVICE}")
-        this.outputs = _tensors_in(args, kwargs)
-        this.to_send = Handover([*map(spec_of, this.outputs)], this.trail, RandomState(self._device))
+        arguments = _tensors_in(args, kwargs)
+        this.outputs = arguments + this.side_tensors
+        this.to_send = Handover([*map(spec_of, this.outputs)], this.trail, len(arguments), RandomState(self._device))
         raise _HandedOver
 
     def _enter(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -150,7 +205,8 @@ class StageRunner:
         if not self._in_backward:
             if this.entered:
                 return None
-            if this.received is None or [t.shape for t in own] != [t.shape for t in this.inputs]:
+            received = this.inputs[: this.received.arguments] if this.received else []
+            if this.received is None or [t.shape for t in own] != [t.shape for t in received]:
                 raise TrainingError(f"The pipeline's stages disagree on how the step calls {self._entry}. {_ADVICE}")
             # Inside an autograd Function's forward, which has already tied itself to the placeholders.
             if any(tensor.requires_grad for tensor in this.inputs) and not torch._C._is_fwd_grad_enabled():
@@ -159,8 +215,9 @@ class StageRunner:
                     "Pass use_reentrant=False, or use Trainer(activation_checkpointing=True)."
                 )
             this.entered = True
+            AbsentWeight.writes_reach_owner = self._exit is not None
             this.received.random_state.restore(self._device)
-            this.substituted = {i for i, pair in enumerate(zip(own, this.inputs, strict=True)) if not _fill(*pair)}
+            this.substituted = {i for i, pair in enumerate(zip(own, received, strict=True)) if not _fill(*pair)}
         replacements = {id(own[place]): this.inputs[place].clone() for place in this.substituted}
         return map_leaves(lambda leaf: replacements.get(id(leaf), leaf), (args, kwargs))
 

@@ -4,10 +4,11 @@ FSDP assumes that all ranks gather and reduce the same units in the same order. 
 is announced first, and a rank that has no use for it serves it: with its shard of the weights, or with zeros for
 the gradients. Idle ranks, skipped batches, branches and `generate` then need no filler passes.
 
-torch has no public hook at those points. All use of FSDP's private state is in this file.
+torch has no public hook at those points. All use of FSDP's private state is here and in `weight_writes.py`.
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,6 +20,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, 
 from abreast.core.errors import ConfigurationError
 from abreast.core.nested import map_leaves
 from abreast.core.stand_in import Patches
+from abreast.core.tensors import has_inner_tensors
 from abreast.strategies.blocks import class_of
 from abreast.strategies.lockstep import Kind, Lockstep, Meeting, Wish, let_generate_run_alone
 from abreast.strategies.mesh.grid import Grid
@@ -45,8 +47,8 @@ class Units:
                 "configure_model calls fully_shard on the Module itself, whose steps do not go through its "
                 "forward. Shard only the layers in it; Abreast shards the rest."
             )
-        # FSDP cannot shard a scalar, and another pipeline stage's weights are not here.
-        ignored = {p for p in module.parameters() if p.is_meta or not p.ndim}
+        ignored = _left_whole(module)
+        attributes = {name: dict(vars(parameter)) for name, parameter in module.named_parameters()}
         offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
         shard = partial(fully_shard, mesh=grid.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
         users = {inner for layer in module.modules() if isinstance(layer, FSDPModule) for inner in layer.modules()}
@@ -55,9 +57,15 @@ class Units:
                 shard(layer, reshard_after_forward=reshard_after_forward)
         self.root: Any = Root(module)
         shard(self.root, reshard_after_forward=False)
+        for name, parameter in module.named_parameters():
+            # Such as a flag that an optimizer reads, or bitsandbytes' quantisation state.
+            vars(parameter).update(attributes[name] | vars(parameter))
+        for layer in module.modules():
+            # transformers takes this for a sign that all ranks must run the same layers, and turns layerdrop off.
+            vars(layer).pop("_is_fsdp_managed_module", None)
         self._layers: list[Any] = [layer for layer in self.root.modules() if isinstance(layer, FSDPModule)]
-        self._groups = list(dict.fromkeys(group for layer in self._layers for group in _groups_of(layer)))
-        for group in self._groups:
+        self.groups = list(dict.fromkeys(group for layer in self._layers for group in _groups_of(layer)))
+        for group in self.groups:
             if group.mesh_info.mesh.size() != grid.shape.data:
                 raise ConfigurationError(
                     f"A {class_of(group.modules[0]).__name__} is sharded over {group.mesh_info.mesh.size()} ranks, "
@@ -70,11 +78,13 @@ class Units:
         self._started = False
         self._lockstep: Lockstep | None = None
         self._in_step = False
+        # Set by a backward pass that builds a graph, as a gradient penalty's does. That graph needs the weights too.
+        self._stays_gathered = False
         # The sharded parameters that this rank has had a gradient for.
         self.used: set[Tensor] = set()
 
     def parameters(self) -> set[Tensor]:
-        return {member.sharded_param for group in self._groups for member in group.fsdp_params}
+        return {member.sharded_param for group in self.groups for member in group.fsdp_params}
 
     def add_lasting_hooks(self) -> list[Any]:
         """Let the model be called outside a step too, and let the output of a unit be changed in place."""
@@ -94,8 +104,11 @@ class Units:
                 layer.unshard()
                 layer.reshard()
             self.rest()
+            for member in (member for group in self.groups for member in group.fsdp_params):
+                own = vars(member.sharded_param).items()
+                vars(member.unsharded_param).update({k: v for k, v in own if not hasattr(member.unsharded_param, k)})
         patches.set(self, "_lockstep", lockstep)
-        for number, group in enumerate(self._groups):
+        for number, group in enumerate(self.groups):
             if lockstep is None:
                 patches.set(group, "post_forward_mesh_info", None)
                 patches.set(group, "reshard_after_backward", False)
@@ -103,6 +116,8 @@ class Units:
             else:
                 patches.wrap(group, "unshard", partial(self._gather, number))
                 patches.wrap(group, "post_backward", partial(self._scatter, number))
+                patches.wrap(group, "pre_backward", self._note_backward)
+                patches.wrap(group, "reshard", self._reshard)
         if lockstep is not None:
             lockstep.servers[Kind.GATHER_WEIGHTS] = self._serve_weights
             lockstep.servers[Kind.SCATTER_GRADIENTS] = self._serve_gradients
@@ -130,46 +145,57 @@ class Units:
             layer.unshard()
 
     def scatter_all(self) -> None:
-        for group in self._groups:
+        for group in self.groups:
             self._reduce(group)
 
     def end_backward(self) -> None:
         """Reduce what is left. FSDP does so by itself only if the backward pass ran through a unit's output."""
+        self._stays_gathered = False
         state = self.root._get_fsdp_state()
         state._root_post_backward_final_callback()
         state._state_ctx.iter_forward_root = None
 
     def has_unsent_gradients(self) -> bool:
-        return any(_gradient_of(member) is not None for group in self._groups for member in group.fsdp_params)
+        return any(_gradient_of(member) is not None for group in self.groups for member in group.fsdp_params)
 
     def rest(self) -> None:
         """Back to shards alone, whatever a pass has left behind. Sends nothing."""
         if not self._started:
             return
-        for group in self._groups:
+        for group in self.groups:
             for member in group.fsdp_params:
                 member.unsharded_accumulated_grad = member.unsharded_param.grad = None
         self.end_backward()
-        for group in self._groups:
+        for group in self.groups:
             group.reshard()
 
     def _gather(self, number: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        group = self._groups[number]
+        group = self.groups[number]
         if self._lockstep is not None and not group.is_unsharded and group._all_gather_result is None:
             self._lockstep.attend(Wish(Kind.GATHER_WEIGHTS, subject=number))
         unshard(*args, **kwargs)
 
+    def _note_backward(self, pre_backward: Callable[..., None], *args: Any) -> None:
+        self._stays_gathered = self._stays_gathered or torch.is_grad_enabled()
+        pre_backward(*args)
+
+    def _reshard(self, reshard: Callable[[], None]) -> None:
+        if not self._stays_gathered:
+            reshard()
+
     def _scatter(self, number: int, post_backward: Callable[..., None], *args: Any) -> None:
-        group = self._groups[number]
+        if self._stays_gathered:
+            return
+        group = self.groups[number]
         if self._lockstep is not None and any(_gradient_of(member) is not None for member in group.fsdp_params):
             # Later units first, which is backward's order.
-            self._lockstep.attend(Wish(Kind.SCATTER_GRADIENTS, len(self._groups) - number, number))
+            self._lockstep.attend(Wish(Kind.SCATTER_GRADIENTS, len(self.groups) - number, number))
             self._fill_gradients(group)
         post_backward(*args)
 
     def _serve_weights(self, meeting: Meeting) -> None:
         """Send what FSDP would, without changing a unit that this rank may be in the middle of."""
-        group = self._groups[meeting.wish.subject]
+        group = self.groups[meeting.wish.subject]
         ranks = group.mesh_info.shard_process_group
         shards = [member._sharded_param_data.to(group.device, member.param_dtype) for member in group.fsdp_params]
         mixed = len({shard.dtype for shard in shards}) > 1
@@ -178,7 +204,7 @@ class Units:
             group._all_gather_comm(own.new_empty(len(own) * ranks.size()), own, ranks, False)
 
     def _serve_gradients(self, meeting: Meeting) -> None:
-        self._reduce(self._groups[meeting.wish.subject])
+        self._reduce(self.groups[meeting.wish.subject])
 
     def _reduce(self, group: Any) -> None:
         self._fill_gradients(group)
@@ -224,6 +250,18 @@ class Units:
             # A backward pass would need the weights again, with no hook to gather them.
             if not torch.is_grad_enabled():
                 layer.reshard()
+
+
+def _left_whole(module: nn.Module) -> set[nn.Parameter]:
+    """What FSDP cannot shard, and another pipeline stage's weights, which are not here."""
+    plain = [p for p in module.parameters() if p.ndim and not p.is_complex() and not has_inner_tensors(p)]
+    # A unit's gradients travel in one buffer, so its trainable weights must have one type: the commonest.
+    sizes: Counter[tuple[bool, torch.dtype]] = Counter()
+    for parameter in (p for p in plain if p.is_floating_point()):
+        sizes[parameter.requires_grad, parameter.dtype] += parameter.numel()
+    _, usual = max(sizes, key=lambda kind: (kind[0], sizes[kind]), default=(True, None))
+    sharded = {p for p in plain if not p.is_meta and (p.dtype == usual or not p.requires_grad)}
+    return set(module.parameters()) - sharded
 
 
 def _groups_of(layer: Any) -> list[Any]:

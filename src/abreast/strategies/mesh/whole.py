@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError
+from abreast.core.tensors import map_inner_tensors
 from abreast.strategies.blocks import class_of, holders_of
 from abreast.strategies.deepspeed.partitions import is_partitioned, unpartition, whole_value
 from abreast.strategies.gradients import is_distributed
@@ -120,7 +121,7 @@ def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
 
 def _on_host(tensor: Tensor, module: nn.Module, key: str) -> Tensor:
     offloaded = offloaded_value(module, key) if tensor.is_meta else None
-    return (tensor if offloaded is None else offloaded).to("cpu", copy=True)
+    return map_inner_tensors(lambda part: part.to("cpu", copy=True), tensor if offloaded is None else offloaded)
 
 
 def _remove_torchs_traces(layer: nn.Module) -> None:

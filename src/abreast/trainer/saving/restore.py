@@ -53,12 +53,13 @@ class Restorer:
         self._checkpoint = checkpoint
         self._manifest = checkpoint.manifest
         self._fit = fit
-        self._schedulers = [optimizers.SchedulerRestorer(entry.scheduler) for entry in fit.run.optimization.schedules]
 
     def restore_position(self) -> None:
         """The counters and the place in the data. Refuses a run that is not the checkpoint's."""
         checkpoint, fit, run = self._checkpoint, self._fit, self._fit.run
         optimizers.require_same_optimizers(checkpoint, run.optimization.optimizers, run.optimization.schedules)
+        for complaint in self._manifest.get("left_out", [])[:1]:
+            warn(f"{checkpoint.folder} lacks some state, so the run will not go on as it would have. {complaint}")
         run.progress.global_step, run.progress.epoch = self._manifest["step"], self._manifest["epoch"]
         ranks = self._manifest["ranks"]
         position, same_split = ranks[0]["data"], self._manifest["settings"]["data_size"] == run.comm.topology.data_size
@@ -69,11 +70,15 @@ class Restorer:
             raise _refusal(checkpoint, what, self._manifest["settings"]["data_size"], run.comm.topology.data_size)
         position = checkpoint.decode(position)
         if not position["split"] or same_split:
-            if (change := fit.feed.change_since(position)) is not None:
+            if (change := fit.feed.change_since(position, run.progress.epoch)) is not None:
                 raise _refusal(checkpoint, *change)
         else:
-            position |= {"split": False, "samplers": {}, "cursors": {}}
-        fit.feed.load_state_dict(position, run.progress.epoch)
+            # The ranks' own state means nothing to other ranks, which can only read the earlier epochs themselves.
+            replay = position.get("replay") or bool(position.get("attributes"))
+            position |= {"split": False, "samplers": {}, "cursors": {}, "attributes": {}, "replay": replay}
+        fit.feed.load_state_dict(position, run.progress.epoch, fit.facts["update_size"])
+        if len(ranks) == run.comm.topology.world_size:
+            fit.feed.load_own_state(checkpoint.decode(ranks[run.comm.topology.rank].get("generators", {})))
         self._restore_loop()
 
     def restore_state(self, *, final: bool) -> None:
@@ -87,16 +92,20 @@ class Restorer:
             run.module.get_parameter(name).requires_grad_(on)
         for name, layer in run.module.named_modules():
             layer.training = manifest["switches"]["training"].get(name, layer.training)
-        for optimizer, entry in zip(run.optimization.optimizers, manifest["optimizers"], strict=True):
+        for optimizer, saved, entry in zip(
+            run.optimization.optimizers, self._fit.optimizers, manifest["optimizers"], strict=True
+        ):
             if final:
-                optimizers.load_optimizer(checkpoint, entry, optimizer, state)
+                saved.load(checkpoint, entry, state)
             else:
                 optimizers.load_options(checkpoint, entry, optimizer)
         self._fit.names = state.names()
         limits = {"total_steps": self._fit.facts["total_steps"], "max_epochs": run.settings.max_epochs}
         limit_changed = any(manifest["settings"][name] != value for name, value in limits.items())
-        for scheduler, entry in zip(self._schedulers, manifest["schedulers"], strict=True):
-            scheduler.restore(checkpoint.decode(entry["state"]), limit_changed=limit_changed)
+        for scheduler, entry in zip(self._fit.schedulers, manifest["schedulers"], strict=True):
+            scheduler.restore(
+                *checkpoint.decode([entry["state"], entry.get("attributes", {})]), limit_changed=limit_changed
+            )
         if manifest["settings"]["precision"] == run.settings.precision:
             state.load_numbers(checkpoint.decode(manifest["engine"]))
         self._restore_users_state()

@@ -22,8 +22,9 @@ from abreast.data.feed import Feed
 from abreast.loop.fit import FitLoop
 from abreast.loop.run import Run
 from abreast.strategies.deepspeed.partitions import shape_of
-from abreast.trainer.saving.optimizers import encode_optimizer, scheduler_state
-from abreast.trainer.saving.weights import buffers_of_own
+from abreast.trainer.saving.optimizers import SavedOptimizer
+from abreast.trainer.saving.schedulers import SchedulerState
+from abreast.trainer.saving.weights import buffer_kinds, buffers_of_own
 
 
 def callback_keys(callbacks: Sequence[Callback]) -> dict[str, Callback]:
@@ -56,15 +57,23 @@ class Fit:
 
     def __post_init__(self) -> None:
         self._first_switches = switches_of(self.run.module)
+        self._first_buffers = buffer_kinds(self.run.module)
+        self.optimizers = [SavedOptimizer(optimizer) for optimizer in self.run.optimization.optimizers]
+        self.schedulers = [SchedulerState(schedule.scheduler) for schedule in self.run.optimization.schedules]
         self.names = self.run.engine.state.names()
         self._frozen: tuple[dict[str, Any], dict[str, Any]] | None = None
+
+    def reshaped_buffers(self) -> list[str]:
+        """Those that the run has made, or given another shape or type, as an observer does at its first batch."""
+        return [name for name, kind in buffer_kinds(self.run.module).items() if self._first_buffers.get(name) != kind]
 
     def freeze(self) -> None:
         self._frozen = copy.deepcopy(self.small_state())
 
     def share_of_state(self) -> int:
         """A little more than the bytes that each rank will write, judged once the optimizers have stepped."""
-        states = (state for optimizer in self.run.optimization.optimizers for state in optimizer.state.values())
+        optimizers = self.run.optimization.optimizers
+        states = [s for each in optimizers for s in getattr(each, "state", {}).values() if isinstance(s, dict)]
         copies = max((sum(isinstance(v, Tensor) and v.ndim > 0 for v in state.values()) for state in states), default=0)
         size = sum(
             shape_of(parameter).numel() * parameter.element_size() * (1 + copies * parameter.requires_grad)
@@ -99,13 +108,17 @@ class Fit:
             "user": user,
         }
         position = self.feed.state_dict()
-        for part in "cursors", "samplers":
-            if not tree.storable(position[part]):
-                position[part] = {}
+        for part in "cursors", "samplers", "attributes":
+            if not tree.storable(position.get(part)):
+                position[part], position["replay"] = {}, True
         topology = run.comm.topology
         # Ranks that read the same data are at the same place in it.
         needs_position = topology.rank == 0 or (self.feed.split and topology.reports)
-        return shared, {"loop": own_loop, "data": position if needs_position else None}
+        return shared, {
+            "loop": own_loop,
+            "data": position if needs_position else None,
+            "generators": self.feed.own_state(),
+        }
 
 
 def take_snapshot(
@@ -130,24 +143,22 @@ def take_snapshot(
     run = fit.run
     shared, own = fit.small_state()
     optimizers = [
-        encode_optimizer(optimizer, run.engine.state, fit.names, encoder, f"optimizer/{place}")
-        for place, optimizer in enumerate(run.optimization.optimizers)
+        optimizer.encode(run.engine.state, fit.names, encoder, f"optimizer/{place}", complaints)
+        for place, optimizer in enumerate(fit.optimizers)
     ]
     content |= {
         "step": run.progress.global_step,
         "epoch": run.progress.epoch,
         "settings": dataclasses.asdict(run.settings) | fit.facts,
         "metrics": encoder.encode(run.book.latest, "metrics"),
-        "schedulers": [
-            {
-                "class": type(entry.scheduler).__name__,
-                "state": encoder.encode(scheduler_state(entry.scheduler), f"scheduler/{place}"),
-            }
-            for place, entry in enumerate(run.optimization.schedules)
-        ],
+        "schedulers": [each.encode(encoder, f"scheduler/{place}") for place, each in enumerate(fit.schedulers)],
         **{part: _encode_each(state, part, encoder, complaints) for part, state in shared.items()},
     }
     own = own | {"buffers": buffers_of_own(weights, comm), "data_rank": topology.data_rank, "reports": topology.reports}
+    own["reshaped_buffers"] = fit.reshaped_buffers()
+    # An optimizer's state may be on another rank, and all ranks must raise alike.
+    complaints = list(dict.fromkeys(each for found in comm.all_gather_object(complaints[:4]) for each in found))
+    content["left_out"] = complaints
     notes = encoder.encode(own, f"rank/{topology.rank}"), [entry["state"] for entry in optimizers]
 
     def compose(everyones: list[Any]) -> dict[str, Any]:

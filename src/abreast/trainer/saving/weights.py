@@ -1,11 +1,12 @@
 """The module's `state_dict`, into a checkpoint and out of it."""
 
+import contextlib
 import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from abreast.checkpoint import tree
@@ -30,6 +31,10 @@ def buffers_of_own(weights: Mapping[str, Any], comm: Communicator) -> dict[str, 
     return {name: Held(buffers[name].shape, buffers[name].dtype, buffers[name].boxes) for name in differing}
 
 
+def buffer_kinds(module: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]:
+    return {name: (buffer.shape, buffer.dtype) for name, buffer in module.named_buffers() if not is_lazy(buffer)}
+
+
 def _is_whole(held: Held) -> bool:
     return len(held.boxes) == 1 and tuple(held.boxes[0].values.shape) == held.shape
 
@@ -49,7 +54,9 @@ def load_weights(
 ) -> None:
     """Without `strict`, weights that the checkpoint has no match for stay as they are."""
     saved = checkpoint.manifest["model"] if resuming else weights_for_use(checkpoint.manifest)
-    stored, weights = {**saved, **(own_buffers or {})}, engine.state.weights()
+    stored = {**saved, **(own_buffers or {})}
+    _reshape_buffers(checkpoint, stored, engine)
+    weights = engine.state.weights()
     misfits = _misfits(checkpoint, stored, weights)
     fitting = [name for name in weights if name not in misfits]
     if misfits:
@@ -78,6 +85,29 @@ def load_weights(
         except RuntimeError as error:
             detail = " ".join(str(error).split()[6:])
             raise CheckpointError(f"{checkpoint.folder} does not fit this model: {detail}") from None
+
+
+def _reshape_buffers(checkpoint: Checkpoint, stored: Mapping[str, Any], engine: Engine) -> None:
+    """Make room for the buffers whose shape is not the script's doing.
+
+    Those are the ones that the saved run had changed, and those that their layer's own `load_state_dict` resizes.
+    """
+    layers = dict(engine.module.named_modules(remove_duplicate=False))
+    by_the_run = {name for rank in checkpoint.manifest.get("ranks", ()) for name in rank.get("reshaped_buffers", ())}
+    for name, node in stored.items():
+        path, _, own_name = name.rpartition(".")
+        if (key := tree.key_of(node)) is None or (layer := layers.get(path)) is None:
+            continue
+        (dtype, shape), buffer = checkpoint.kind_of(key), layer._buffers.get(own_name)
+        if buffer is not None and (is_lazy(buffer) or (buffer.shape == shape and name not in by_the_run)):
+            continue
+        if name in by_the_run:
+            if buffer is None or (buffer.shape, buffer.dtype) != (shape, dtype):
+                vars(layer).pop(own_name, None)
+                layer._buffers[own_name] = torch.zeros(shape, dtype=dtype, device=engine.device)
+        elif buffer is not None:
+            with contextlib.suppress(RuntimeError):
+                layer.load_state_dict({own_name: checkpoint.decode(node)}, strict=False)
 
 
 def _misfits(checkpoint: Checkpoint, stored: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, str]:

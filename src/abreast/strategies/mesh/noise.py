@@ -1,0 +1,69 @@
+"""Random numbers for a divided weight, drawn as one process draws them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from abreast.core.nested import leaves, map_leaves
+from abreast.strategies.gradients import local
+
+
+class FullSizeNoise(TorchDispatchMode):
+    """For code that all ranks run from one random state. Each draws for the full tensor, and keeps its own part."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tags = getattr(func, "tags", ())
+        if torch.Tag.nondeterministic_seeded in tags:
+            divided = [leaf for leaf in leaves([args, kwargs]) if _is_divided(leaf)]
+            if divided and "scaled_dot_product" not in func.__name__:
+                return self._draw(func, args, kwargs, divided[0])
+        elif DTensor in types and torch.Tag.pointwise in tags and (_is_divided(args[0]) or not _writes(func)):
+            # As `p.grad + torch.randn(p.shape)`, whose second term is the same on every rank.
+            with implicit_replication():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+    def _draw(self, func: Any, args: Any, kwargs: Any, like: Any) -> Any:
+        # These read nothing of their first argument but its shape, so it need not be gathered.
+        is_blank = _writes(func) or func.__name__.partition(".")[0].endswith("_like")
+
+        def full(leaf: Any) -> Any:
+            if not _is_divided(leaf):
+                return leaf
+            if leaf.is_meta or (is_blank and leaf is args[0]):
+                return torch.zeros(leaf.shape, dtype=leaf.dtype, device=self._device)
+            return leaf.to(self._device).full_tensor()
+
+        def own_part(drawn: Any) -> Any:
+            if not isinstance(drawn, Tensor) or drawn.shape != like.shape:
+                return drawn
+            if like.is_meta:
+                return drawn.to("meta")
+            placements = [Replicate() if each.is_partial() else each for each in like.placements]
+            return distribute_tensor(drawn, like.device_mesh, placements, src_data_rank=None).to(like.device)
+
+        result = map_leaves(own_part, func(*map_leaves(full, args), **map_leaves(full, kwargs)))
+        if not _writes(func):
+            return result
+        local(args[0]).copy_(local(result))
+        return args[0]
+
+
+def _is_divided(value: object) -> bool:
+    """A shard, or a weight of another pipeline stage."""
+    return isinstance(value, DTensor) or (isinstance(value, Tensor) and value.is_meta)
+
+
+def _writes(func: Any) -> bool:
+    return bool(func._schema.is_mutable)

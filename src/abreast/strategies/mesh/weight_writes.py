@@ -1,0 +1,146 @@
+"""Keeping what the user's code writes to the weights of a sharded model.
+
+During a step FSDP shows a gathered copy of a weight, and drops it afterwards. A copy that was written to is kept
+here, stands in for later gathers, and goes into the shards when the ranks next meet.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast.core.communicator import Communicator
+from abreast.core.errors import TrainingError, listed, warn
+from abreast.core.stand_in import Patches
+from abreast.strategies.gradients import is_distributed, local
+from abreast.strategies.writes import WriteWatch, assign_data, share_writes
+
+
+class WeightWrites:
+    def __init__(self, module: nn.Module, groups: list[Any], comm: Communicator, patches: Patches) -> None:
+        """`groups` are FSDP's parameter groups, and `comm` joins the data ranks."""
+        self._comm, self._groups = comm, groups
+        self._members = [member for group in groups for member in group.fsdp_params]
+        self._places = {member: place for place, member in enumerate(self._members)}
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
+        self._shards = list(filter(is_distributed, self._names))
+        self._watch = WriteWatch()
+        # By a member's place: the full values that this rank has written, and FSDP's own tensor if `.data` replaced it.
+        self._written: dict[int, Tensor] = {}
+        self._replaced: dict[int, Tensor] = {}
+        self._shard_writes: Counter[Tensor] = Counter()
+        members = {member.sharded_param: member for member in self._members}
+        for shard in self._shards:
+            self._watch.watch(shard, partial(self._assign_shard, members.get(shard)))
+        for place, member in enumerate(self._members):
+            self._watch.watch(member.unsharded_param, partial(self._assign_gathered, place))
+        for group in groups:
+            patches.wrap(group, "_to_sharded", partial(self._before_dropping, group))
+            patches.wrap(group, "_to_unsharded", partial(self._after_gathering, group))
+
+    def are_pending(self) -> bool:
+        for group in self._groups:
+            if group.is_unsharded:
+                self._keep_written(group)
+        return bool(self._written)
+
+    @torch.no_grad()
+    def share(self) -> None:
+        """A collective."""
+        names = [self._names[member.sharded_param] for member in self._members]
+        written, self._written = self._written, {}
+        for place, values in share_writes(written, names, self._comm):
+            member = self._members[place]
+            shard, dim, info = local(member.sharded_param), member.fsdp_placement.dim, member.mesh_info
+            if shard.numel():
+                shard.copy_(values.chunk(info.shard_mesh_size, dim)[info.shard_mesh_rank])
+            if (gathered := local(member.unsharded_param)).untyped_storage().nbytes():
+                gathered.data.copy_(values)
+
+    def count_shard_writes(self) -> None:
+        """Called often, so that the aliases which `.data` has given out do not pile up."""
+        for shard in self._shards:
+            if count := self._watch.new_writes(shard):
+                self._shard_writes[shard] += count
+
+    def warn_of_uneven_writes(self) -> None:
+        """A rank with no micro-batch does not run the step, so its shard misses what the others write to theirs."""
+        self.count_shard_writes()
+        counts = [self._shard_writes.pop(shard, 0) for shard in self._shards]
+        bounds = self._comm.reduce_values([*counts, *(-count for count in counts)], "max")
+        if uneven := [
+            s for s, most, least in zip(self._shards, bounds, bounds[len(counts) :], strict=False) if most + least
+        ]:
+            warn(
+                f"Some ranks' shards of these weights have been written to more often than others': "
+                f"{listed(self._names[shard] for shard in uneven)}. Something changes them in a step or a batch hook, "
+                "which a rank with no micro-batch does not run. Move that to on_update_end, which all ranks run."
+            )
+
+    def close(self) -> None:
+        self._watch.close()
+
+    def _before_dropping(self, group: Any, drop: Callable[[], None]) -> None:
+        if group.is_unsharded:
+            self._keep_written(group)
+            for place in [self._places[member] for member in group.fsdp_params] if self._replaced else ():
+                if place in self._replaced:
+                    _rebind(self._members[place].unsharded_param, self._replaced.pop(place))
+        drop()
+
+    def _after_gathering(self, group: Any, show: Callable[[], None]) -> None:
+        show()
+        for member in group.fsdp_params if self._written else ():
+            if (values := self._written.get(self._places[member])) is not None:
+                local(member.unsharded_param).data.copy_(values)
+
+    def _keep_written(self, group: Any) -> None:
+        for member in group.fsdp_params:
+            if self._watch.new_writes(member.unsharded_param):
+                self._written[self._places[member]] = local(member.unsharded_param).detach().clone()
+
+    def _assign_gathered(self, place: int, weight: Tensor, value: Tensor) -> None:
+        self._require_same_kind(self._members[place].sharded_param, value)
+        self._replaced.setdefault(place, local(weight).data)
+        _rebind(weight, _own_part(value, weight))
+
+    def _assign_shard(self, member: Any, shard: Tensor, value: Tensor) -> None:
+        """Into new memory, since the code may still hold the old `.data`, to put it back later."""
+        self._require_same_kind(shard, value)
+        part = _own_part(value, shard).detach()
+        if member is None:
+            _rebind(shard, part)
+            return
+        # FSDP gathers from a padded buffer, of which the shard is a view.
+        old = member._sharded_param_data
+        member._sharded_param_data = torch.zeros_like(old, pin_memory=old.is_pinned())
+        padded, dim = member._sharded_param_data.view(member.padded_sharded_param_size), member.fsdp_placement.dim
+        room = padded.narrow(dim, 0, part.shape[dim] if part.numel() else 0)
+        _rebind(shard, room.copy_(part.reshape(room.shape)))
+
+    def _require_same_kind(self, shard: Tensor, value: Tensor) -> None:
+        if (value.shape, value.dtype) != (shard.shape, shard.dtype):
+            raise TrainingError(
+                f"{self._names[shard]}.data is set to a tensor of {value.dtype} {tuple(value.shape)}, but a sharded "
+                f"weight must stay {shard.dtype} {tuple(shard.shape)}. Use strategy='ddp' or 'ddp_sharded'."
+            )
+
+
+def _own_part(value: Any, like: Any) -> Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    if not is_distributed(like):
+        return value.full_tensor() if is_distributed(value) else value  # type: ignore[no-any-return]
+    if not is_distributed(value):
+        value = distribute_tensor(value.detach(), like.device_mesh, like.placements, src_data_rank=None)
+    return local(value if value.placements == like.placements else value.redistribute(placements=like.placements))
+
+
+def _rebind(weight: Any, values: Tensor) -> None:
+    if is_distributed(weight):
+        weight._local_tensor = values
+    else:
+        assign_data(weight, values)

@@ -1,0 +1,1 @@
+"""Running any optimizer on a model that is divided among ranks."""
