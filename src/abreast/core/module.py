@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from abreast.core.errors import ConfigurationError
 from abreast.core.hooks import ModuleHooks
+from abreast.core.link import TrainerLink, link_to
 from abreast.core.optimizers import Schedule
 from abreast.core.samples import count_samples
 
@@ -47,7 +48,7 @@ class Module(ModuleHooks, nn.Module):
     # Whether `all_gather` is called. None means: if one of this class's methods names it.
     gathers_across_ranks: bool | None = None
 
-    _trainer: "Trainer | None" = None
+    _trainer_link: TrainerLink | None = None
     _services: Services | None = None
     _trained = False
     # False for a layer above this one in whose steps the key "weight" is the user's own.
@@ -177,6 +178,14 @@ class Module(ModuleHooks, nn.Module):
         """The axes "pipeline", "replicate", "shard" and "tensor", under a strategy that divides the model."""
         return None if self._trainer is None else self._trainer.strategy.device_mesh
 
+    @property
+    def _trainer(self) -> "Trainer | None":
+        return None if self._trainer_link is None else self._trainer_link.trainer_of(self)
+
+    @_trainer.setter
+    def _trainer(self, trainer: "Trainer | None") -> None:
+        self._trainer_link = None if trainer is None else link_to(trainer)
+
     # The next six are for a layer above this one that gives its users more hooks.
 
     def _require_trainer(self, trainer: object) -> None:
@@ -203,7 +212,7 @@ class Module(ModuleHooks, nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a callback's average of the weights, is not part of the run.
         state = nn.Module.__getstate__(self)
-        return {key: value for key, value in state.items() if key not in ("_trainer", "_services", "_compiler")}
+        return {key: value for key, value in state.items() if key not in ("_trainer_link", "_services", "_compiler")}
 
     def _running(self, method: str) -> Services:
         if self._services is None:

@@ -103,28 +103,7 @@ def wrap_step(optimizer: Optimizer, patches: Patches, around: Callable[..., Any]
 def read_optimization(returned: Any, *, manual: bool) -> Optimization:
     optimization = Optimization()
     schedulers: list[tuple[Any, str | None]] = []
-
-    def read(item: Any) -> None:
-        if is_optimizer(item):
-            optimization.optimizers.append(item)
-        elif isinstance(item, list | tuple):
-            for part in item:
-                read(part)
-        elif isinstance(item, Mapping) and "scheduler" not in item:
-            _require_keys(item, ("optimizer", "lr_scheduler", "monitor"))
-            read(item.get("optimizer"))
-            if item.get("lr_scheduler") is not None:
-                schedulers.append((item["lr_scheduler"], item.get("monitor")))
-        elif isinstance(item, Mapping) or (hasattr(item, "step") and hasattr(item, "optimizer")):
-            schedulers.append((item, None))
-        else:
-            raise ConfigurationError(
-                f"configure_optimizers returned {type(item).__name__} where an optimizer belongs. Return an "
-                "optimizer, {'optimizer': o, 'lr_scheduler': {'scheduler': s, 'interval': 'step'}}, or a "
-                "list of those."
-            )
-
-    read(returned)
+    _read(returned, optimization.optimizers, schedulers)
     if not optimization.optimizers:
         raise ConfigurationError("configure_optimizers returned no optimizer. Return at least one.")
     for entry, monitor in schedulers:
@@ -141,6 +120,27 @@ def read_optimization(returned: Any, *, manual: bool) -> Optimization:
             )
         optimization.schedules.append(schedule)
     return optimization
+
+
+def _read(item: Any, optimizers: list[Optimizer], schedulers: list[tuple[Any, str | None]]) -> None:
+    if is_optimizer(item):
+        optimizers.append(item)
+    elif isinstance(item, list | tuple):
+        for part in item:
+            _read(part, optimizers, schedulers)
+    elif isinstance(item, Mapping) and "scheduler" not in item:
+        _require_keys(item, ("optimizer", "lr_scheduler", "monitor"))
+        _read(item.get("optimizer"), optimizers, schedulers)
+        if item.get("lr_scheduler") is not None:
+            schedulers.append((item["lr_scheduler"], item.get("monitor")))
+    elif isinstance(item, Mapping) or (hasattr(item, "step") and hasattr(item, "optimizer")):
+        schedulers.append((item, None))
+    else:
+        raise ConfigurationError(
+            f"configure_optimizers returned {type(item).__name__} where an optimizer belongs. Return an "
+            "optimizer, {'optimizer': o, 'lr_scheduler': {'scheduler': s, 'interval': 'step'}}, or a "
+            "list of those."
+        )
 
 
 def _read_schedule(entry: Any, monitor: str | None, *, manual: bool) -> Schedule:

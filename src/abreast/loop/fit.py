@@ -91,6 +91,10 @@ class FitLoop:
                     run.report("epoch", logged)
                 self._agree()
 
+    def close(self) -> None:
+        """`state_dict` goes on working. The steps refer to the Module, and hold the last batch's graph."""
+        del self._steps
+
     def state_dict(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """What all ranks share, and what this one has logged and not yet sent. A collective."""
         self._guard.catch_up()

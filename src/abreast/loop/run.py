@@ -22,7 +22,6 @@ from abreast.metrics.ledger import Ledger
 
 @dataclass
 class Run:
-    module: Module
     engine: Engine
     comm: Communicator
     settings: Settings
@@ -39,6 +38,14 @@ class Run:
 
     def __post_init__(self) -> None:
         self.log = self.book.log
+
+    def close(self) -> None:
+        """A fit outlasts its call, to be saved afterwards. It must not then refer to the Trainer, or to itself."""
+        self.hooks, self.keeper, self.watchers = Hooks({}), Keeper(), []
+
+    @property
+    def module(self) -> Module:
+        return self.engine.module
 
     @property
     def in_step(self) -> bool:

@@ -11,7 +11,7 @@ _WARM_UP_SHARE = 0.02
 
 class Schedules:
     def __init__(self, run: Run) -> None:
-        self._book, self._module = run.book, run.module
+        self._book, self._run = run.book, run
         self._schedules = run.optimization.schedules
         # For each, how many values of its metric there had been when it last saw one.
         self.times_seen = [0] * len(self._schedules)
@@ -36,7 +36,7 @@ class Schedules:
         """Step those that follow the clock, after the `count`-th step or epoch."""
         for schedule in self._due(interval, count):
             if not schedule.on_plateau:
-                self._module._step_scheduler(schedule.scheduler, None)
+                self._run.module._step_scheduler(schedule.scheduler, None)
 
     def wants_metrics(self, interval: str, count: int) -> bool:
         return any(schedule.on_plateau for schedule in self._due(interval, count))
@@ -51,7 +51,7 @@ class Schedules:
                 raise never_logged(type(schedule.scheduler).__name__, schedule.monitor, self._book.latest)
             if times > self.times_seen[place := self._schedules.index(schedule)]:
                 self.times_seen[place] = times
-                self._module._step_scheduler(schedule.scheduler, self._book.latest[schedule.monitor])
+                self._run.module._step_scheduler(schedule.scheduler, self._book.latest[schedule.monitor])
 
     def _due(self, interval: str, count: int) -> list[Schedule]:
         return [s for s in self._schedules if s.interval == interval and count % s.frequency == 0]

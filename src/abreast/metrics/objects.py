@@ -2,6 +2,7 @@
 
 import copy
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ class MetricObjects:
     """The torchmetrics objects that a module holds."""
 
     def __init__(self, module: nn.Module, comm: Communicator) -> None:
-        self._module = module
+        self._module = weakref.proxy(module)
         self._comm = comm
         self._metrics: dict[str, Any] = {}
         self._adopted: list[Any] = []

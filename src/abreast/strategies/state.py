@@ -1,5 +1,6 @@
 """A torch engine's state, by parameter name and whichever way it is divided."""
 
+import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
@@ -22,7 +23,8 @@ if TYPE_CHECKING:
 
 class TorchState(EngineState):
     def __init__(self, engine: "TorchEngine") -> None:
-        self.engine = engine
+        # Weak, so that the engine, which holds this, is freed with no collection.
+        self.engine: TorchEngine = weakref.proxy(engine)
         # Of the optimizers that must see more than this rank's shards.
         self.full_parameters: dict[Optimizer, FullParameters] = {}
 

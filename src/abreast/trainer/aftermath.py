@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
 
 _OF_THE_TRAINER = ("seed", "_metrics", "metric_names", "estimated_stepping_batches", "_run_folder", "_progress")
-_NOT_THE_USERS = {*vars(nn.Module()), "_trainer", "_services", "_compiler", ATTRIBUTE}
+_NOT_THE_USERS = {*vars(nn.Module()), "_trainer_link", "_services", "_compiler", ATTRIBUTE}
 
 
 @dataclass

@@ -147,6 +147,11 @@ class Call:
         if self._hooks.has("on_load_checkpoint") and "user" in checkpoint.manifest:
             self._hooks("on_load_checkpoint", checkpoint.decode(checkpoint.manifest["user"]))
 
+    def lend_hooks_to(self, run: Run) -> None:
+        """To an earlier fit that is being saved."""
+        run.hooks = collect_hooks(self._trainer, self.module, self._trainer.callbacks)
+        self.stack.callback(run.close)
+
     def reseed(self, purpose: str) -> None:
         """Give every rank the same random state."""
         Seeds(self._seed, "call").apply(purpose, device=self.comm.device)
@@ -187,9 +192,10 @@ class Call:
             engine.start_evaluating()
         book = MetricBook(module, self.comm, self._trainer._metrics, self._trainer.metric_names)
         self.stack.enter_context(closing(book.objects)).find()
-        run = Run(module, engine, self.comm, self.settings, self._seed, self._progress, self._hooks, book)
+        run = Run(engine, self.comm, self.settings, self._seed, self._progress, self._hooks, book)
         module._services, self._trainer._engine = run, engine
         self.stack.callback(setattr, module, "_services", None)
+        self.stack.callback(run.close)
         if self._speaks and self._trainer.enable_progress_bar:
             screen = self.stack.enter_context(closing(self._trainer._screen or screen_here()))
             self.display = ProgressDisplay(screen, self._progress, self.settings, book.bar_names)

@@ -184,6 +184,7 @@ class Fitting:
             "total_steps": trainer.estimated_stepping_batches,
         }
         loop = FitLoop(run, feed, val_feeds, update_size, plan)
+        call.stack.callback(loop.close)
         return Fit(run, loop, feed, trainer.callbacks, train if isinstance(train, DataModule) else None, facts)
 
     def _open_folder(self, update_size: int) -> None:

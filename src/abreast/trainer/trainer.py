@@ -30,7 +30,7 @@ from abreast.loop.steps import bound_step
 from abreast.strategies import Strategy, registry
 from abreast.strategies.devices import read_devices
 from abreast.strategies.mesh.whole import whole_state_dict
-from abreast.trainer import arguments
+from abreast.trainer import arguments, lifetime
 from abreast.trainer.away import run_away
 from abreast.trainer.call import Call, watched
 from abreast.trainer.fitting import Fitting, training_data
@@ -187,6 +187,9 @@ class Trainer(Helpers):
         self._fit: Fit | None = None
         self._locate(None)
 
+    def __del__(self) -> None:
+        lifetime.leave_state_with_module(self)
+
     def fit(
         self,
         model: Module,
@@ -273,6 +276,8 @@ class Trainer(Helpers):
         with nullcontext(self._call) if self._call else self._calling(engine.module, "save_checkpoint") as call:
             if call.keeper is not None:
                 call.keeper.wait()
+            elif self._fit is not None:
+                call.lend_hooks_to(self._fit.run)
             save_now(Folder.at(path), call.writer, engine, call.comm, self._fit)
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -323,12 +328,14 @@ class Trainer(Helpers):
         self._comm = self.strategy.connect(self._job, self._settings)
         if model is not self.model:
             self.model, self._engine, self._fit = model, None, None
+        lifetime.collect_earlier_models(model)
         self._call = Call(self, model, name, self._comm)
         try:
             with self._call as call:
                 yield call
         finally:
             self._call = None
+            lifetime.note_model(model)
 
     def _prepare(
         self, call: Call, given: Loaders, method: str, purpose: str, ckpt_path: Location | None
