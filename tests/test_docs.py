@@ -65,7 +65,7 @@ def run_snippets(snippets):
         os.chdir(folder)
         names = {"abreast": abreast, "torch": torch, "random": random, "DataLoader": torch.utils.data.DataLoader}
         names |= {"trainer": trainer(), "task": Linear(), "model": Linear(), "train": rows(64), "val": rows(8)}
-        names |= {"Block": Block, "download_and_tokenise": list}
+        names |= {"optimizer": Linear().configure_optimizers(), "Block": Block, "download_and_tokenise": list}
         if "self." in code or code.startswith("return"):
             host = Host()
             host.encoder, host.accuracy = host.net, torchmetrics.Accuracy("multiclass", num_classes=6)

@@ -1,5 +1,6 @@
 """Flat buffers that gradients are sent in."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -44,20 +45,35 @@ class Bucket:
 
     def __init__(self, parameters: dict[int, Tensor], spare: int = 0) -> None:
         self.parameters = parameters
-        size = sum(parameter.numel() for parameter in parameters.values())
-        first = next(iter(parameters.values()))
-        self.buffer = torch.zeros(size + spare, dtype=first.dtype, device=first.device)
+        self._spare_size = spare
+        self._allocate()
+        # The parameters whose gradients have yet to arrive in the final pass.
+        self.awaited: set[int] = set()
+        self.sealed = False
+
+    def leave_to_other_holders(self) -> None:
+        """Take new memory if someone has kept a gradient, as an optimizer may for its next step."""
+        if self._references() > self._own_references:
+            self._allocate()
+
+    def _allocate(self) -> None:
+        size = sum(parameter.numel() for parameter in self.parameters.values())
+        first = next(iter(self.parameters.values()))
+        self.buffer = torch.zeros(size + self._spare_size, dtype=first.dtype, device=first.device)
         self.spare = self.buffer[size:]
         self.views: dict[int, Tensor] = {}
         offset = 0
-        for key, parameter in parameters.items():
+        for key, parameter in self.parameters.items():
             # Laid out like the parameter, as autograd and fused optimizers expect.
             strides = torch.empty_like(parameter, device="meta").stride()
             self.views[key] = self.buffer.as_strided(parameter.shape, strides, offset)
             offset += parameter.numel()
-        # The parameters whose gradients have yet to arrive in the final pass.
-        self.awaited: set[int] = set()
-        self.sealed = False
+        self._storage = self.buffer.untyped_storage()
+        self._own_references = self._references()
+
+    def _references(self) -> int:
+        """To the views themselves, and to their memory through other tensors."""
+        return sum(map(sys.getrefcount, self.views.values())) + torch._C._storage_Use_Count(self._storage._cdata)
 
     def take(self, key: int) -> bool:
         """Move a parameter's gradient into its view. False if it has no dense gradient."""

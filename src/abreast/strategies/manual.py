@@ -106,6 +106,7 @@ class ManualUpdates(Updates):
             engine.lockstep.attend(Wish(Kind.GRADIENTS))
         # The reduction reuses the memory of the gradients that there are.
         earlier = {p: p.grad if self._alone else p.grad.clone() for p in gradients.parameters if p.grad is not None}
+        self._shared = {}
         gradients.clear()
         own_loss = None
         if loss is not None and share:

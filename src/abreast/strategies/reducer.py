@@ -42,6 +42,11 @@ class BucketedGradients(Gradients):
         self._bucketed = {key for key, p in enumerate(parameters) if p.requires_grad and p not in sparse}
         self._build_buckets()
 
+    def clear(self) -> None:
+        super().clear()
+        for bucket in self._buckets:
+            bucket.leave_to_other_holders()
+
     def backward(self, loss: Tensor, *, final: bool, **options: Any) -> None:
         if not loss.requires_grad:
             return

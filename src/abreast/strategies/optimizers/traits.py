@@ -12,7 +12,7 @@ import io
 import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -57,9 +57,9 @@ class Traits:
 
 def traits_of(optimizer: Optimizer, comm: Communicator) -> Traits:
     """A collective, unless the optimizer is one of the usual ones."""
-    if _is_known_elementwise(type(optimizer)):
+    declared = getattr(optimizer, "is_elementwise", None)
+    if declared is not False and _is_known_elementwise(type(optimizer)):
         return Traits(elementwise=True)
-    declared = getattr(optimizer, "is_elementwise", False) is True
     if declared and inner_optimizers(optimizer):
         raise ConfigurationError(
             f"{type(optimizer).__name__} holds another optimizer, whose state cannot be saved in shards. Leave "
@@ -78,6 +78,8 @@ def traits_of(optimizer: Optimizer, comm: Communicator) -> Traits:
     traits = comm.broadcast_object(traits)
     if declared:
         return Traits(True, _writes_outside_step(traits.writers), traits.writers)
+    if declared is False and not traits.coupling:
+        return replace(traits, coupling="has is_elementwise = False", uses_idle_parameters=True)
     return traits
 
 
@@ -234,8 +236,9 @@ class _Trial:
 
 def drop_state_tensors(optimizer: Optimizer, parameter: Tensor) -> None:
     """For a parameter that another rank steps. Flags stay, which the optimizer may read for every parameter."""
-    if state := optimizer.state.pop(parameter, None):
-        optimizer.state[parameter] = {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+    state = optimizer.state.pop(parameter, {})
+    if flags := {key: value for key, value in state.items() if not isinstance(value, Tensor)}:
+        optimizer.state[parameter] = flags
 
 
 def _is_extra_method(optimizer: Optimizer, name: str) -> bool:

@@ -166,7 +166,8 @@ class SavedOptimizer:
             # What another rank keeps stays only as flags.
             state = {k: dict(v) if isinstance(v, dict) else v for k, v in packed["state"].items()}
             for key in (keys[parameter] for parameter in stateful if keys[parameter] in state):
-                state[key] = {k: v for k, v in state[key].items() if not isinstance(v, Tensor)}
+                if flags := {k: v for k, v in state.pop(key).items() if not isinstance(v, Tensor)}:
+                    state[key] = flags
             state |= rest.pop("state", {}) | {keys[parameter]: values for parameter, values in loaded.items()}
             # Through the optimizer's own method, which knows where each of its tensors belongs.
             given = {key: dict(value) if isinstance(value, dict) else value for key, value in state.items()}
