@@ -3,11 +3,13 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from abreast.cli.run import restart_if_asked, run_script
 from abreast.core.errors import CheckpointError, ConfigurationError, suggestion
 from abreast.launch import failures, own
+from abreast.launch.output import guard_output
 
 _COMMANDS = {
     "fit": "Train a model, or resume a run",
@@ -25,6 +27,8 @@ _COMMANDS = {
     "strategies": "List the strategies, their options, and whether they can run here",
 }
 _USAGE_ERROR = 2
+# Their results are files, so they go on when their output fails. The other commands then have nothing left to do.
+_WRITE_FILES = ("fit", "finetune", "predict", "run")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -41,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if command not in _COMMANDS:
             raise ConfigurationError(f"Unknown command {command!r}. {suggestion(command, _COMMANDS)}")
         # Only now, so that help and a misspelt command do not wait for torch.
-        _run(command, rest)
+        with guard_output() if command in _WRITE_FILES else nullcontext():
+            _run(command, rest)
     except BrokenPipeError:
         # The reader, such as `head`, has had enough. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

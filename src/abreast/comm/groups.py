@@ -17,6 +17,7 @@ from abreast.core.environment import LOOPBACK, environment
 from abreast.core.errors import ConfigurationError
 from abreast.core.topology import Job
 from abreast.launch import clusters
+from abreast.launch.output import reserve_standard_descriptors
 
 T = TypeVar("T")
 # Ranks may take this long to start, however short `hang_timeout` is.
@@ -47,6 +48,7 @@ def join(job: Job, device: torch.device, timeout: float, store_file: str | None)
     """Make the default group unless there is one. Without `store_file`, the environment says where to meet."""
     if dist.is_initialized():
         return
+    reserve_standard_descriptors()
     timeout = max(timeout, _STARTUP_SECONDS)
     cluster = None if store_file else clusters.detect()
     store = dist.FileStore(str(store_file), -1) if cluster is None else meet(cluster, timeout)

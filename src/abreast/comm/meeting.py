@@ -4,7 +4,6 @@ import ipaddress
 import json
 import os
 import socket
-import sys
 import time
 import uuid
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from abreast.comm.interfaces import choose_interface
 from abreast.core.errors import ConfigurationError, TrainingError, listed
 from abreast.launch import failures
 from abreast.launch.clusters import LOCALHOST, Cluster, variable
+from abreast.launch.output import print_error
 
 _TIMEOUT = "ABREAST_JOIN_TIMEOUT"
 _NOTICE_SECONDS = 30.0
@@ -96,7 +96,7 @@ def _reach(cluster: Cluster, host: str, wait: _Wait) -> str:
             problem = error.strerror or str(error)
         absent = f"Rank 0, on {host}, has not answered on port {cluster.port}"
         if wait.deserves_notice() and cluster.job.rank == 1:
-            print(f"abreast: still waiting. {absent} ({problem}).", file=sys.stderr, flush=True)
+            print_error(f"abreast: still waiting. {absent} ({problem}).")
         if not wait.goes_on():
             raise NeverArrivedError(
                 f"{absent} within {wait.seconds:g} s ({problem}). Check that it has started, and that this node can "
@@ -111,7 +111,7 @@ def _call_roll(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> tu
     store.set(_ATTEMPT, json.dumps([name, cluster.identity]))
     while attempt.add("count", 0) < size:
         if wait.deserves_notice():
-            print(f"abreast: still waiting. {_absences(attempt, cluster)}.", file=sys.stderr, flush=True)
+            print_error(f"abreast: still waiting. {_absences(attempt, cluster)}.")
         if not wait.goes_on():
             problem = (
                 f"{_absences(attempt, cluster)} within {wait.seconds:g} s. Check that the script runs there, and can "

@@ -3,9 +3,7 @@
 import atexit
 import contextlib
 import os
-import shutil
 import socket
-import tempfile
 import time
 
 import torch
@@ -14,6 +12,8 @@ import torch.distributed as dist
 from abreast.core.communicator import Communicator
 from abreast.core.errors import RankLostError
 from abreast.core.topology import Topology
+from abreast.launch import shared_files
+from abreast.launch.supervisor import remove_files
 
 # How long a failing rank gives the others to fail in the same way, before it cuts them off.
 _GRACE_SECONDS = 0.5
@@ -38,11 +38,15 @@ def ensure_noticeboard(comm: Communicator) -> None:
     first = comm.topology.rank == 0
     hosts = comm.all_gather_object(socket.gethostname())
     if len(set(hosts)) == 1 and os.environ.get("GROUP_WORLD_SIZE", "1") == "1":
-        folder = comm.broadcast_object(tempfile.mkdtemp(prefix="abreast-") if first else "")
-        _own = dist.FileStore(os.path.join(folder, "store"), -1)
+        created = shared_files.create_file() if first else ""
         if first:
-            atexit.register(shutil.rmtree, folder, ignore_errors=True)
-        return
+            atexit.register(remove_files, [created])
+        address = comm.broadcast_object(shared_files.address_of(created))
+        path = created or shared_files.open_address(address)
+        # Containers may share a host's name and not its files.
+        if all(comm.all_gather_object(path is not None)):
+            _own = dist.FileStore(str(path), -1)
+            return
     server = dist.TCPStore("localhost", 0, is_master=True, wait_for_workers=False) if first else None
     port = comm.broadcast_object(server.port if server else 0)
     _own = server or dist.TCPStore(os.environ["MASTER_ADDR"] if is_the_agents else hosts[0], port)

@@ -11,7 +11,7 @@ class Pulse:
         # The seconds spent in collectives.
         self.waited = 0.0
         self.chores: list[str] = []
-        # Set by the watchdog before it interrupts the main thread.
+        # Set by the watchdog while a stuck call unwinds.
         self.hung = False
 
     @contextmanager

@@ -2,36 +2,46 @@
 
 import multiprocessing
 import signal
+import sys
 import time
+import traceback
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from multiprocessing import resource_tracker
+from multiprocessing import connection, resource_tracker
+from types import TracebackType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from abreast.core.pulse import pulse
+from abreast.core.stand_in import Patches
+from abreast.launch.output import guard_output
 from abreast.launch.supervisor import die_with_parent
 
 # The ranks save at the next step boundary, for which they need their workers, and then end them.
-_THE_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_THE_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+# How long all of a loader's workers together may take to finish their batches and exit, before they are killed.
+_SECONDS_TO_EXIT = 5.0
 # A thread that feeds a killed worker may be stuck on its full pipe.
 _SECONDS_TO_END = 1.0
+# In a worker: what stays in place until it exits.
+_for_the_workers_life = ExitStack()
 
 
 @contextmanager
 def signals_held_back(loader: object) -> Iterator[None]:
     """Workers that the loader starts in here inherit it, and so outlive a signal to the whole process group."""
     has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-    if (
-        has_workers
-        and (getattr(loader, "multiprocessing_context", None) or multiprocessing).get_start_method() != "fork"
-    ):
-        # Starting this lets the signals through again.
-        resource_tracker.ensure_running()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS if has_workers else ())
+    held = _THE_RANKS_SIGNALS if has_workers else set()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
     try:
+        if held and (getattr(loader, "multiprocessing_context", None) or multiprocessing).get_start_method() != "fork":
+            # Starting this lets the signals through again.
+            resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, held)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -45,11 +55,25 @@ class _StartWorker:
         die_with_parent()
         # Also where the worker has not inherited that, as one from a fork server that was already running.
         signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS)
+        _for_the_workers_life.enter_context(guard_output())
+        _keep_sockets_off_the_disk()
         info: Any = get_worker_info()
         # The user's code expects its own dataset there, not our wrapper.
         object.__setattr__(info, "dataset", info.dataset.dataset)
         if self.users_init is not None:
             self.users_init(worker_id)
+
+
+def _keep_sockets_off_the_disk() -> None:
+    """A worker hands over its tensors through a socket in $TMPDIR, and loses batches if it cannot make one there.
+
+    Linux's abstract sockets need no folder. The connection is authenticated with the process's key either way.
+    """
+    if sys.platform == "linux":
+        choose = vars(connection)["arbitrary_address"]
+        vars(connection)["arbitrary_address"] = lambda family: (
+            f"\0abreast-{uuid.uuid4().hex}" if family == "AF_UNIX" else choose(family)
+        )
 
 
 def _unchanged(loaded: Any) -> Any:
@@ -88,18 +112,35 @@ class Workers:
         return running
 
     def close(self) -> None:
-        if hasattr(self._running, "_shutdown_workers"):
-            self._running._shutdown_workers()
-            # One that is stuck has just been sent SIGTERM, which it holds back.
-            for worker in self._running._workers:
-                worker.kill()
-            # torch waits for neither those workers nor the threads that feed its queues.
-            queues = (*self._running._index_queues, self._running._worker_result_queue)
-            feeders = [queue._thread for queue in queues if queue._thread is not None]
-            deadline = time.monotonic() + _SECONDS_TO_END
-            for ending in (*self._running._workers, *feeders):
-                ending.join(max(0.0, deadline - time.monotonic()))
+        _end_workers(self._running)
         self._running = self._loader._iterator = None
+
+
+def end_stuck_workers(trace: TracebackType | None) -> None:
+    """End the workers that an interrupted stack was waiting for, also where the user's own iterable started them."""
+    for frame, _ in traceback.walk_tb(trace):
+        if frame.f_code.co_name == "_next_data":
+            _end_workers(frame.f_locals.get("self"))
+
+
+def _end_workers(iterator: Any) -> None:
+    if not hasattr(iterator, "_shutdown_workers"):
+        return
+    exit_by = time.monotonic() + (0 if pulse.hung else _SECONDS_TO_EXIT)
+    with closing(Patches()) as patches:
+        # torch would wait up to 10 s for each stuck worker in turn.
+        for worker in iterator._workers:
+            patches.wrap(worker, "join", lambda join, timeout=None: join(max(0.0, exit_by - time.monotonic())))
+        iterator._shutdown_workers()
+    # A stuck worker has just been sent SIGTERM, which it holds back.
+    for worker in iterator._workers:
+        worker.kill()
+    # torch waits for neither killed workers nor the threads that feed its queues.
+    queues = (*iterator._index_queues, iterator._worker_result_queue)
+    feeders = [queue._thread for queue in queues if queue._thread is not None]
+    deadline = time.monotonic() + _SECONDS_TO_END
+    for ending in (*iterator._workers, *feeders):
+        ending.join(max(0.0, deadline - time.monotonic()))
 
 
 def needs_workers(loader: Any) -> bool:

@@ -5,14 +5,11 @@ import logging
 import os
 import signal
 import socket
-import sys
-import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
@@ -23,11 +20,11 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from abreast.launch import own, restarts
+from abreast.launch import own, restarts, shared_files
 from abreast.launch.clusters import LOCALHOST, OWN_RANKS
-from abreast.launch.supervisor import Board
+from abreast.launch.output import print_error
+from abreast.launch.supervisor import Board, remove_files, termination_signals
 
-_PASSED_ON = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 # torch's defaults.
 _PORT, _READ_SECONDS = 29400, 60
 
@@ -79,9 +76,13 @@ class _OneNode(rendezvous.RendezvousHandler):
 
 
 class _Agent(LocalElasticAgent):
-    def __init__(self, spec: WorkerSpec, board: Board) -> None:
-        super().__init__(spec, DefaultLogsSpecs(str(board.folder)))
-        self._board = board
+    def __init__(self, spec: WorkerSpec, board_file: str) -> None:
+        # The ranks report their own errors, so torch needs no folder for them.
+        super().__init__(spec, DefaultLogsSpecs(os.devnull))
+        self._board_file, self._board = board_file, Board(board_file)
+        # Every handler is named, since torch installs its own whenever it starts the ranks, even under nohup.
+        self._handlers = {signal.SIGHUP: signal.getsignal(signal.SIGHUP)}
+        self._handlers |= dict.fromkeys([signal.SIGINT, *termination_signals()], self._pass_on)
         self._lives = 0
         self._pids: Iterable[int] = ()
         self.signum: int | None = None
@@ -98,14 +99,14 @@ class _Agent(LocalElasticAgent):
                     socket.create_connection(parse_rendezvous_endpoint(nodes.endpoint, _PORT), patience / 2).close()
                 except OSError:
                     _say(nodes.out_of_reach)
-                    self._board.remove()
+                    remove_files([self._board_file])
                     # The ranks die with this process.
                     os._exit(1)
                 self._looked_at = time.monotonic()
 
     def _listen(self) -> None:
-        for signum in _PASSED_ON:
-            signal.signal(signum, self._pass_on)
+        for signum, handler in self._handlers.items():
+            signal.signal(signum, handler)
 
     def _pass_on(self, signum: int, frame: object) -> None:
         """The ranks get all the time that they need to save. torch's handler would give them 30 seconds."""
@@ -162,8 +163,9 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
     elif (threads := own.threads_per_rank(ranks)) is not None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
     try:
-        with tempfile.TemporaryDirectory(prefix="abreast-") as folder:
-            os.environ.update({restarts.LAUNCH: uuid.uuid4().hex, own.AGENT: f"{os.getpid()}:{folder}"})
+        with shared_files.temporary_file() as board_file:
+            address = shared_files.address_of(board_file)
+            os.environ.update({restarts.LAUNCH: uuid.uuid4().hex, own.AGENT: f"{os.getpid()}:{address}"})
             spec = WorkerSpec(
                 role="rank",
                 local_world_size=ranks or 1,
@@ -172,7 +174,7 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
                 args=tuple(command[1:]),
                 max_restarts=max_restarts,
             )
-            agent = _Agent(spec, Board(Path(folder)))
+            agent = _Agent(spec, board_file)
             if nodes is not None:
                 threading.Thread(target=agent.leave_if_cut_off, args=(nodes,), daemon=True).start()
             return _run(agent, spec)
@@ -207,4 +209,4 @@ def _handler_for(nodes: Nodes) -> rendezvous.RendezvousHandler:
 
 
 def _say(text: str) -> None:
-    print(f"abreast: {text}", file=sys.stderr, flush=True)
+    print_error(f"abreast: {text}")

@@ -1,5 +1,6 @@
 """Showing a job's failure once: the cause, and not what it does to the other ranks."""
 
+import contextlib
 import hashlib
 import os
 import signal
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import TracebackType
 
 from abreast.core.errors import ConfigurationError, RankLostError
+from abreast.launch.output import guard_output
 
 # A rank that only lost its peer holds back for this long, so that the cause gets to speak first.
 _PATIENCE_SECONDS = 0.5
@@ -40,14 +42,14 @@ class _Reporter:
         if self.on_this_node is None:
             return True
         name = hashlib.blake2b(self.on_this_node.encode(), digest_size=8).hexdigest()
-        mark = Path(tempfile.gettempdir(), f"abreast-{name}.failed")
-        try:
-            mark.touch(exist_ok=False)
-        except FileExistsError:
-            # Job numbers come round again.
-            return time.time() - mark.stat().st_mtime > _MARK_SECONDS
-        except OSError:
-            pass
+        # With no usable temporary folder, each rank reports.
+        with contextlib.suppress(OSError):
+            mark = Path(tempfile.gettempdir(), f"abreast-{name}.failed")
+            try:
+                mark.touch(exist_ok=False)
+            except FileExistsError:
+                # Job numbers come round again.
+                return time.time() - mark.stat().st_mtime > _MARK_SECONDS
         return True
 
 
@@ -95,15 +97,16 @@ def report(show: Callable[[], None], *, shared: bool = True) -> None:
     """Call `show` unless another rank reports the job's failure. `shared` says that all ranks may have it."""
     reporter = _reporter
     if reporter is None or reporter.pid != os.getpid():
-        show()
+        with guard_output():
+            show()
         return
     if reporter.claim is None and reporter.rank and shared:
         # The launcher ends this process meanwhile, unless the mistake is this rank's alone.
         time.sleep(_UNCONNECTED_SECONDS)
     if reporter.is_first():
         reporter.failed_here = True
-        show()
-        sys.stderr.flush()
+        with guard_output():
+            show()
         if reporter.reported is not None:
             reporter.reported()
     elif reporter.reported is None:

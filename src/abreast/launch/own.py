@@ -1,7 +1,7 @@
 """The job that Abreast starts itself.
 
 The process that the user started is rank 0. It starts a small supervisor, which starts the other ranks and
-ends everything when one of them fails. They talk through files in a private folder, so nothing listens for
+ends everything when one of them fails. They talk through two shared files, so nothing listens for
 them, and rank 0 needs no thread.
 """
 
@@ -12,33 +12,33 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import NoReturn
 
 from abreast.core.environment import LOOPBACK
 from abreast.core.errors import ConfigurationError
-from abreast.launch import clusters, failures, supervisor
+from abreast.launch import clusters, failures, shared_files, supervisor
 from abreast.launch.command import rerun_command
+from abreast.launch.output import print_error
 from abreast.launch.supervisor import Board, flush_output
 
-# Set by `abreast run`: its process and its folder, where a rank may mark that a restart would not help.
+# Set by `abreast run`: its process and its board, where a rank may mark that a restart would not help.
 AGENT, FINAL = "ABREAST_AGENT", "final"
 
 
 @dataclass
 class OwnJob:
-    board: Board
+    # The paths of the board and of the store.
+    files: list[str]
     rank: int
     world_size: int
     joined: bool = False
     supervisor: "subprocess.Popen[bytes] | None" = None
 
-    @property
-    def store_file(self) -> str:
-        return str(self.board.folder / "store")
+    def __post_init__(self) -> None:
+        self.board = Board(self.files[0])
+        self.store_file = self.files[1]
 
 
 _current: OwnJob | None = None
@@ -66,9 +66,11 @@ def adopt_job() -> None:
     if ticket is None:
         _adopt_outside_job()
         return
-    parent, folder = ticket.split(":", 1)
-    if int(parent) == os.getppid():
-        _current = OwnJob(Board(Path(folder)), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    parent, files = json.loads(ticket)
+    if parent == os.getppid():
+        for descriptor in shared_files.descriptors_of(files):
+            os.set_inheritable(descriptor, False)
+        _current = OwnJob(files, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
         failures.report_once(_current.rank, _current.board.claim_failure, _current.board.mark_reported)
 
 
@@ -89,8 +91,9 @@ def note_usage_error() -> None:
 
 
 def refuse_restart() -> None:
-    if AGENT in os.environ:
-        Board(Path(os.environ[AGENT].partition(":")[2])).mark(FINAL)
+    if AGENT in os.environ and (path := shared_files.open_address(os.environ[AGENT].partition(":")[2])):
+        with contextlib.closing(Board(path)) as board:
+            board.mark(FINAL)
 
 
 def ensure_started(world_size: int) -> OwnJob:
@@ -149,7 +152,7 @@ def quit_job(code: int) -> NoReturn:
             _current.board.mark(supervisor.LEAVING)
             with contextlib.suppress(subprocess.TimeoutExpired):
                 _current.supervisor.wait(2)
-            _current.board.remove()
+            supervisor.remove_files(_current.files)
     os._exit(code)
 
 
@@ -159,26 +162,30 @@ def note_exit(code: object) -> None:
         return
     if code not in (None, 0):
         message = f"abreast: rank {_current.rank} called sys.exit({code!r}); ending the job."
-        failures.report(lambda: print(message, file=sys.stderr))
+        failures.report(lambda: print_error(message))
 
 
 def _start(world_size: int) -> OwnJob:
     command, start_folder = rerun_command()
-    board = Board(Path(tempfile.mkdtemp(prefix="abreast-")))
+    job = OwnJob([shared_files.create_file(), shared_files.create_file()], 0, world_size)
+    descriptors = shared_files.descriptors_of(job.files)
     os.environ.update(variables_for(world_size), RANK="0", LOCAL_RANK="0")
     environment = dict(os.environ)
     if (threads := threads_per_rank(world_size)) is not None:
         environment["OMP_NUM_THREADS"] = str(threads)
-    order = json.dumps([str(board.folder), os.getpid(), world_size, command, start_folder])
+    order = json.dumps([job.files, descriptors, os.getpid(), world_size, command, start_folder])
     flush_output()
-    process = subprocess.Popen(
-        [sys.executable, "-I", "-S", supervisor.__file__, order], env=environment, stdin=subprocess.DEVNULL
+    job.supervisor = subprocess.Popen(
+        [sys.executable, "-I", "-S", supervisor.__file__, order],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
     )
-    failures.report_once(0, board.claim_failure, board.mark_reported)
+    failures.report_once(0, job.board.claim_failure, job.board.mark_reported)
     # Registered before the process group's handler, so run after it: a rank that still waits for rank 0
     # then gets an error, and cannot hang.
-    atexit.register(_wait_for_ranks, process, board, os.getpid())
-    return OwnJob(board, 0, world_size, supervisor=process)
+    atexit.register(_wait_for_ranks, job.supervisor, job, os.getpid())
+    return job
 
 
 class _AwaitedLast:
@@ -198,17 +205,17 @@ class _AwaitedLast:
             pass
 
 
-def _wait_for_ranks(process: "subprocess.Popen[bytes]", board: Board, pid: int) -> None:
+def _wait_for_ranks(process: "subprocess.Popen[bytes]", job: OwnJob, pid: int) -> None:
     if os.getpid() != pid:
         return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    board.mark(supervisor.LEAVING)
+    job.board.mark(supervisor.LEAVING)
     if failures.failed_here() and process.poll() is None:
         # Python takes a second or more to shut down with torch, which it can do while the other ranks end.
         vars(sys)["_abreast_supervisor"] = _AwaitedLast(process)
         return
     code = process.wait()
-    board.remove()
+    supervisor.remove_files(job.files)
     if code and not failures.failed_here():
         flush_output()
         # The only way to change the exit code from an exit handler.

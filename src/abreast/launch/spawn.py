@@ -9,17 +9,15 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
 from multiprocessing import connection
-from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import TrainingError
 from abreast.core.topology import Job
-from abreast.launch import own, supervisor
+from abreast.launch import own, shared_files, supervisor
 from abreast.launch.launcher import Failure, Launcher, Messenger, raise_first, serve
 from abreast.launch.parcel import Parcel
 
@@ -31,17 +29,21 @@ _RANK_CODE = "import sys; sys.path[:] = {!r}; from abreast.launch.spawn import r
 
 class SpawnLauncher(Launcher):
     def run(self, parcel: Parcel, job: Job, accelerator: str, hear: Messenger) -> Any:
-        with tempfile.TemporaryDirectory(prefix="abreast-") as name, contextlib.ExitStack() as stack:
-            parcel.write(os.path.join(name, "parcel"))
-            ranks = _Ranks(supervisor.Board(Path(name)), parcel, hear, stack)
+        with contextlib.ExitStack() as stack:
+            ranks = _Ranks(parcel, job.world_size, hear, stack)
             stack.enter_context(ranks.signals_passed_on())
-            ranks.start(job.world_size)
+            ranks.start()
             return ranks.result()
 
 
 class _Ranks:
-    def __init__(self, board: supervisor.Board, parcel: Parcel, hear: Messenger, stack: contextlib.ExitStack) -> None:
-        self._board = board
+    def __init__(self, parcel: Parcel, count: int, hear: Messenger, stack: contextlib.ExitStack) -> None:
+        board, store, self._parcel_file, *self._reply_files = (
+            stack.enter_context(shared_files.temporary_file()) for _ in range(3 + count)
+        )
+        parcel.write(self._parcel_file)
+        self._job_files = [board, store]
+        self._board = stack.enter_context(contextlib.closing(supervisor.Board(board)))
         self._parcel = parcel
         self._hear = hear
         self._stack = stack
@@ -50,11 +52,12 @@ class _Ranks:
         self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         self._interrupted = False
 
-    def start(self, count: int) -> None:
+    def start(self) -> None:
+        count = len(self._reply_files)
         environment = os.environ | own.variables_for(count) | {"PYTHONUNBUFFERED": "1"}
         if (threads := own.threads_per_rank(count)) is not None:
             environment["OMP_NUM_THREADS"] = str(threads)
-        environment[supervisor.TICKET] = f"{os.getpid()}:{self._board.folder}"
+        environment[supervisor.TICKET] = supervisor.make_ticket(self._job_files)
         code = _RANK_CODE.format([str(entry) for entry in sys.path])
         with contextlib.ExitStack() as their_ends:
             # Through this process, since a notebook shows only what goes to its `sys.stdout`.
@@ -64,13 +67,14 @@ class _Ranks:
                 ours, theirs = connection.Pipe(duplex=False)
                 self._channels.append(self._stack.enter_context(ours))
                 their_ends.enter_context(theirs)
+                files = [self._parcel_file, self._reply_files[rank]]
                 process = subprocess.Popen(
-                    [sys.executable, "-c", code, str(theirs.fileno())],
+                    [sys.executable, "-c", code, str(theirs.fileno()), *files],
                     env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
                     stdin=subprocess.DEVNULL,
                     stdout=stdout,
                     stderr=stderr,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[theirs.fileno(), *shared_files.descriptors_of(self._job_files + files)],
                     # Ctrl-C then reaches this process alone, which knows whether the ranks are ready for it.
                     start_new_session=True,
                 )
@@ -89,7 +93,7 @@ class _Ranks:
             has_cause = any(not failure.is_consequence for failure in failures.values())
             if None not in codes or has_cause or (give_up_at and time.monotonic() > give_up_at):
                 raise_first(failures.items())
-                return self._parcel.read_reply(self._board.folder / "reply-0")
+                return self._parcel.read_reply(self._reply_files[0])
 
     @contextlib.contextmanager
     def signals_passed_on(self) -> Iterator[None]:
@@ -104,7 +108,7 @@ class _Ranks:
             self._processes[0].send_signal(signum)
 
         in_main = threading.current_thread() is threading.main_thread()
-        signums = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if in_main else ()
+        signums = [signal.SIGINT, *supervisor.termination_signals()] if in_main else []
         # A handler that was not set from Python cannot be put back.
         before = {signum: signal.signal(signum, pass_on) for signum in signums if signal.getsignal(signum) is not None}
         try:
@@ -143,7 +147,7 @@ class _Ranks:
 
     def _failure_of(self, rank: int, code: int) -> Failure:
         if self._board.has(f"failed-{rank}"):
-            failure: Failure = self._parcel.read_reply(self._board.folder / f"reply-{rank}")
+            failure: Failure = self._parcel.read_reply(self._reply_files[rank])
             return failure
         # The watchdog leaves this way, having printed its report.
         cause = "the job was stuck" if self._board.has(supervisor.QUIT) else supervisor.describe_exit(rank, code)
@@ -168,7 +172,7 @@ def run_rank() -> None:
     for stream in sys.stdout, sys.stderr:
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     channel, lock = connection.Connection(int(sys.argv[1]), readable=False), threading.Lock()
-    pid, folder = os.getpid(), job.board.folder
+    pid, (parcel_file, reply_file) = os.getpid(), sys.argv[2:]
 
     def tell(message: Any) -> None:
         # A loader's worker would mix its bytes with the rank's.
@@ -176,7 +180,7 @@ def run_rank() -> None:
             with lock:
                 channel.send(message)
 
-    if not serve(str(folder / "parcel"), str(folder / f"reply-{job.rank}"), tell, lambda _: None):
+    if not serve(parcel_file, reply_file, tell, lambda _: None):
         job.board.mark(f"failed-{job.rank}")
         supervisor.flush_output()
         os._exit(1)

@@ -6,12 +6,11 @@ It is run as a script and imports the standard library alone, so it starts at on
 import contextlib
 import json
 import os
-import shutil
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 TICKET = "ABREAST_JOB"
@@ -30,21 +29,27 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Board:
-    """The folder through which the job's processes tell each other things."""
+    """The file through which the job's processes tell each other things, one appended line for each mark."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, path: str) -> None:
+        self._file = os.open(path, os.O_RDWR | os.O_APPEND)
+
+    def close(self) -> None:
+        os.close(self._file)
 
     def mark(self, name: str) -> bool:
-        """Leave a mark, and say whether it is new."""
-        try:
-            (self.folder / name).touch(exist_ok=False)
-        except OSError:
-            return False
-        return True
+        """Leave a mark, and say whether it is the first of that name."""
+        token = os.urandom(8).hex()
+        with contextlib.suppress(OSError):
+            os.write(self._file, f"{name} {token}\n".encode())
+        return self._first_token(name) in (token, None)
 
     def has(self, name: str) -> bool:
-        return (self.folder / name).exists()
+        return self._first_token(name) is not None
+
+    def _first_token(self, name: str) -> str | None:
+        lines = os.pread(self._file, os.fstat(self._file).st_size, 0).decode().splitlines()
+        return next((line.partition(" ")[2] for line in lines if line.startswith(f"{name} ")), None)
 
     def claim_failure(self) -> bool:
         return self.mark("failure")
@@ -52,8 +57,30 @@ class Board:
     def mark_reported(self) -> None:
         self.mark("reported")
 
-    def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+
+def make_ticket(files: list[str]) -> str:
+    """Tells a rank who started it, and the paths of the job's board and store."""
+    return json.dumps([os.getpid(), files])
+
+
+def remove_files(paths: Iterable[str]) -> None:
+    """Files in memory need no removal, and refuse it."""
+    for path in paths:
+        with contextlib.suppress(OSError):
+            os.remove(path)
+
+
+def termination_signals() -> list[signal.Signals]:
+    """The signals that ask a job to save and exit, besides Ctrl-C. Call it before installing handlers."""
+    # SIGHUP is left alone where nohup ignores it, or the script has its own use for it.
+    hangup = [signal.SIGHUP] if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL else []
+    return [signal.SIGTERM, signal.SIGUSR1, *hangup]
+
+
+def write_to_stderr(text: str) -> None:
+    """Never raises, and is safe in a signal handler."""
+    with contextlib.suppress(OSError):
+        os.write(2, text.encode())
 
 
 def flush_output() -> None:
@@ -97,15 +124,19 @@ def _send(pids: list[int], signum: int) -> None:
 
 
 class Supervisor:
-    def __init__(self, board: Board, rank_zero: int, world_size: int, command: list[str], folder: str) -> None:
-        self.board = board
+    def __init__(
+        self, files: list[str], descriptors: list[int], rank_zero: int, world_size: int, command: list[str], folder: str
+    ) -> None:
+        self.files = files
+        self.board = Board(files[0])
         self.rank_zero = rank_zero
-        ticket = f"{os.getpid()}:{board.folder}"
+        ticket = make_ticket(files)
         self.ranks = {
             rank: subprocess.Popen(
                 command,
                 cwd=folder,
                 env={**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), TICKET: ticket},
+                pass_fds=descriptors,
                 preexec_fn=die_with_parent,
             )
             for rank in range(1, world_size)
@@ -117,7 +148,7 @@ class Supervisor:
             finished = not self._running()
             if (failure := self._failure()) is not None:
                 if self.board.claim_failure():
-                    print(f"abreast: {failure}; ending the job.", file=sys.stderr, flush=True)
+                    write_to_stderr(f"abreast: {failure}; ending the job.\n")
                 is_a_mistake = self.board.has(MISTAKE)
                 self._end_job()
                 # A rank that is slow to exit is ended before it can give the code itself.
@@ -156,7 +187,7 @@ class Supervisor:
             while True:
                 os.wait()
         is_stuck = self._rank_zero_stays()
-        self.board.remove()
+        remove_files(self.files)
         if is_stuck:
             family = [pid for pid in _descendants(self.rank_zero) if pid != os.getpid()]
             _send([*family, self.rank_zero], signal.SIGKILL)
@@ -181,14 +212,14 @@ class Supervisor:
 
 
 def main() -> None:
-    folder, rank_zero, world_size, command, start_folder = json.loads(sys.argv[1])
+    files, descriptors, rank_zero, world_size, command, start_folder = json.loads(sys.argv[1])
     # Orphans of a dead rank, such as its loader's workers, become ours to end.
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
     # The ranks decide what a signal means. A handler, unlike SIG_IGN, is not inherited by them.
     signal.signal(signal.SIGINT, lambda *_: None)
-    for signum in signal.SIGTERM, signal.SIGUSR1:
+    for signum in termination_signals():
         signal.signal(signum, lambda signum, _: _send([rank_zero], signum))
-    code = Supervisor(Board(Path(folder)), rank_zero, world_size, command, start_folder).run()
+    code = Supervisor(files, descriptors, rank_zero, world_size, command, start_folder).run()
     # An ordinary exit would first take the handlers away, and a repeated signal would then change the code.
     os._exit(code)
 

@@ -20,6 +20,7 @@ from abreast.core.module import Module
 from abreast.core.progress import Signal
 from abreast.core.randomness import CPU
 from abreast.launch.launcher import Launcher, Messenger
+from abreast.launch.output import guard_output
 from abreast.launch.parcel import Parcel, Received, obstacle_to
 from abreast.trainer.aftermath import Aftermath
 from abreast.trainer.arguments import users_module
@@ -96,6 +97,7 @@ def _relayed(tell: Messenger) -> Callable[..., None]:
     return relay
 
 
+@guard_output()
 def run_away(
     trainer: "Trainer", launcher: Launcher, method: Callable[..., Any], model: Module, **arguments: Any
 ) -> Any:

@@ -29,7 +29,9 @@ from abreast.core.randomness import Seeds, preserved_random_state
 from abreast.core.settings import LIMITS
 from abreast.data.feed import Feed
 from abreast.data.loaders import open_feed
+from abreast.data.workers import end_stuck_workers
 from abreast.launch import own
+from abreast.launch.output import guard_output
 from abreast.loggers.watcher import LoggerWatcher
 from abreast.loop.run import Run
 from abreast.metrics.book import MetricBook
@@ -80,6 +82,7 @@ class Call:
 
     def __enter__(self) -> "Call":
         with self.stack:
+            self.stack.enter_context(guard_output())
             self.stack.push(self._after_error)
             self.stack.enter_context(notices_shown(self._speaks))
             self.stack.enter_context(warnings_shown_once(self.comm, not own.is_catching_up()))
@@ -109,6 +112,8 @@ class Call:
             if isinstance(error, SystemExit):
                 own.note_exit(error.code)
             self.stack.callback(self._hooks, "on_exception", error)
+            if pulse.hung:
+                self.stack.callback(end_stuck_workers, trace)
         self.stack.__exit__(kind, error, trace)
 
     def _after_error(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:

@@ -76,6 +76,8 @@ class RunFolder:
         return self._mirror
 
     def upload(self) -> None:
+        if self._mirror is not None and not self._mirror.is_dir():
+            warn(f"The loggers' folder {self._mirror} has been removed, so no more logs reach {self.folder}.")
         for path in self._mirror.rglob("*") if self._mirror is not None else ():
             if self._mirror is not None and path.is_file():
                 try:

@@ -11,11 +11,10 @@ from typing import Any
 
 from abreast.core.communicator import Communicator
 from abreast.core.progress import Progress, Signal
-from abreast.core.pulse import pulse
 from abreast.launch import own
 from abreast.launch.command import is_interactive
+from abreast.launch.supervisor import termination_signals, write_to_stderr
 
-_SIGNALS: dict[int, Signal] = {signal.SIGTERM: "termination", signal.SIGUSR1: "termination", signal.SIGINT: "interrupt"}
 _EXIT_CODES = {"termination": 128 + signal.SIGTERM, "interrupt": 128 + signal.SIGINT}
 
 
@@ -53,10 +52,11 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
         yield
         return
     # A handler that was not set from Python cannot be put back.
-    before = {n: handler for n in _SIGNALS if (handler := signal.getsignal(n)) is not None}
+    signums: list[int] = [signal.SIGINT, *termination_signals()]
+    before = {n: handler for n in signums if (handler := signal.getsignal(n)) is not None}
     pid = os.getpid()
     action = "saving" if saves else "stopping"
-    notice = f"\nabreast: {action} at the end of this step. Press Ctrl-C again to quit at once.\n".encode()
+    notice = f"\nabreast: {action} at the end of this step. Press Ctrl-C again to quit at once.\n"
 
     def note(signum: int, frame: object) -> None:
         if os.getpid() != pid:
@@ -64,15 +64,15 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
             signal.signal(signum, signal.SIG_DFL)
             signal.raise_signal(signum)
         if signum == signal.SIGINT:
-            if pulse.hung or own.has_failed():
+            if own.has_failed():
                 raise KeyboardInterrupt
             if "interrupt" in progress.signals:
                 raise leaving_for("interrupt") if comm.topology.world_size == 1 else KeyboardInterrupt
             if comm.topology.world_size == 1:
-                os.write(2, notice)
+                write_to_stderr(notice)
         if signum == signal.SIGUSR1:
             progress.signals.add("warning")
-        progress.signals.add(_SIGNALS[signum])
+        progress.signals.add("interrupt" if signum == signal.SIGINT else "termination")
 
     _install(dict.fromkeys(before, note))
     try:
@@ -90,7 +90,7 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
 
 
 @contextmanager
-def _second_interrupt_quits(comm: Communicator, notice: bytes) -> Iterator[None]:
+def _second_interrupt_quits(comm: Communicator, notice: str) -> Iterator[None]:
     """Python runs no handler while this rank waits in a collective, but it does tell a pipe of each signal."""
     if comm.topology.world_size == 1:
         yield
@@ -106,7 +106,7 @@ def _second_interrupt_quits(comm: Communicator, notice: bytes) -> Iterator[None]
                 if interrupts == 2:
                     own.quit_job(_EXIT_CODES["interrupt"])
                 if comm.topology.rank == 0:
-                    os.write(2, notice)
+                    write_to_stderr(notice)
 
     _keep_forks_off_the_pipe()
     earlier = signal.set_wakeup_fd(sink, warn_on_full_buffer=False)

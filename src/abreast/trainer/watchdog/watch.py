@@ -7,7 +7,6 @@ answers with where its main thread is, and the caller judges. No collective is i
 import contextlib
 import dataclasses
 import json
-import signal
 import sys
 import threading
 import time
@@ -21,12 +20,16 @@ from abreast.core.progress import Progress
 from abreast.core.pulse import pulse
 from abreast.core.topology import Topology
 from abreast.launch import failures, own
+from abreast.launch.output import print_error
+from abreast.trainer.watchdog.interrupt import Interrupter
 from abreast.trainer.watchdog.report import Answer, all_idle, full_report, summary
 from abreast.trainer.watchdog.stacks import Sighting, sight
 
 _LONGEST_TICK = 5.0
-# How long a lone process gets to unwind from the interrupt before it is ended outright.
-_UNWIND_SECONDS = 5.0
+# How long a lone process gets to unwind before it is interrupted again, if it still looks stuck.
+_UNWIND_SECONDS = 60.0
+# Code that has swallowed this many interrupts in one step would swallow all.
+_MOST_INTERRUPTS = 3
 # Rolls are numbered through the life of the process, so a call that only some ranks make upsets nothing.
 _next_roll = 0
 
@@ -46,6 +49,8 @@ class Watchdog:
         self._warned_at_beat = -1
         # Set in a process that runs alone, before its main thread is interrupted.
         self.report: str | None = None
+        self._interrupted_at_steps: list[int] = []
+        self._interrupter = Interrupter() if self._size == 1 else None
         targets: list[Callable[[], None]] = [self._keep_time, *([self._attend_rolls] if self._size > 1 else [])]
         self._threads = [threading.Thread(target=target, name="abreast-watchdog", daemon=True) for target in targets]
         for thread in self._threads:
@@ -55,6 +60,8 @@ class Watchdog:
         self._stopped.set()
         for thread in self._threads:
             thread.join(self._patience)
+        if self._interrupter is not None:
+            self._interrupter.close()
         pulse.hung = False
 
     def _keep_time(self) -> None:
@@ -63,6 +70,9 @@ class Watchdog:
             now = time.monotonic()
             # If this thread has overslept, the whole process was suspended, and may be about to go on.
             overslept, woke_at = now - woke_at > self._tick + max(1.0, self._timeout / 2), now
+            if self.report is not None and self._progress.global_step != self._interrupted_at_steps[-1]:
+                # The user's code has caught the interrupt, and training goes on.
+                self.report, pulse.hung = None, False
             if overslept:
                 self._board_answered_at = now
             if overslept or pulse.beats != self._beats:
@@ -85,7 +95,7 @@ class Watchdog:
             # The noticeboard is out of reach, so the ranks cannot agree on who speaks.
             if self._rank <= 1:
                 hint = "The job's store, which rank 0 or its launcher holds, does not answer either."
-                print(f"abreast: {full_report(answers, self._size, self._timeout)}{hint}", file=sys.stderr)
+                print_error(f"abreast: {full_report(answers, self._size, self._timeout)}{hint}")
             own.quit_job(1)
 
     def _answer(self) -> Answer:
@@ -133,7 +143,7 @@ class Watchdog:
             hung = pulse.beats == self._beats and not self._stopped.is_set() and self._judge(answers)
             if hung:
                 text = f"abreast: {full_report(answers, self._size, self._timeout, departure_on(board))}"
-                failures.report(lambda: print(text, file=sys.stderr, end=""))
+                failures.report(lambda: print_error(text, end=""))
             roll.set("verdict", "hung" if hung else "moving")
         elif not self._wait_for(roll, ["verdict"], 2 * self._patience) and not self._stopped.is_set():
             # The caller has frozen too. The next roll will find that.
@@ -153,11 +163,13 @@ class Watchdog:
 
     def _end_alone(self, report: str) -> None:
         """As an error that the script can catch, so that a notebook keeps its weights."""
+        assert self._interrupter is not None
+        step = self._progress.global_step
+        self._interrupted_at_steps.append(step)
         self.report, pulse.hung = report, True
-        if self._watched is threading.main_thread() and self._watched.ident is not None:
-            signal.pthread_kill(self._watched.ident, signal.SIGINT)
-        if not self._stopped.wait(_UNWIND_SECONDS):
-            print(f"abreast: {report}", file=sys.stderr, end="")
+        self._quiet_until = time.monotonic() + max(self._timeout, _UNWIND_SECONDS)
+        if self._interrupted_at_steps.count(step) > _MOST_INTERRUPTS or not self._interrupter.interrupt(self._stopped):
+            print_error(f"abreast: {report}", end="")
             own.quit_job(1)
 
 
