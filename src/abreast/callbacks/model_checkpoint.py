@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
 from abreast.callbacks.base import Callback
+from abreast.callbacks.saved import Ranking, Saved
 from abreast.core.errors import ConfigurationError, never_logged, require_choice, require_count
 from abreast.core.keeper import Boundary
 from abreast.core.module import Module
@@ -21,16 +21,6 @@ if TYPE_CHECKING:
 _DEFAULT_SECONDS = 1800.0
 # So that there is one to fall back to.
 _DEFAULT_KEPT = 2
-
-
-@dataclass
-class Saved:
-    """A checkpoint of the run, with its score for each ModelCheckpoint that asked for it."""
-
-    path: str
-    step: int
-    scores: dict[str, float | None]
-    finite: bool = True
 
 
 class ModelCheckpoint(Callback):
@@ -79,8 +69,7 @@ class ModelCheckpoint(Callback):
         self.monitor = monitor
         self.mode = mode
         self.save_top_k = save_top_k or (_DEFAULT_KEPT if monitor is None else 1)
-        # The checkpoints of the current or the latest fit, oldest first.
-        self.saved: list[Saved] = []
+        self.forget_all()
         self._value: tuple[int, float] | None = None
         self._saved_at = time.monotonic()
         self._fitting = self._validated = self._is_validations = False
@@ -93,17 +82,22 @@ class ModelCheckpoint(Callback):
         return f"every {self.every_n_train_steps} steps, {self.every_n_epochs} epochs, {self.train_time_interval} s"
 
     @property
+    def saved(self) -> list[Saved]:
+        """Its checkpoints in the current or the latest fit, oldest first."""
+        return self._newest.first(-1)[::-1]
+
+    @property
     def last_model_path(self) -> str:
-        return next((saved.path for saved in reversed(self._own(self.saved))), "")
+        return next((saved.path for saved in self._newest.first(1)), "")
 
     @property
     def best_model_path(self) -> str:
         """The newest where there is no monitor, and "" while there is none."""
-        return self.last_model_path if self.monitor is None else next((s.path for s in self._ranked(self.saved)), "")
+        return self.last_model_path if self.monitor is None else next((s.path for s in self._best.first(1)), "")
 
     @property
     def best_model_score(self) -> float | None:
-        return next((saved.scores[self.identity] for saved in self._ranked(self.saved)), None)
+        return next((saved.scores.get(self.identity) for saved in self._best.first(1)), None)
 
     def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
         self._fitting = stage == "fit"
@@ -142,9 +136,7 @@ class ModelCheckpoint(Callback):
             return True
         if (score := self.score_at(step)) is None:
             return False
-        candidate = Saved("", step, {self.identity: score})
-        ranked = self._ranked([*(saved for saved in self.saved if saved.step != step), candidate])
-        return self.save_top_k == -1 or any(saved is candidate for saved in ranked[: self.save_top_k])
+        return self._best.would_be_among_first(self._cost(score), step, self.save_top_k)
 
     def time_is_up(self) -> bool:
         return self.train_time_interval is not None and time.monotonic() - self._saved_at >= self.train_time_interval
@@ -155,18 +147,29 @@ class ModelCheckpoint(Callback):
         return {"by": self.identity, "monitor": self.monitor, "mode": self.mode, "score": self.score_at(step)}
 
     def saved_one(self) -> None:
-        """On rank 0, in the background, once a checkpoint counts and those that it displaces are gone."""
+        """On rank 0, in the background, once a finite checkpoint counts and those that it displaces are gone."""
 
-    def to_keep(self, saved: Sequence[Saved]) -> list[Saved]:
-        own = self._own(saved)
-        if self.save_top_k == -1:
-            return own
-        return own[-self.save_top_k :] if self.monitor is None else self._ranked(own)[: self.save_top_k] + own[-1:]
+    def found_one(self, step: int, state: Mapping[str, Any]) -> None:
+        """On resume, for each earlier checkpoint of the run, with this callback's `state_dict` as it is in there."""
 
-    def _own(self, saved: Sequence[Saved]) -> list[Saved]:
-        return [each for each in saved if each.finite and self.identity in each.scores]
+    def forget_all(self) -> None:
+        # Its own finite checkpoints in the current or the latest fit, and those of them that have a score.
+        self._newest, self._best = Ranking(), Ranking()
 
-    def _ranked(self, saved: Sequence[Saved]) -> list[Saved]:
-        """Best first, and the earlier of two that are equal."""
-        scored = [(score, each) for each in self._own(saved) if (score := each.scores[self.identity]) is not None]
-        return [each for _, each in sorted(scored, key=lambda pair: pair[0] if self.mode == "min" else -pair[0])]
+    def remember(self, saved: Saved) -> None:
+        if saved.finite and self.identity in saved.scores:
+            self._newest.add(saved, -saved.step)
+            if (score := saved.scores[self.identity]) is not None:
+                self._best.add(saved, self._cost(score))
+
+    def forget(self, saved: Saved) -> None:
+        self._newest.discard(saved.step)
+        self._best.discard(saved.step)
+
+    def keeps(self, saved: Saved) -> bool:
+        if self.monitor is None or self.save_top_k == -1:
+            return self._newest.is_among_first(saved.step, self.save_top_k)
+        return self._best.is_among_first(saved.step, self.save_top_k) or self._newest.is_among_first(saved.step, 1)
+
+    def _cost(self, score: float) -> float:
+        return score if self.mode == "min" else -score

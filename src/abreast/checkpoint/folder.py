@@ -8,9 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from abreast.checkpoint.bounded_json import parse_json
 from abreast.core.errors import ConfigurationError
 
 Location = str | os.PathLike[str]
+_SMALL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,17 @@ class Folder:
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
+
+    def read_small_json(self, name: str) -> dict[str, Any] | None:
+        """None if the file holds anything but a JSON object. One that is missing or not yet filled gives `{}`."""
+        try:
+            with self.open(name) as file:
+                content = parse_json(file.read(_SMALL_BYTES) or b"{}")
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            return None
+        return content if isinstance(content, dict) else None
 
     def make(self) -> None:
         if not os.path.isdir(self.path):

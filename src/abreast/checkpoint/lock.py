@@ -11,12 +11,14 @@ import time
 from collections.abc import Iterator
 
 from abreast.checkpoint.folder import Folder
+from abreast.checkpoint.schema import is_finite, is_positive, matches
 from abreast.core.errors import CheckpointError
 
 LOCK = "lock"
 # Where there are no file locks, the holder renews a lease, which lapses if its job dies.
 _RENEWAL_SECONDS = 15.0
 _LEASE_SECONDS = 60.0
+_HOLDER_RULES = {"host": str, "pid": lambda pid: is_positive(pid) and pid < 1 << 31, "time": is_finite}
 # A process gives up a file lock by closing any handle of that file, so it must not open one twice.
 _held_here: set[Folder] = set()
 
@@ -42,9 +44,9 @@ def _identity() -> dict[str, object]:
 
 
 def _holder(run: Folder) -> dict[str, object]:
-    with contextlib.suppress(FileNotFoundError, ValueError):
-        return dict(json.loads(run.read(LOCK)))
-    return {}
+    """A damaged file names nobody: a live holder has the system's lock, or is about to write its lease again."""
+    holder = run.read_small_json(LOCK)
+    return holder if holder is not None and matches(holder, _HOLDER_RULES) else {}
 
 
 def _in_use(run: Folder, holder: dict[str, object]) -> InUseError:

@@ -2,23 +2,25 @@
 
 import hashlib
 import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
+from abreast.checkpoint.bounded_json import TooDeepError, check_depth, parse_json
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.tensor_file import SLAB_BYTES
+from abreast.checkpoint.schema import AVERAGES as AVERAGES
+from abreast.checkpoint.schema import FORMAT, TENSOR_FILE, SchemaError, check_manifest
+from abreast.checkpoint.tensor_file import SLAB_BYTES, header_problem
 from abreast.checkpoint.tree import key_of
 from abreast.core.errors import CheckpointError
 
-FORMAT = "abreast-checkpoint"
 VERSION = 1
 MANIFEST = "manifest.json"
+PARTIAL_MANIFEST = f".{MANIFEST}.partial"
 # In the folder from before its first file until its last is durable, and again while it is being removed.
 UNFINISHED = "UNFINISHED"
-TENSOR_FILE = re.compile(r"shard-\d+-\d+(-v\d+)?\.safetensors")
+# A longer one is not read into memory.
+_MAX_BYTES = 1 << 30
 
-AVERAGES = "averaged_weights"
 Manifest = dict[str, Any]
 
 
@@ -27,7 +29,8 @@ class DamagedError(CheckpointError):
 
 
 def is_ours(name: str) -> bool:
-    return name in (MANIFEST, UNFINISHED, f".{MANIFEST}.partial") or TENSOR_FILE.fullmatch(name) is not None
+    """Whether a checkpoint's file may have this name."""
+    return name in (MANIFEST, UNFINISHED, PARTIAL_MANIFEST) or TENSOR_FILE.fullmatch(name) is not None
 
 
 def counts(names: Iterable[str]) -> bool:
@@ -38,10 +41,28 @@ def counts(names: Iterable[str]) -> bool:
 
 def encode_manifest(content: Mapping[str, Any]) -> bytes:
     manifest = {"format": FORMAT, "version": VERSION, **content}
-    return json.dumps(manifest | {"sha256": _checksum(manifest)}, allow_nan=False).encode() + b"\n"
+    text = json.dumps(manifest | {"sha256": _checksum(manifest)}, allow_nan=False) + "\n"
+    # Better an error now than a checkpoint that cannot be opened.
+    try:
+        check_depth(text)
+    except TooDeepError as error:
+        raise CheckpointError(f"its state cannot be stored, since {error}") from None
+    if len(text) > _MAX_BYTES:
+        raise CheckpointError("its state has more than 1 GiB outside tensors and arrays")
+    return text.encode()
 
 
 def read_manifest(folder: Folder) -> Manifest:
+    try:
+        manifest = _read_json(folder)
+        _check_checksum(folder, manifest)
+        check_manifest(manifest)
+    except SchemaError as error:
+        raise DamagedError(f"{folder}/{MANIFEST} is altered: {error}.") from None
+    return manifest
+
+
+def _read_json(folder: Folder) -> Manifest:
     try:
         names = folder.sizes()
         if not counts(names):
@@ -51,7 +72,13 @@ def read_manifest(folder: Folder) -> Manifest:
             raise CheckpointError(f"{folder} {state}. A checkpoint is a folder with a {MANIFEST} in it.")
         if MANIFEST not in names:
             raise DamagedError(f"{folder}/{MANIFEST} is missing.")
-        manifest = json.loads(folder.read(MANIFEST))
+        if names[MANIFEST] > _MAX_BYTES:
+            raise SchemaError(f"has {names[MANIFEST]} bytes")
+        manifest = parse_json(folder.read(MANIFEST))
+    except IsADirectoryError:
+        raise SchemaError("is a folder") from None
+    except TooDeepError as error:
+        raise DamagedError(f"{folder}/{MANIFEST} is altered: {error}.") from None
     except NotADirectoryError:
         raise CheckpointError(f"{folder} is a file. A checkpoint is a folder with a {MANIFEST} in it.") from None
     except OSError as error:
@@ -59,7 +86,11 @@ def read_manifest(folder: Folder) -> Manifest:
     except ValueError:
         raise DamagedError(f"{folder}/{MANIFEST} is cut short or altered: it is not valid JSON.") from None
     if not isinstance(manifest, dict):
-        raise DamagedError(f"{folder}/{MANIFEST} is altered: it is not a JSON object.")
+        raise SchemaError("is not a JSON object")
+    return manifest
+
+
+def _check_checksum(folder: Folder, manifest: Manifest) -> None:
     stated = manifest.pop("sha256", None)
     version, intact = manifest.get("version"), stated == _checksum(manifest)
     # Before the checksum, which a later format may take in another way.
@@ -70,16 +101,18 @@ def read_manifest(folder: Folder) -> Manifest:
         )
     if not intact or manifest.get("format") != FORMAT:
         raise DamagedError(f"{folder}/{MANIFEST} is altered: its checksum does not match.")
-    read_from = {chunk["file"] for entry in manifest["tensors"].values() for chunk in entry["chunks"]}
-    if not read_from <= set(manifest["files"]) or not all(map(TENSOR_FILE.fullmatch, manifest["files"])):
-        raise DamagedError(f"{folder}/{MANIFEST} names files that are not a checkpoint's.")
-    return manifest
 
 
 def damage_in(folder: Folder, manifest: Manifest, share: slice = slice(None)) -> list[str]:
     """What is wrong with each of a share of the tensor files."""
     sizes, problems = folder.sizes(), []
-    for name, expected in list(manifest["files"].items())[share]:
+    chunks: dict[str, dict[str, Any]] = {name: {} for name in list(manifest["files"])[share]}
+    for key, entry in manifest["tensors"].items():
+        for chunk in entry["chunks"]:
+            if chunk["file"] in chunks:
+                chunks[chunk["file"]][key] = entry["dtype"], chunk["offsets"], chunk["sizes"]
+    for name in chunks:
+        expected = manifest["files"][name]
         if name not in sizes:
             problems.append(f"{folder}/{name} is missing.")
         elif sizes[name] != expected["bytes"]:
@@ -87,12 +120,19 @@ def damage_in(folder: Folder, manifest: Manifest, share: slice = slice(None)) ->
             problems.append(f"{folder}/{name} is {state}: it has {sizes[name]} bytes of {expected['bytes']}.")
         elif _file_checksum(folder, name) != expected["sha256"]:
             problems.append(f"{folder}/{name} is altered: its checksum does not match.")
+        else:
+            with folder.open(name) as file:
+                if (problem := header_problem(file, sizes[name], chunks[name])) is not None:
+                    problems.append(f"{folder}/{name} is altered: {problem}.")
     return problems
 
 
-def remove_checkpoint(folder: Folder) -> None:
-    """A crash on the way leaves one that is unfinished, not one that is damaged. Other people's files stay."""
-    names = [name for name in folder.sizes() if is_ours(name)]
+def remove_checkpoint(folder: Folder, own: Container[str] | None = None) -> None:
+    """A crash on the way leaves one that is unfinished, not one that is damaged.
+
+    Only the files in `own` are removed, or in a run's own folder, those that have a checkpoint's names.
+    """
+    names = [name for name in folder.sizes() if (is_ours(name) if own is None else name in own)]
     if names and UNFINISHED not in names:
         folder.write(UNFINISHED, [])
     folder.remove(*(name for name in names if name != UNFINISHED))
@@ -117,7 +157,9 @@ def weights_for_use(manifest: Manifest) -> dict[str, Any]:
     """The model's entries, with the running average in place of the weights where a run has validated that."""
     model = manifest["model"]
     states = (state for state in manifest.get("callbacks", {}).values() if isinstance(state, dict))
-    averages: dict[str, Any] = next((state[AVERAGES] for state in states if AVERAGES in state and state["count"]), {})
+    averages: dict[str, Any] = next(
+        (state[AVERAGES] for state in states if AVERAGES in state and state.get("count")), {}
+    )
     # By key, since a tied weight's average has only one of its names.
     by_key = {key_of(model[name]): node for name, node in averages.items()}
     return {name: by_key.get(key_of(node), node) for name, node in model.items()}

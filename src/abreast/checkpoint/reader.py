@@ -43,7 +43,13 @@ class Checkpoint:
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
                 places[key] = tensor, Held.whole(tensor)
         self.read_into({key: held for key, (_, held) in places.items()})
-        return tree.decode(node, {key: tensor for key, (tensor, _) in places.items()})
+        try:
+            return tree.decode(node, {key: tensor for key, (tensor, _) in places.items()})
+        except CheckpointError:
+            raise
+        except (TypeError, ValueError, RuntimeError) as error:
+            # What only the values show, such as a sparse tensor's indices that are out of range.
+            raise DamagedError(f"{self.folder} holds a value that cannot be rebuilt: {error}") from None
 
 
 def open_checkpoint(folder: Folder, comm: Communicator) -> Checkpoint:

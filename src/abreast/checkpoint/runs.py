@@ -9,11 +9,13 @@ from typing import Any
 
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.manifest import counts
-from abreast.core.errors import CheckpointError, ConfigurationError
+from abreast.checkpoint.schema import is_positive, matches, object_of
+from abreast.core.errors import CheckpointError, ConfigurationError, LocalWarning, warn
 from abreast.launch.restarts import is_earlier_life
 
 CHECKPOINTS = "checkpoints"
 RECORD = "run.json"
+_RECORD_RULES = {"job": (None, str), "lives": object_of(str), "update_size": (None, is_positive)}
 _RUN = re.compile(r"run-(\d+)")
 _STEP = re.compile(r"step-(\d+)")
 
@@ -102,9 +104,14 @@ def run_meant(root: Folder, word: str) -> Folder | None:
 
 
 def record_of(run: Folder) -> dict[str, Any]:
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError):
-        return dict(json.loads(run.read(RECORD)))
-    return {}
+    """The parts of it that are sound."""
+    record = run.read_small_json(RECORD)
+    known = {key: value for key, value in (record or {}).items() if key in _RECORD_RULES}
+    sound = {key: value for key, value in known.items() if matches(value, _RECORD_RULES[key])}
+    if record is None or len(sound) < len(known):
+        consequence = "A restarted job may not find this run by itself; pass the run's folder as ckpt_path."
+        warn(f"{run}/{RECORD} is damaged. {consequence}", LocalWarning)
+    return sound
 
 
 def _numbered(folder: Folder, pattern: re.Pattern[str]) -> list[Folder]:

@@ -11,9 +11,10 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
+from abreast.checkpoint.bounded_json import parse_json
 from abreast.core.errors import CheckpointError
 
-_CODES = {
+DTYPE_CODES = {
     "float64": "F64",
     "float32": "F32",
     "float16": "F16",
@@ -25,18 +26,18 @@ _CODES = {
     "complex64": "C64",
 }
 SLAB_BYTES = 32 << 20
+# The library's own limit.
+_MAX_HEADER_BYTES = 100_000_000
 
 
 def dtype_name(dtype: torch.dtype, key: str) -> str:
     name = str(dtype).removeprefix("torch.")
-    if name not in _CODES:
+    if name not in DTYPE_CODES:
         raise CheckpointError(f"A checkpoint cannot hold {key}: the safetensors format has no {name}.")
     return name
 
 
 def dtype_named(name: str) -> torch.dtype:
-    if name not in _CODES:
-        raise CheckpointError(f"The checkpoint holds a tensor of the unknown type {name!r}.")
     dtype: torch.dtype = getattr(torch, name)
     return dtype
 
@@ -52,7 +53,11 @@ def header(kinds: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: Map
     for key in in_file_order(kinds):
         dtype, shape = kinds[key]
         stop = start + math.prod(shape) * dtype.itemsize
-        entries[key] = {"dtype": _CODES[dtype_name(dtype, key)], "shape": list(shape), "data_offsets": [start, stop]}
+        entries[key] = {
+            "dtype": DTYPE_CODES[dtype_name(dtype, key)],
+            "shape": list(shape),
+            "data_offsets": [start, stop],
+        }
         start = stop
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -70,6 +75,29 @@ def row_ranges(rows: int, row_bytes: int) -> Iterator[tuple[int, int]]:
     """The first row and the number of rows of each slab."""
     step = max(1, SLAB_BYTES // max(1, row_bytes))
     return ((start, min(step, rows - start)) for start in range(0, rows, step))
+
+
+def header_problem(file: IO[bytes], size: int, chunks: Mapping[str, tuple[str, list[int], list[int]]]) -> str | None:
+    """How the header differs from that of a file of `size` bytes with these tensors' dtypes, offsets and sizes."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > min(size - 8, _MAX_HEADER_BYTES):
+        return "its header is longer than the file"
+    try:
+        entries = parse_json(file.read(length))
+        places = parse_json(entries.pop("__metadata__")["DCP_SHARDING_INFO"])
+        if entries.keys() != chunks.keys():
+            return "it holds other tensors than the manifest says"
+        end = 0
+        for key in sorted(chunks, key=lambda key: entries[key]["data_offsets"]):
+            (dtype, offsets, sizes), entry = chunks[key], entries[key]
+            start, end = end, end + math.prod(sizes) * dtype_named(dtype).itemsize
+            found = [entry["dtype"], entry["shape"], entry["data_offsets"], places[key]["saved_offsets"]]
+            # As text, since 1.0 and True are equal to 1 but are no sizes.
+            if str(found) != str([DTYPE_CODES[dtype], sizes, [start, end], offsets]):
+                return f"its entry for {key!r} does not match the manifest's"
+    except (ValueError, TypeError, LookupError, AttributeError):
+        return "its header is malformed"
+    return None if 8 + length + end == size else "its tensors do not fill it"
 
 
 class TensorFile:

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from abreast.checkpoint import manifest as manifests
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.manifest import MANIFEST, UNFINISHED
+from abreast.checkpoint.ownership import keep_copy_of_manifest, replaceable_files
+from abreast.checkpoint.schema import TENSOR_FILE
 from abreast.checkpoint.staging import Share, Stage, assign, offers_of
 from abreast.checkpoint.tensor_file import SLAB_BYTES
 from abreast.core.communicator import Communicator
@@ -38,11 +40,30 @@ class Draft:
 
 
 @dataclass
+class _Earlier:
+    """What the folder held before a write. Only rank 0 knows."""
+
+    names: set[str] = field(default_factory=set)
+    # Those of the names that a save wrote, and that this one may therefore replace or remove.
+    own: set[str] = field(default_factory=set)
+
+    @property
+    def is_a_checkpoint(self) -> bool:
+        """It then stays whole until the new manifest takes its place."""
+        return manifests.counts(self.own)
+
+    def suffix(self) -> str:
+        """Keeps the new tensor files' names apart from all that are there."""
+        matches = filter(None, map(TENSOR_FILE.fullmatch, self.names))
+        newest = max((int(match[1][2:]) if match[1] else 1 for match in matches), default=int(self.is_a_checkpoint))
+        return f"-v{newest + 1}" if newest else ""
+
+
+@dataclass
 class _Write:
     folder: Folder
     key: str
-    # Whether a checkpoint is there already, which stays whole until the new manifest takes its place.
-    replaces: bool
+    earlier: _Earlier
     files: dict[str, dict[str, Held]]
     trainable: set[str]
     content: dict[str, Any]
@@ -75,24 +96,29 @@ class Writer:
             )
             self._warming.start()
 
-    def start(self, folder: Folder, draft: Draft, afterwards: Callable[[bool], None] | None = None) -> None:
-        """A collective. `afterwards` runs on rank 0 once the checkpoint is durable, and is told if it is finite."""
+    def start(
+        self, folder: Folder, draft: Draft, afterwards: Callable[[bool], None] | None = None, *, in_run: bool = False
+    ) -> None:
+        """A collective. `afterwards` runs on rank 0 once the checkpoint is durable, and is told if it is finite.
+
+        `in_run` says that the folder is one of a run's, where files with a checkpoint's names are never the user's.
+        """
         # Here, so that no thread is in the middle of an import when a loader forks its workers.
         from abreast.checkpoint import dcp
 
         assert self._write is None
         parts = self._comm.gather_object((offers_of(draft.tensors), draft.notes))
         with pulse.busy("saving"):
-            content, orders = _plan(folder, draft, parts) if self._rank == 0 else ({}, [])
+            earlier, content, orders = _plan(folder, draft, parts, in_run) if self._rank == 0 else (_Earlier(), {}, [])
         order = self._comm.scatter_object(orders)
         if isinstance(order, str):
             raise CheckpointError(order)
-        key, version, share = order
+        key, share = order
         with pulse.busy("saving"):
             if self._warming is not None:
                 self._warming.join()
             files = self._stage.copy(draft.tensors, share)
-        self._write = _Write(folder, key, version > 1, files, draft.trainable, content, afterwards)
+        self._write = _Write(folder, key, earlier, files, draft.trainable, content, afterwards)
         self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
         self._thread.start()
 
@@ -169,35 +195,36 @@ class Writer:
         return message
 
 
-def _plan(folder: Folder, draft: Draft, parts: list[Any]) -> tuple[dict[str, Any], list[tuple[str, int, Share] | str]]:
-    """The manifest's content, and for each rank what it is to write, or why nothing can be."""
+def _plan(
+    folder: Folder, draft: Draft, parts: list[Any], in_run: bool
+) -> tuple[_Earlier, dict[str, Any], list[tuple[str, Share] | str]]:
+    """What is there, the manifest's content, and for each rank what it is to write, or why nothing can be."""
     offers, notes = zip(*parts, strict=True)
     try:
-        key, version = _inspect(folder)
-        table, shares = assign(list(offers), f"-v{version}" if version > 1 else "")
+        earlier = _inspect(folder, in_run)
+        table, shares = assign(list(offers), earlier.suffix())
     except CheckpointError as error:
-        return {}, [str(error)] * len(parts)
-    return draft.compose(list(notes)) | {"tensors": table}, [(key, version, share) for share in shares]
+        return _Earlier(), {}, [str(error)] * len(parts)
+    key = str(time.time_ns())
+    return earlier, draft.compose(list(notes)) | {"tensors": table}, [(key, share) for share in shares]
 
 
-def _inspect(folder: Folder) -> tuple[str, int]:
-    """A name for this write, and the number that keeps its files apart from those there."""
+def _inspect(folder: Folder, in_run: bool) -> _Earlier:
     try:
-        names = folder.sizes()
+        sizes = folder.sizes()
+        return _Earlier(
+            set(sizes), set(filter(manifests.is_ours, sizes)) if in_run else replaceable_files(folder, sizes)
+        )
     except NotADirectoryError:
         raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder. Choose another path.") from None
     except OSError as error:
         raise CheckpointError(f"The checkpoint {folder} could not be written: {reason(error)}.") from None
-    if names and not any(map(manifests.is_ours, names)):
-        others = listed(names, 3)
-        raise CheckpointError(f"{folder} holds other files ({others}), and a checkpoint needs a folder of its own.")
-    matches = filter(None, map(manifests.TENSOR_FILE.fullmatch, names))
-    newest = max((int(match[1][2:]) if match[1] else 1 for match in matches), default=1)
-    return str(time.time_ns()), newest + 1 if manifests.counts(names) else 1
 
 
 def _open(write: _Write) -> None:
-    if not write.replaces:
+    if MANIFEST in write.earlier.names - write.earlier.own:
+        keep_copy_of_manifest(write.folder)
+    if not write.earlier.is_a_checkpoint:
         write.folder.make()
         write.folder.write(UNFINISHED, [])
 
@@ -224,20 +251,25 @@ def _commit(write: _Write, files: dict[str, Any], finite: bool) -> None:
     folder, present = write.folder, write.folder.sizes()
     if unseen := [name for name, entry in files.items() if present.get(name) != entry["bytes"]]:
         raise OSError(f"it cannot see {listed(unseen, 2)}; all ranks must share the folder")
-    if write.replaces and not finite:
+    if write.earlier.is_a_checkpoint and not finite:
         with contextlib.suppress(CheckpointError):
             finite_before = manifests.read_manifest(folder)["finite"]
             if finite_before:
                 raise OSError("the weights are not finite, and those that it would replace are")
     folder.replace(MANIFEST, [manifests.encode_manifest(write.content | {"finite": finite, "files": files})])
-    folder.remove(*(name for name in present if manifests.TENSOR_FILE.fullmatch(name) and name not in files))
+    folder.remove(*filter(TENSOR_FILE.fullmatch, write.earlier.own))
     folder.remove(UNFINISHED)
 
 
 def _discard(write: _Write) -> None:
     """Give back the room that a failed write took."""
-    if not write.replaces:
-        manifests.remove_checkpoint(write.folder)
+    planned = {chunk["file"] for entry in write.content["tensors"].values() for chunk in entry["chunks"]}
+    if not write.earlier.is_a_checkpoint:
+        # A manifest that was there and is not a save's stays.
+        created = {MANIFEST, UNFINISHED} - write.earlier.names
+        manifests.remove_checkpoint(write.folder, planned | created | write.earlier.own)
         return
-    kept = manifests.read_manifest(write.folder)["files"]
-    write.folder.remove(*(n for n in write.folder.sizes() if manifests.TENSOR_FILE.fullmatch(n) and n not in kept))
+    # The write may have failed only after its manifest took the old one's place.
+    with contextlib.suppress(manifests.DamagedError):
+        planned -= manifests.read_manifest(write.folder)["files"].keys()
+    write.folder.remove(*planned)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import re
+from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from typing import Any, Literal
 import torch
 
 from abreast import callbacks as core
+from abreast.callbacks.saved import Ranking
 from abreast.core.errors import ConfigurationError, inform, warn
 from abreast.lightning.callbacks.base import Callback
 
@@ -58,9 +60,18 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
             save_top_k,
             enable_version_counter,
         )
+        self._trainer: Any = None
+
+    def forget_all(self) -> None:
+        super().forget_all()
         # By step, and under "last".
         self._links: dict[int | str, str] = {}
-        self._trainer: Any = None
+        self._taken: set[str] = set()
+        # Where all are kept: for each name, the first version that may be free.
+        self._versions: dict[str, int] = {}
+        # The step of its latest save, and whether it has made links in this fit.
+        self._claimed: int = -1
+        self._has_linked: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_trainer": None}
@@ -70,21 +81,23 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
         return f"ModelCheckpoint({self.identity})"
 
     def state_dict(self) -> dict[str, Any]:
-        return {"links": dict(self._links)}
+        # Each checkpoint records its own link, and a resumed run reads them all: see `found_one`.
+        return {"links": {key: self._links[key] for key in (self._claimed, "last") if key in self._links}}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._links = dict(state_dict.get("links", {}))
+        self._take_link("last", state_dict)
+
+    def found_one(self, step: int, state: Mapping[str, Any]) -> None:
+        self._take_link(step, state)
 
     def setup(self, trainer: Any, module: Any, stage: str) -> None:
         super().setup(trainer, module, stage)
         self._trainer = trainer
-        if stage == "fit":
-            self._links = {}
 
     @property
     def best_model_path(self) -> str:
         path = super().best_model_path
-        return next((self._links.get(each.step, path) for each in self._named() if each.path == path), path)
+        return next((self._links.get(each.step, path) for each in self._ranking.first(1 if self._shown else 0)), path)
 
     @property
     def last_model_path(self) -> str:
@@ -100,30 +113,38 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
 
     @property
     def best_k_models(self) -> dict[str, Any]:
-        scored = (each for each in self._named() if self.monitor is not None)
+        scored = self._best.first(self._shown)
         return {self._links.get(each.step, each.path): torch.tensor(each.scores[self.identity]) for each in scored}
 
     def claim(self, step: int) -> dict[str, Any]:
         trainer = self._trainer
         if (self.dirpath or self.filename or self.save_last) and isinstance(trainer.run_dir, Path):
-            kept = {each.step for each in self.saved}
-            self._links = {key: link for key, link in self._links.items() if key in kept or key == "last"}
+            if self._shown != -1:
+                named = {"last", *(each.step for each in self._ranking.first(self._shown))}
+                self._links = {key: link for key, link in self._links.items() if key in named}
+                self._taken = set(self._links.values())
+            self._claimed = step
             folder = Path(self.dirpath or trainer.run_dir)
             # An epoch's checkpoint is saved once the next one has been counted.
             epoch = trainer.current_epoch - (not trainer._fit.loop.is_in_epoch)
             names = {step: self._format(trainer._metrics | {"epoch": epoch, "step": step})}
             for key, name in (names | ({"last": "last"} if self.save_last else {})).items():
                 self._links[key] = self._links.get(key) or self._free(folder, name)
+                self._taken.add(self._links[key])
         if self.verbose:
             inform(f"abreast: saving step {step}" + (f", at {self.score_at(step)}." if self.monitor else "."))
         return super().claim(step)
 
     def saved_one(self) -> None:
-        targets: dict[int | str, str] = {each.step: each.path for each in self._named()}
-        if finite := self._own(self.saved):
-            targets["last"] = finite[-1].path
+        # Where all are kept, the links of earlier saves are in place and stay so.
+        only_new = self._shown == -1 and self._has_linked
+        named = filter(None, [self._ranking.get(self._claimed)]) if only_new else self._ranking.first(self._shown)
+        targets: dict[int | str, str] = {each.step: each.path for each in named}
+        if newest := self._newest.first(1):
+            targets["last"] = newest[0].path
         wanted = {self._links[key]: target for key, target in targets.items() if key in self._links}
-        for link in self._links.values():
+        self._has_linked = True
+        for link in () if only_new else self._links.values():
             if link not in wanted and os.path.islink(link):
                 os.unlink(link)
         for link, target in wanted.items():
@@ -132,9 +153,16 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
             os.symlink(os.path.relpath(os.path.realpath(target), os.path.realpath(folder)), partial)
             os.replace(partial, link)
 
-    def _named(self) -> list[Any]:
-        found = self._own(self.saved)[::-1] if self.monitor is None else self._ranked(self.saved)
-        return found if self._shown == -1 else found[: self._shown]
+    @property
+    def _ranking(self) -> Ranking:
+        """The first `_shown` of these have a link."""
+        return self._newest if self.monitor is None else self._best
+
+    def _take_link(self, key: int | str, state: Mapping[str, Any]) -> None:
+        links = state.get("links") if isinstance(state, Mapping) else None
+        if isinstance(links, Mapping) and isinstance(link := links.get(key), str):
+            self._links[key] = link
+            self._taken.add(link)
 
     def _format(self, values: dict[str, float]) -> str:
         def fill(match: re.Match[str]) -> str:
@@ -145,12 +173,16 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
 
     def _free(self, folder: Path, name: str) -> str:
         """One that is no other checkpoint's. A link may be replaced where versions are off, and a file never."""
-        paths = (str(folder / f"{name}{f'-v{version}' if version else ''}.ckpt") for version in itertools.count())
         alone = self._shown == 1
 
         def is_free(path: str) -> bool:
-            if path in self._links.values():
+            if path in self._taken:
                 return alone or not self._counts_up
             return not os.path.exists(path) or (os.path.islink(path) and not self._counts_up)
 
-        return next(filter(is_free, paths))
+        for version in itertools.count(self._versions.get(name, 0)):
+            if is_free(path := str(folder / f"{name}{f'-v{version}' if version else ''}.ckpt")):
+                break
+        if self._shown == -1:
+            self._versions[name] = version
+        return path

@@ -1,10 +1,12 @@
 """Saving a fit's checkpoints when its ModelCheckpoints ask, and removing those that none of them keeps."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from abreast.callbacks.model_checkpoint import ModelCheckpoint, Saved
-from abreast.checkpoint import runs
+from abreast.callbacks.model_checkpoint import ModelCheckpoint
+from abreast.callbacks.saved import Ranking, Saved
+from abreast.checkpoint import runs, tree
 from abreast.checkpoint.folder import Folder
 from abreast.checkpoint.manifest import counts, read_manifest, remove_checkpoint
 from abreast.checkpoint.writer import Writer
@@ -12,8 +14,9 @@ from abreast.core.communicator import Communicator
 from abreast.core.engine import Engine
 from abreast.core.errors import CheckpointError, warn
 from abreast.core.keeper import Boundary, Keeper
+from abreast.core.pulse import pulse
 from abreast.trainer.saving.restore import Restorer
-from abreast.trainer.saving.snapshot import Fit, take_snapshot
+from abreast.trainer.saving.snapshot import Fit, callback_keys, take_snapshot
 
 _START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 
@@ -36,14 +39,17 @@ class RunKeeper(Keeper):
         self._due: set[int] = set()
         self._failed = self._prepared = False
         self._restorer: Restorer | None = None
-        self._saved: list[Saved] = []
-        # The newest checkpoint while it is being written, and the run's checkpoints should it not be finite.
+        self._saved = Ranking()
+        # Those that may ever be removed. A save looks at no others, so its cost is the same however many are kept.
+        self._removable: dict[int, Saved] = {}
+        # The newest checkpoint while it is being written, and those that it is expected to displace.
         self._writing: tuple[Saved, list[Saved]] | None = None
-        self._note([])
+        for policy in self._policies:
+            policy.forget_all()
 
     @property
     def newest(self) -> Saved | None:
-        return self._saved[-1] if self._saved else None
+        return next(iter(self._saved.first(1)), None)
 
     def resume(self, restorer: Restorer, *, in_the_same_folder: bool) -> None:
         restorer.restore_position()
@@ -51,7 +57,10 @@ class RunKeeper(Keeper):
         restorer.restore_state(final=not has_start_hooks)
         self._restorer = restorer if has_start_hooks else None
         if in_the_same_folder and self._policies:
-            self._note(self._run.comm.on_first_rank(self._take_stock))
+            for saved, states in self._run.comm.on_first_rank(self._take_stock):
+                self._remember([saved])
+                for place, state in states.items():
+                    self._policies[place].found_one(saved.step, state)
 
     def finish_resuming(self) -> None:
         if self._restorer is not None:
@@ -98,12 +107,14 @@ class RunKeeper(Keeper):
             finite = self._writer.finish()
         except CheckpointError:
             if writing is not None:
-                self._note([saved for saved in writing[1] if saved is not writing[0]])
+                self._take_back(*writing)
             raise
         if writing is not None and finite is False:
-            writing[0].finite = False
-            self._note(writing[1])
-            warn(f"The weights in {writing[0].path} are not finite. It displaces no checkpoint, and 'last' skips it.")
+            new, displaced = writing
+            self._take_back(new, [saved for saved in displaced if saved.finite and saved.step != new.step])
+            new.finite = False
+            self._remember([new])
+            warn(f"The weights in {new.path} are not finite. It displaces no checkpoint, and 'last' skips it.")
 
     def _save(self, policies: list[ModelCheckpoint], *, again: bool) -> None:
         assert self._folder is not None
@@ -122,54 +133,83 @@ class RunKeeper(Keeper):
             claims.append({"by": "save_top_k=-1", "monitor": None, "mode": "min", "score": None})
         folder = runs.step_folder(self._folder, step)
         new = Saved(str(folder), step, {claim["by"]: claim["score"] for claim in claims})
-        others = [saved for saved in self._saved if saved.step != step]
-        kept = {True: self._still_wanted([*others, new]), False: [*(saved for saved in others if saved.finite), new]}
 
         def tidy(finite: bool) -> None:
-            for saved in others:
-                if saved not in kept[finite]:
+            for saved in displaced:
+                if saved.step != step and (finite or not saved.finite):
                     remove_checkpoint(runs.step_folder(folder.parent.parent, saved.step))
-            for policy in self._policies:
+            for policy in self._policies if finite else ():
                 policy.saved_one()
             self._after_saving()
 
         draft, complaints = take_snapshot(self._run.engine, self._run.comm, self._fit, claims)
-        before = self._saved
         # First, since the write may finish at any moment.
-        self._note(kept[True])
+        displaced = self._make_room_for(new)
         try:
-            self._writer.start(folder, draft, tidy)
+            self._writer.start(folder, draft, tidy, in_run=True)
         except CheckpointError:
-            self._note(before)
+            self._take_back(new, displaced)
             raise
-        self._writing = new, kept[False]
+        self._writing = new, displaced
         if complaints:
             self.wait()
             raise _incomplete(folder, complaints)
 
-    def _still_wanted(self, saved: list[Saved]) -> list[Saved]:
-        wanted = [each for policy in self._policies for each in policy.to_keep(saved)]
+    def _make_room_for(self, new: Saved) -> list[Saved]:
+        """Count it among the run's checkpoints, and return those that then no longer are."""
+        replaced = [saved for saved in [self._saved.get(new.step)] if saved is not None]
+        self._forget(replaced)
+        self._remember([new])
+        others = (saved for saved in self._removable.values() if saved is not new)
+        unwanted = [saved for saved in others if not any(policy.keeps(saved) for policy in self._policies)]
+        self._forget(unwanted)
+        return replaced + unwanted
+
+    def _take_back(self, new: Saved, displaced: list[Saved]) -> None:
+        self._forget([new])
+        self._remember(displaced)
+
+    def _remember(self, checkpoints: Iterable[Saved]) -> None:
         known = {policy.identity for policy in self._policies}
-        return [each for each in saved if each in wanted or (each.finite and not known.issuperset(each.scores))]
+        for saved in checkpoints:
+            self._saved.add(saved, -saved.step)
+            if not saved.finite or known.issuperset(saved.scores):
+                self._removable[saved.step] = saved
+            for policy in self._policies:
+                policy.remember(saved)
 
-    def _note(self, saved: list[Saved]) -> None:
-        self._saved = saved
-        for policy in self._policies:
-            policy.saved = saved
+    def _forget(self, checkpoints: Iterable[Saved]) -> None:
+        for saved in checkpoints:
+            self._saved.discard(saved.step)
+            self._removable.pop(saved.step, None)
+            for policy in self._policies:
+                policy.forget(saved)
 
-    def _take_stock(self) -> list[Saved]:
+    def _take_stock(self) -> list[tuple[Saved, dict[int, Any]]]:
+        """The run's checkpoints, each with the states that it holds of the policies, by their places."""
         assert self._folder is not None
+        keys = {id(callback): key for key, callback in callback_keys(self._fit.callbacks).items()}
         found = []
         for folder in runs.step_folders(self._folder):
+            pulse.beats += 1
             if not counts(folder.sizes()):
                 remove_checkpoint(folder)
                 continue
             # One that is damaged, or that the run has fallen back behind, is left for its user to look at.
             with contextlib.suppress(CheckpointError):
                 manifest = read_manifest(folder)
-                if manifest["kept_for"] and manifest["step"] <= self._run.progress.global_step:
-                    scores = {claim["by"]: claim["score"] for claim in manifest["kept_for"]}
-                    found.append(Saved(str(folder), manifest["step"], scores, manifest["finite"]))
+                step = manifest["step"] if manifest["kept_for"] else None
+                # A copy under another step's name is the user's.
+                if (
+                    step is None
+                    or step > self._run.progress.global_step
+                    or folder != runs.step_folder(self._folder, step)
+                ):
+                    continue
+                scores = {claim["by"]: claim["score"] for claim in manifest["kept_for"]}
+                nodes = enumerate(manifest["callbacks"].get(keys[id(policy)]) for policy in self._policies)
+                states = {place: tree.decode(node, {}) for place, node in nodes if node and not tree.keys_in(node)}
+                found.append((Saved(str(folder), step, scores, manifest["finite"]), states))
         return found
 
 
