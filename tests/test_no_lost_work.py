@@ -6,6 +6,7 @@ import os
 import pty
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -168,6 +169,36 @@ def test_a_job_without_its_temporary_folder_and_its_output_trains_on_and_saves_a
     assert (tmp_path / "caught").exists()
 
 
+@pytest.mark.extended
+def test_a_signal_saves_a_run_that_waits_for_a_paused_reader(tmp_path):
+    script = """
+        import pathlib
+        from support import Linear, rows, trainer
+
+        class Task(Linear):
+            def on_update_end(self):
+                pathlib.Path("printing").touch()
+                print("x" * 10**6)
+
+        trainer(default_root_dir=".").fit(Task(), rows(40))
+    """
+    process = start(write(tmp_path / "train.py", script), cwd=tmp_path)
+    try:
+        wait_until((tmp_path / "printing").exists)
+        time.sleep(0.5)
+        process.send_signal(signal.SIGINT)
+        process.wait(30)
+    finally:
+        code, _ = finish(process)
+    assert (code, steps_saved(tmp_path)) == (130, [1])
+
+
+def test_workers_that_the_users_iterable_starts_need_no_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
+    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", None)
+    assert len(trainer(hang_timeout=10).predict(Linear(), Wrapped(rows(8, num_workers=1)))) == 2
+
+
 class StuckRows(Rows):
     def __getitem__(self, index):
         time.sleep(1000 * (index >= 4))
@@ -180,15 +211,18 @@ class StuckStream(IterableDataset):
 
 
 class Wrapped:
+    def __init__(self, loader):
+        self.loader = loader
+
     def __iter__(self):
-        yield from DataLoader(StuckRows(32), 4, num_workers=2)
+        yield from self.loader
 
 
 LOADERS = {
     "indexed": lambda: DataLoader(StuckRows(32), 4, num_workers=2),
     "persistent": lambda: DataLoader(StuckRows(32), 4, num_workers=2, persistent_workers=True),
     "stream": lambda: DataLoader(StuckStream(), 4, num_workers=2),
-    "the user's iterable": Wrapped,
+    "the user's iterable": lambda: Wrapped(DataLoader(StuckRows(32), 4, num_workers=2)),
 }
 
 

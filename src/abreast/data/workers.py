@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from multiprocessing import connection, resource_tracker
+from multiprocessing import connection, resource_sharer, resource_tracker
 from types import TracebackType
 from typing import Any
 
@@ -56,7 +56,7 @@ class _StartWorker:
         # Also where the worker has not inherited that, as one from a fork server that was already running.
         signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS)
         _for_the_workers_life.enter_context(guard_output())
-        _keep_sockets_off_the_disk()
+        _for_the_workers_life.enter_context(sockets_off_the_disk())
         info: Any = get_worker_info()
         # The user's code expects its own dataset there, not our wrapper.
         object.__setattr__(info, "dataset", info.dataset.dataset)
@@ -64,16 +64,23 @@ class _StartWorker:
             self.users_init(worker_id)
 
 
-def _keep_sockets_off_the_disk() -> None:
+@contextmanager
+def sockets_off_the_disk() -> Iterator[None]:
     """A worker hands over its tensors through a socket in $TMPDIR, and loses batches if it cannot make one there.
 
-    Linux's abstract sockets need no folder. The connection is authenticated with the process's key either way.
+    This process and those forked from it get one of Linux's abstract sockets for that, which need no folder. The
+    connection is authenticated with the process's key either way.
     """
-    if sys.platform == "linux":
-        choose = vars(connection)["arbitrary_address"]
-        vars(connection)["arbitrary_address"] = lambda family: (
-            f"\0abreast-{uuid.uuid4().hex}" if family == "AF_UNIX" else choose(family)
-        )
+
+    def start_abstract(start: Callable[[], None]) -> None:
+        with closing(Patches()) as patches:
+            patches.set(connection, "arbitrary_address", lambda family: f"\0abreast-{uuid.uuid4().hex}")
+            start()
+
+    with closing(Patches()) as patches:
+        if sys.platform == "linux":
+            patches.wrap(vars(resource_sharer)["_resource_sharer"], "_start", start_abstract)
+        yield
 
 
 def _unchanged(loaded: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 # A stream may recover from these, so its descriptor is kept until the guard ends.
 _TEMPORARY = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EAGAIN)
+_STALLED_SECONDS = 2.0
 
 
 @contextmanager
@@ -39,6 +40,14 @@ def guard_output() -> Iterator[None]:
 def print_error(text: str, end: str = "\n") -> None:
     with guard_output():
         print(text, end=end, file=sys.stderr, flush=True)
+
+
+def drop_stalled_output() -> None:
+    """For a signal handler: a write that waits for a paused reader would keep the run from its last save."""
+    for descriptor in 1, 2:
+        with suppress(OSError):
+            if not select.select([], [descriptor], [], _STALLED_SECONDS)[1]:
+                _replace_with_null(descriptor)
 
 
 def reserve_standard_descriptors() -> None:
@@ -107,7 +116,10 @@ def _redirect_to_null(stream: Any) -> None:
     # Only the layer that writes to the descriptor: a wrapper that also copies to a log file may have failed there.
     if isinstance(stream, io.FileIO):
         with suppress(OSError, ValueError):
-            descriptor, null = stream.fileno(), os.open(os.devnull, os.O_WRONLY)
-            if null != descriptor:
-                os.dup2(null, descriptor)
-                os.close(null)
+            _replace_with_null(stream.fileno())
+
+
+def _replace_with_null(descriptor: int) -> None:
+    if (null := os.open(os.devnull, os.O_WRONLY)) != descriptor:
+        os.dup2(null, descriptor)
+        os.close(null)

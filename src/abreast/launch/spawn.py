@@ -19,6 +19,7 @@ from abreast.core.errors import TrainingError
 from abreast.core.topology import Job
 from abreast.launch import own, shared_files, supervisor
 from abreast.launch.launcher import Failure, Launcher, Messenger, raise_first, serve
+from abreast.launch.output import drop_stalled_output
 from abreast.launch.parcel import Parcel
 
 _POLL_SECONDS = 0.05
@@ -50,7 +51,7 @@ class _Ranks:
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Any] = []
         self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
-        self._interrupted = False
+        self._interrupted = self._signalled = False
 
     def start(self) -> None:
         count = len(self._reply_files)
@@ -106,6 +107,9 @@ class _Ranks:
             if not is_ready:
                 raise SystemExit(128 + signum)
             self._processes[0].send_signal(signum)
+            if not self._signalled:
+                self._signalled = True
+                drop_stalled_output()
 
         in_main = threading.current_thread() is threading.main_thread()
         signums = [signal.SIGINT, *supervisor.termination_signals()] if in_main else []

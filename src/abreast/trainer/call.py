@@ -29,7 +29,7 @@ from abreast.core.randomness import Seeds, preserved_random_state
 from abreast.core.settings import LIMITS
 from abreast.data.feed import Feed
 from abreast.data.loaders import open_feed
-from abreast.data.workers import end_stuck_workers
+from abreast.data.workers import end_stuck_workers, sockets_off_the_disk
 from abreast.launch import own
 from abreast.launch.output import guard_output
 from abreast.loggers.watcher import LoggerWatcher
@@ -83,6 +83,7 @@ class Call:
     def __enter__(self) -> "Call":
         with self.stack:
             self.stack.enter_context(guard_output())
+            self.stack.enter_context(sockets_off_the_disk())
             self.stack.push(self._after_error)
             self.stack.enter_context(notices_shown(self._speaks))
             self.stack.enter_context(warnings_shown_once(self.comm, not own.is_catching_up()))

@@ -13,6 +13,7 @@ from abreast.core.communicator import Communicator
 from abreast.core.progress import Progress, Signal
 from abreast.launch import own
 from abreast.launch.command import is_interactive
+from abreast.launch.output import drop_stalled_output
 from abreast.launch.supervisor import termination_signals, write_to_stderr
 
 _EXIT_CODES = {"termination": 128 + signal.SIGTERM, "interrupt": 128 + signal.SIGINT}
@@ -68,11 +69,14 @@ def signals_noted(progress: Progress, comm: Communicator, *, saves: bool) -> Ite
                 raise KeyboardInterrupt
             if "interrupt" in progress.signals:
                 raise leaving_for("interrupt") if comm.topology.world_size == 1 else KeyboardInterrupt
-            if comm.topology.world_size == 1:
-                write_to_stderr(notice)
+        is_first = not progress.signals
         if signum == signal.SIGUSR1:
             progress.signals.add("warning")
         progress.signals.add("interrupt" if signum == signal.SIGINT else "termination")
+        if is_first:
+            drop_stalled_output()
+        if signum == signal.SIGINT and comm.topology.world_size == 1:
+            write_to_stderr(notice)
 
     _install(dict.fromkeys(before, note))
     try:
