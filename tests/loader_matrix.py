@@ -176,9 +176,10 @@ class KeepsAnIterator:
 
 
 def prepared_by_accelerate():
-    import accelerate
+    """What `Accelerator.prepare` gives in one process."""
+    from accelerate.data_loader import DataLoaderShard
 
-    return accelerate.data_loader.prepare_data_loader(DataLoader(Curriculum(), 4), num_processes=1, process_index=0)
+    return DataLoaderShard(Curriculum(), batch_size=4)
 
 
 LOADERS = {

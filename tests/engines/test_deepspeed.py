@@ -3,11 +3,15 @@
 import copy
 import json
 import pickle
+from functools import partial
 from pathlib import Path
 
+import optimizer_matrix
 import pytest
+import test_sharded_models as models
 import torch
 from lightning_scripts import warmed_up
+from loader_matrix import check_loaders
 from resuming import Rich, attempt, interrupted
 from safetensors.torch import load_file
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
@@ -16,6 +20,7 @@ from test_construction import Large, Late, Llama, OnMeta, initial
 from test_features import check_column, read_table
 from test_lightning import weights_under
 from test_model_parallel import language_run
+from test_optimizers import OTHER_THAN_YES, unusual
 from test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
 from torch import nn
 
@@ -403,3 +408,47 @@ def test_writes_through_views_under_zero_init_are_kept():
 
 def test_the_weight_average_and_the_monitors_across_stages(tmp_path):
     check_watched(tmp_path, "deepspeed_stage_3", "deepspeed_stage_2", (2, 2))
+
+
+@pytest.mark.parametrize("strategy", STAGES)
+def test_the_table_of_optimizers_is_true(strategy):
+    optimizer_matrix.check_column(optimizer_matrix.in_development, strategy, 2, optimizer_matrix.NOISY)
+
+
+def test_each_kind_of_optimizer_is_right_or_refused():
+    found = run_ranks(optimizer_matrix.outcomes, 2, unusual, "deepspeed_stage_3", ["Langevin"], timeout=200)[0]
+    assert found == dict.fromkeys(unusual(), "yes") | OTHER_THAN_YES["pipeline"]
+
+
+def test_each_kind_of_loader():
+    run_ranks(partial(check_loaders, with_workers=False), 2, "deepspeed_stage_3", timeout=200)
+
+
+@pytest.mark.parametrize(
+    ("stage", "kinds"),
+    [
+        (2, [*models.WRITES, models.Penalty, models.FlaggedParameters]),
+        (3, [models.LearnsFromItsTeacher, models.TeacherInPlace, models.PutsWeightsBack, models.FlaggedParameters]),
+    ],
+)
+def test_writes_to_weights_are_kept(stage, kinds):
+    run_ranks(models.check_sound, 2, tight(stage), kinds)
+
+
+def test_noise_on_the_weights_is_that_of_one_process():
+    found = run_ranks(models.fitted, 2, models.WeightNoise, tight(3))[0][0]
+    assert_close(found, models.fitted(models.WeightNoise, "single")[0])
+
+
+@pytest.mark.parametrize(
+    ("stage", "kind", "words"),
+    [
+        (3, models.ClampsInTheStep, "writes to scale"),
+        (3, models.ClampsInALayer, "writes to net.blocks.0.up.weight"),
+        (3, models.Penalty, "gradient penalty"),
+        (3, models.MixedTypes, "gain"),
+        (2, models.GradientNoise, "reads the .grad of the Module's parameters"),
+    ],
+)
+def test_what_zero_would_lose_is_refused(stage, kind, words):
+    assert any(words in message for message in run_ranks(error_of, 2, models.fitted, kind, tight(stage)))

@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 
+import optimizer_matrix
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from loader_matrix import check_loaders
 from resuming import interrupted
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
 from test_features import check_column, read_table
@@ -131,3 +134,11 @@ def test_a_hang_is_reported(launch):
     assert code != 0
     assert output.count("rank 1 has been in training_step") == 1, output
     assert "rank 0 waits in the gradient reduction" in output
+
+
+def test_the_table_of_optimizers_is_true():
+    optimizer_matrix.check_column(optimizer_matrix.in_development, "horovod", 2, optimizer_matrix.NOISY)
+
+
+def test_each_kind_of_loader():
+    run_ranks(partial(check_loaders, with_workers=False), 2, "horovod", timeout=200)

@@ -144,6 +144,10 @@ def _is_shape(value: Any) -> bool:
     return is_list and math.prod(filter(None, value)) < 1 << 59
 
 
+def _is_permutation(value: Any) -> bool:
+    return type(value) is list and all(map(is_count, value)) and sorted(value) == list(range(len(value)))
+
+
 def _is_base64(value: Any) -> bool:
     try:
         base64.b64decode(value, validate=True)
@@ -166,7 +170,7 @@ _TENSOR = {TAG: _one_of("tensor"), "key": str}
 
 # What a node with each "$" tag must have. A "key" must also be in the table of tensors.
 TAGS: dict[str, dict[str, Rule]] = {
-    "tensor": {"key": str},
+    "tensor": {"key": str, "dim_order": _Optional(_is_permutation)},
     "array": {"key": str},
     "sparse": {"parts": {"indices": _TENSOR, "values": _TENSOR, "shape": _is_shape}},
     "float": {"value": _one_of("nan", "inf", "-inf")},
@@ -222,6 +226,9 @@ _POSITION = {
     "order": (None, str),
     "samplers": _STATE,
     "cursors": _STATE,
+    "first_lengths": _Optional(_row((None, int), (None, int))),
+    "attributes": _Optional(_STATE),
+    "replay": _Optional(bool),
 }
 _RANK = {
     "loop": {
@@ -234,6 +241,8 @@ _RANK = {
     "buffers": _NAMED,
     "data_rank": is_count,
     "reports": bool,
+    "generators": _Optional(_STATE),
+    "reshaped_buffers": _Optional(_list_of(str)),
 }
 # What a checkpoint that a fit saved has as well.
 _FIT = {
@@ -258,10 +267,13 @@ _FIT = {
             "lr": (None, float),
             "groups": _list_of({"parameters": _list_of(str), "options": _STATE}),
             "state": object_of(_STATE),
+            "state_dict": _Optional(_STATE),
+            "attributes": _Optional(_STATE),
             "outside": _mapping_of({TAG: _one_of("tensor", "sparse")}),
         }
     ),
-    "schedulers": _list_of({"class": str, "state": _STATE}),
+    "schedulers": _list_of({"class": str, "state": _STATE, "attributes": _Optional(_STATE)}),
+    "left_out": _Optional(_list_of(str)),
     "engine": _NAMED,
     "callbacks": object_of(_anything),
     "datamodule": _NAMED,

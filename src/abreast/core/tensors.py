@@ -1,13 +1,15 @@
-"""Tensors that only stand for others, as torchao's quantised weights do."""
+"""Quantised weights, whose values lie in other tensors."""
 
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+
+from abreast.core.attributes import Attributes
 
 
 def has_inner_tensors(tensor: Tensor) -> bool:
-    """A DTensor does not count, since engines know its layout."""
+    """As torchao's have. A DTensor does not count, since engines know its layout."""
     return hasattr(type(tensor), "__tensor_flatten__") and type(tensor).__name__ != "DTensor"
 
 
@@ -17,6 +19,13 @@ def inner_tensors(tensor: Any) -> dict[str, Tensor]:
         return {"": tensor}
     parts = ((name, inner_tensors(getattr(tensor, name))) for name in tensor.__tensor_flatten__()[0])
     return {f":{name}{suffix}": part for name, inner in parts for suffix, part in inner.items()}
+
+
+def attached_tensors(parameter: Tensor) -> list[Tensor]:
+    """Those that a subclass of Parameter keeps in its attributes, as bitsandbytes does its scales."""
+    if type(parameter) in (Tensor, nn.Parameter) or not issubclass(type(parameter), nn.Parameter):
+        return []
+    return [field.value for field in Attributes(parameter).fields().values() if type(field.value) is Tensor]
 
 
 def map_inner_tensors(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:

@@ -14,6 +14,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import partial
+from types import TracebackType
 from typing import NoReturn
 
 from abreast.core.environment import LOOPBACK
@@ -72,6 +73,21 @@ def adopt_job() -> None:
             os.set_inheritable(descriptor, False)
         _current = OwnJob(files, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
         failures.report_once(_current.rank, _current.board.claim_failure, _current.board.mark_reported)
+        _explain_early_process_groups()
+
+
+def _explain_early_process_groups() -> None:
+    earlier_hook = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if is_catching_up() and isinstance(error, ValueError) and "env:// rendezvous" in str(error):
+            error = ConfigurationError(
+                "The script starts a process group of its own before the Trainer has started the ranks, as "
+                "Accelerate's Accelerator() does. Call trainer.connect() before that line, or leave it out."
+            )
+        earlier_hook(type(error), error.with_traceback(trace), trace)
+
+    sys.excepthook = hook
 
 
 def _adopt_outside_job() -> None:

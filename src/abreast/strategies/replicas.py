@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from abreast.core.communicator import Communicator
 from abreast.core.errors import ConfigurationError, listed, warn
-from abreast.core.tensors import has_inner_tensors, inner_tensors
+from abreast.core.tensors import attached_tensors, has_inner_tensors, inner_tensors
 
 _CHUNK_BYTES = 32 << 20
 
@@ -47,7 +47,8 @@ def require_same_layout(parameters: Mapping[str, Tensor], comm: Communicator) ->
 
 @torch.no_grad()
 def copy_from_rank(tensors: list[Tensor], comm: Communicator, source: int = 0) -> None:
-    for chunk in chunks_of([part for tensor in tensors for part in inner_tensors(tensor).values()]):
+    parts = [part for tensor in tensors for part in (*inner_tensors(tensor).values(), *attached_tensors(tensor))]
+    for chunk in chunks_of(parts):
         # As bytes, which every back end can send whatever the type.
         flat = torch.cat([tensor.detach().reshape(-1) for tensor in chunk])
         comm.broadcast(flat.view(torch.uint8), source)

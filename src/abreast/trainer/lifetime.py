@@ -3,6 +3,7 @@
 import gc
 import sys
 import weakref
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -32,20 +33,19 @@ def note_model(module: Module) -> None:
         _worth_collecting.add(module)
 
 
-def leave_state_with_module(trainer: Any) -> None:
+def leave_state_with_module(trainer: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     """For a Trainer that is being deleted. `module.trainer` still works afterwards, and gives one like it."""
-    link = vars(trainer).pop("_link", None)
-    if link is None or not link.belongs_to(trainer) or sys.is_finalizing():
+    # When Python exits, this module's globals may be gone already.
+    if is_finalizing() or (link := vars(trainer).pop("_link", None)) is None or not link.belongs_to(trainer):
         return
     state = vars(trainer).copy()
     vars(trainer).clear()
     model = state.pop("model", None)
     last = None if model is None else weakref.ref(model)
-    if (engine := state.get("_engine")) is not None:
-        engine.module, engine.wrapped = None, None if engine.wrapped is model else engine.wrapped
+    _replace_module(state, model, None)
     link.revive = partial(_revived, type(trainer), state, last)
     may_be_in_a_cycle = model is not None and is_sharded(model) and not state.get("_is_revived")
-    del link, state, model, engine
+    del link, state, model
     if may_be_in_a_cycle:
         gc.collect()
 
@@ -55,6 +55,13 @@ def _revived(kind: type, state: dict[str, Any], last: weakref.ref[Module] | None
     vars(trainer).update(state, model=module, _is_revived=True)
     if last is None or last() is not module:
         trainer._engine = trainer._fit = None
-    elif (engine := trainer._engine) is not None:
-        engine.module, engine.wrapped = module, module if engine.wrapped is None else engine.wrapped
+    else:
+        _replace_module(state, None, module)
     return trainer
+
+
+def _replace_module(state: dict[str, Any], old: Module | None, new: Module | None) -> None:
+    """In the latest call's engine and the latest fit's, through which alone the Trainer's state refers to it."""
+    fit = state.get("_fit")
+    for engine in filter(None, [state.get("_engine"), fit and fit.run.engine]):
+        engine.module, engine.wrapped = new, new if engine.wrapped is old else engine.wrapped

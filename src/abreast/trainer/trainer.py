@@ -187,8 +187,7 @@ class Trainer(Helpers):
         self._fit: Fit | None = None
         self._locate(None)
 
-    def __del__(self) -> None:
-        lifetime.leave_state_with_module(self)
+    __del__ = lifetime.leave_state_with_module
 
     def fit(
         self,

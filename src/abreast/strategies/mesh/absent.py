@@ -24,9 +24,7 @@ class AbsentWeight(Tensor):
     @staticmethod
     def like(parameter: Tensor) -> nn.Parameter:
         empty = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-        weight = nn.Parameter(empty.as_subclass(AbsentWeight), parameter.requires_grad)
-        vars(weight).update(vars(parameter))
-        return weight
+        return nn.Parameter(empty.as_subclass(AbsentWeight), parameter.requires_grad)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

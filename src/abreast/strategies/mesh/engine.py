@@ -24,6 +24,7 @@ from abreast.strategies.mesh.gradients import MeshGradients
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.lay_out import Recipe, lay_out
 from abreast.strategies.mesh.noise import FullSizeNoise
+from abreast.strategies.mesh.tensor_plan import refuse_second_derivatives
 from abreast.strategies.mesh.weight_writes import WeightWrites
 from abreast.strategies.mesh.whole import whole_state_dict
 from abreast.strategies.optimizers.full import FullParameters
@@ -65,6 +66,7 @@ class MeshEngine(TorchEngine):
         if self.units is not None:
             self.wrapped = self.units.root
             self.units.start(self.lockstep if grid.shape.pipeline == 1 else None, self.patches)
+        self._handles = refuse_second_derivatives(module)
         self.writes = WeightWrites(module, self.units.groups if self.units else [], grid.data, self.patches)
         self.lockstep.writes = self.writes if self.units else None
 
@@ -151,6 +153,8 @@ class MeshEngine(TorchEngine):
     def close(self) -> None:
         self.lockstep.servers.clear()
         self.layout.rest()
+        while self._handles:
+            self._handles.pop().remove()
         self.writes.close()
         self.lockstep.writes = None
         super().close()

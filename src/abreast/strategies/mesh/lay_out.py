@@ -20,7 +20,7 @@ from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.grid import Grid
 from abreast.strategies.mesh.layout import ATTRIBUTE, Layout, layout_of, owners
 from abreast.strategies.mesh.paging import RESIDENT_BYTES, release
-from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan, torch_style
+from abreast.strategies.mesh.tensor_plan import PARTIAL, is_cut, resolve_plan, torch_style
 from abreast.strategies.mesh.whole import make_whole, take_whole_weights
 from abreast.strategies.mesh.wrapping import WrapPolicy, choose_units
 from abreast.strategies.placement import move_all_but, refuse_to_replicate
@@ -55,7 +55,7 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
     replicas.require_same_layout(dict(module.named_parameters()), world)
     # Everything that can be refused is worked out before the model is changed.
     chain = divide(module, grid.shape.pipeline, recipe.split_points) if grid.shape.pipeline > 1 else {}
-    cut_by_user = recipe.tensor_plan is None and any(_is_cut(p) for p in module.parameters())
+    cut_by_user = recipe.tensor_plan is None and any(is_cut(p) for p in module.parameters())
     styles = (
         resolve_plan(module, recipe.tensor_plan, grid.shape.tensor) if grid.shape.tensor > 1 and not cut_by_user else {}
     )
@@ -65,6 +65,8 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
     if sum(parameter.nbytes for parameter in module.parameters()) > RESIDENT_BYTES:
         return_freed_memory()
     _start_from_rank_zero(module, grid)
+    # Such as a flag that an optimizer reads, or bitsandbytes' quantisation state. Dividing replaces the parameters.
+    attributes = {name: dict(vars(p)) for name, p in module.named_parameters() if not is_distributed(p)}
     stages = _drop_other_stages(module, layout)
     if dtype is not None:
         module.to(dtype)
@@ -81,6 +83,8 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
         )
         layout.hooks += layout.units.add_lasting_hooks()
     move_all_but(module, world.device, lambda tensor: tensor.is_meta or is_distributed(tensor))
+    for name, parameter in module.named_parameters():
+        vars(parameter).update(attributes.get(name, {}) | vars(parameter))
     for name, stage in stages.items():
         parameter = module.get_parameter(name)
         layout.stage_of[parameter] = vars(parameter)["_abreast_stage"] = stage
@@ -94,10 +98,6 @@ def lay_out(module: nn.Module, grid: Grid, recipe: Recipe, dtype: torch.dtype | 
 def _still_fits(layout: Layout, grid: Grid, recipe: Recipe, dtype: torch.dtype | None) -> bool:
     same_place = (layout.grid.shape, layout.grid.world.device) == (grid.shape, grid.world.device)
     return same_place and layout.recipe == recipe and dtype in (None, layout.dtype)
-
-
-def _is_cut(parameter: Any) -> bool:
-    return is_distributed(parameter) and "tensor" in (parameter.device_mesh.mesh_dim_names or ())
 
 
 def _start_from_rank_zero(module: nn.Module, grid: Grid) -> None:
@@ -149,7 +149,7 @@ def _cut(module: nn.Module, layout: Layout, styles: dict[str, Any]) -> None:
         elif not any(parameter.is_meta or is_distributed(parameter) for parameter in layer.parameters()):
             from torch.distributed.tensor.parallel import parallelize_module
 
-            before = [(parameter.requires_grad, dict(vars(parameter))) for parameter in layer.parameters()]
+            trainable = [parameter.requires_grad for parameter in layer.parameters()]
             parallelize_module(layer, layout.grid.mesh["tensor"], torch_style(style, layer), src_data_rank=None)
-            for parameter, (requires_grad, attributes) in zip(layer.parameters(), before, strict=True):
-                vars(parameter.requires_grad_(requires_grad)).update(attributes | vars(parameter))
+            for parameter, requires_grad in zip(layer.parameters(), trainable, strict=True):
+                parameter.requires_grad_(requires_grad)

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.distributed.tensor.experimental import implicit_replication
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from abreast.core.nested import leaves, map_leaves
 from abreast.strategies.gradients import local
+
+_OPTIONS = {"alpha", "value"}
 
 
 class FullSizeNoise(TorchDispatchMode):
@@ -29,9 +30,9 @@ class FullSizeNoise(TorchDispatchMode):
             if divided and "scaled_dot_product" not in func.__name__:
                 return self._draw(func, args, kwargs, divided[0])
         elif DTensor in types and torch.Tag.pointwise in tags and (_is_divided(args[0]) or not _writes(func)):
-            # As `p.grad + torch.randn(p.shape)`, whose second term is the same on every rank.
-            with implicit_replication():
-                return func(*args, **kwargs)
+            like = next(arg for arg in leaves([args, kwargs]) if isinstance(arg, DTensor))
+            if not kwargs.keys() - _OPTIONS and all(_goes_with(arg, like) for arg in args):
+                return _on_shards(func, args, kwargs, like)
         return func(*args, **kwargs)
 
     def _draw(self, func: Any, args: Any, kwargs: Any, like: Any) -> Any:
@@ -58,6 +59,28 @@ class FullSizeNoise(TorchDispatchMode):
             return result
         local(args[0]).copy_(local(result))
         return args[0]
+
+
+def _goes_with(value: Any, like: DTensor) -> bool:
+    if isinstance(value, DTensor):
+        is_alike = (value.shape, value.placements, value.device_mesh) == (like.shape, like.placements, like.device_mesh)
+        return is_alike and not any(placement.is_partial() for placement in value.placements)
+    return not isinstance(value, Tensor) or value.shape == like.shape or not value.ndim
+
+
+def _on_shards(func: Any, args: Any, kwargs: Any, like: DTensor) -> Any:
+    """As `p.grad + torch.randn(p.shape)`, whose second term is full and the same on every rank."""
+
+    def own_part(value: Any) -> Any:
+        if isinstance(value, Tensor) and not isinstance(value, DTensor) and value.ndim:
+            value = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+        return local(value) if isinstance(value, Tensor) else value
+
+    def divided(part: Any) -> Any:
+        return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+    result = func(*map(own_part, args), **kwargs)
+    return args[0] if _writes(func) else map_leaves(divided, result)
 
 
 def _is_divided(value: object) -> bool:

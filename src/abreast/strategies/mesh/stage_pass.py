@@ -125,6 +125,13 @@ class StageRunner:
             loss = step()
         except _HandedOver:
             return None
+        except RuntimeError as error:
+            if "not have been used in the graph" not in str(error):
+                raise
+            raise TrainingError(
+                "The step takes a gradient through the whole model, as a gradient penalty does, but each pipeline "
+                "stage has only its own part of the graph. Use strategy='fsdp'."
+            ) from error
         finally:
             self._pass = None
         if this.entered and self._exit is not None and loss is not None:

@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from abreast.core.errors import ConfigurationError, inform, listed, require_choice, suggestion
+from abreast.core.errors import ConfigurationError, TrainingError, inform, listed, require_choice, suggestion
 from abreast.strategies.blocks import holders_of
+from abreast.strategies.gradients import is_distributed
 
 # The names are those of transformers' plans.
 STYLES = (
@@ -62,6 +66,29 @@ def torch_style(style: Any, layer: nn.Module) -> Any:
     # An embedding's input is the whole batch of indices.
     whole_input = style != "rowwise" or isinstance(layer, nn.Embedding)
     return RowwiseParallel(input_layouts=Replicate()) if whole_input else RowwiseParallel()
+
+
+def is_cut(parameter: Any) -> bool:
+    return is_distributed(parameter) and "tensor" in (parameter.device_mesh.mesh_dim_names or ())
+
+
+def refuse_second_derivatives(module: nn.Module) -> list[RemovableHandle]:
+    """torch's backward pass through a cut layer cannot be differentiated again, and gives wrong gradients if it is."""
+
+    def check(name: str, gradient: Tensor) -> None:
+        if torch.is_grad_enabled():
+            raise TrainingError(
+                f"The step takes a gradient with create_graph=True, as a gradient penalty does, through {name}, which "
+                "tensor parallelism has cut. torch gets the second derivative wrong there. Use strategy='fsdp'."
+            )
+
+    def watch(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        # Compiled code refuses a second derivative by itself.
+        if not torch.compiler.is_compiling() and isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(partial(check, name))
+
+    layers = ((name, layer) for name, layer in module.named_modules() if any(map(is_cut, layer.parameters(False))))
+    return [layer.register_forward_hook(partial(watch, name)) for name, layer in layers]
 
 
 def _transformers_plan(module: nn.Module, size: int, prefix: str = "") -> dict[str, str]:

@@ -48,7 +48,6 @@ class Units:
                 "forward. Shard only the layers in it; Abreast shards the rest."
             )
         ignored = _left_whole(module)
-        attributes = {name: dict(vars(parameter)) for name, parameter in module.named_parameters()}
         offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
         shard = partial(fully_shard, mesh=grid.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
         users = {inner for layer in module.modules() if isinstance(layer, FSDPModule) for inner in layer.modules()}
@@ -57,9 +56,6 @@ class Units:
                 shard(layer, reshard_after_forward=reshard_after_forward)
         self.root: Any = Root(module)
         shard(self.root, reshard_after_forward=False)
-        for name, parameter in module.named_parameters():
-            # Such as a flag that an optimizer reads, or bitsandbytes' quantisation state.
-            vars(parameter).update(attributes[name] | vars(parameter))
         for layer in module.modules():
             # transformers takes this for a sign that all ranks must run the same layers, and turns layerdrop off.
             vars(layer).pop("_is_fsdp_managed_module", None)

@@ -70,6 +70,7 @@ def make_whole(module: nn.Module, comm: Communicator, *, keep_partitions: bool =
     for parameter, holders in holders_of(module).items():
         if is_distributed(parameter) or (layout is not None and parameter in layout.stage_of):
             whole = nn.Parameter(_whole(parameter, layout, comm), parameter.requires_grad)
+            vars(whole).update({k: v for k, v in vars(parameter).items() if not k.startswith("_")})
             for layer, name in holders:
                 layer._parameters[name] = whole
         vars(parameter).pop("_abreast_stage", None)

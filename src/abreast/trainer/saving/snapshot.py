@@ -159,12 +159,16 @@ def take_snapshot(
     # An optimizer's state may be on another rank, and all ranks must raise alike.
     complaints = list(dict.fromkeys(each for found in comm.all_gather_object(complaints[:4]) for each in found))
     content["left_out"] = complaints
-    notes = encoder.encode(own, f"rank/{topology.rank}"), [entry["state"] for entry in optimizers]
+    # Rank 0 lacks a buffer that another pipeline stage has made.
+    made = {name: content["model"][name] for name in own["reshaped_buffers"] if name in content["model"]}
+    notes = encoder.encode(own, f"rank/{topology.rank}"), [entry["state"] for entry in optimizers], made
 
     def compose(everyones: list[Any]) -> dict[str, Any]:
+        ranks, states, buffers = zip(*everyones, strict=True)
         for place, entry in enumerate(optimizers):
-            entry["state"] = {name: node for _, states in reversed(everyones) for name, node in states[place].items()}
-        return content | {"optimizers": optimizers, "ranks": [node for node, _ in everyones]}
+            entry["state"] = {name: node for each in reversed(states) for name, node in each[place].items()}
+        model = content["model"] | {name: node for each in buffers for name, node in each.items()}
+        return content | {"model": model, "optimizers": optimizers, "ranks": list(ranks)}
 
     return Draft(encoder.tensors, notes, compose, trainable), complaints
 

@@ -85,6 +85,19 @@ def load_weights(
         except RuntimeError as error:
             detail = " ".join(str(error).split()[6:])
             raise CheckpointError(f"{checkpoint.folder} does not fit this model: {detail}") from None
+        _require_same_quantisation(checkpoint, through_the_module, weights)
+
+
+def _require_same_quantisation(checkpoint: Checkpoint, stored: Mapping[str, Any], weights: Mapping[str, Any]) -> None:
+    """bitsandbytes gives a weight's scales in the `state_dict`, under the weight's name, and does not load them."""
+    for name, node in stored.items():
+        weight = next((name[:end] for end in range(len(name)) if name[end] == "." and name[:end] in weights), None)
+        own = weights[name]
+        if weight is not None and isinstance(own, Tensor) and not torch.equal(own.cpu(), checkpoint.decode(node)):
+            raise CheckpointError(
+                f"{checkpoint.folder} does not fit this model: {weight} was quantised from other values. Load the same "
+                "pretrained weights as that run did, or seed them alike."
+            )
 
 
 def _reshape_buffers(checkpoint: Checkpoint, stored: Mapping[str, Any], engine: Engine) -> None:
