@@ -131,8 +131,13 @@ def documented(strategy):
     headings, _, *lines = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.strip().splitlines())
     family = re.sub(r"_stage_\d", "", strategy)
     column = next((place for place, heading in enumerate(headings) if f"`{family}`" in heading), None)
+
+    def for_its_stage(cell):
+        usual, _, exception = cell.partition("; ")
+        return exception.split()[0] if exception and exception[-1] == strategy[-1] else usual
+
     return {
-        f"{line[0]}.{name}": YES if column is None else line[column]
+        f"{line[0]}.{name}": YES if column is None else for_its_stage(line[column])
         for line in lines
         for name in re.findall(r"`(\w+)`", line[1])
     }
@@ -141,7 +146,9 @@ def documented(strategy):
 def check_column(makers, strategy, ranks, noisy=(), **options):
     found = run_ranks(functools.partial(outcomes, **options), ranks, makers, strategy, noisy, timeout=280)
     expected = documented(strategy)
-    assert found == [{name: expected.get(name) for name in found[0]}] * ranks
+    # Only rank 0 shows the warning that tells "full" from "yes".
+    wrong = {name: cell for name, cell in found[0].items() if cell != expected.get(name)}
+    assert not wrong, wrong
 
 
 def over_all(kind, **options):

@@ -1,10 +1,12 @@
 """`abreast check`, on jobs that are sound and on one with each fault."""
 
+import os
+
 import pytest
 import torch
 from support import ROOT, run, trainer, write
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import abreast
 from abreast.testing.data import Rows
@@ -86,6 +88,118 @@ def test_a_sound_job_passes_under_fsdp_and_is_left_as_it_was(tmp_path):
     assert [verdict.same for verdict in abreast.check(job, model, tokens(), tokens(), strategy="fsdp")] == [True] * 3
     assert torch.equal(model.net.head.weight, before)
     assert (job.global_step, list(tmp_path.iterdir())) == (0, [])
+
+
+class ReturnsItsWeight(Unweighted):
+    def training_step(self, batch, batch_idx):
+        return {"loss": self.loss(batch, batch_idx), "weight": Language.batch_weight(self, batch)}
+
+
+class Complex(Regression):
+    def __init__(self):
+        super().__init__()
+        self.phase = nn.Parameter(torch.ones(3, dtype=torch.complex64))
+
+    def criterion(self, output, batch):
+        return super().criterion(output * self.phase.abs().mean(), batch)
+
+
+class Curriculum(Rows):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return super().__getitem__((index + self.epoch) % len(self))
+
+
+@pytest.mark.parametrize(
+    ("kind", "data"),
+    [
+        (ReturnsItsWeight, tokens),
+        (Complex, lambda: DataLoader(Curriculum(80), 4, shuffle=True, generator=torch.Generator().manual_seed(0))),
+    ],
+)
+def test_sound_jobs_pass(kind, data):
+    assert [verdict.same for verdict in abreast.check(trainer(max_epochs=9), kind(), data())] == [True] * 3
+
+
+class CountsEpochsElsewhere(IterableDataset):
+    def __iter__(self):
+        os.environ["PASSES"] = str(passes := int(os.environ.get("PASSES", 0)) + 1)
+        return (Rows(80)[(index + passes) % 80] for index in range(80))
+
+
+class EpochEndByRank(Regression):
+    def on_train_epoch_end(self):
+        self.factor = 1 + self.global_rank
+
+    def criterion(self, output, batch):
+        return super().criterion(output, batch) * getattr(self, "factor", 1)
+
+
+class Penalty(Regression):
+    def loss(self, batch, batch_idx):
+        inputs = batch[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(self(inputs).sum(), inputs, create_graph=True)
+        return slope.square().mean()
+
+
+class OwnNoise(Rows):
+    def __init__(self):
+        super().__init__(80)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __getitem__(self, index):
+        return super().__getitem__(int(torch.randint(80, (), generator=self.generator)))
+
+
+class WarmsUpByEpoch(Regression):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
+
+
+@pytest.mark.parametrize(
+    ("kind", "data", "strategy", "comparison", "cause"),
+    [
+        (Regression, CountsEpochsElsewhere(), "ddp", "resumed at step 3 against unbroken, with short", "missing"),
+        (EpochEndByRank, Rows(80), "ddp", "1 process against 2 under ddp, with short", "rank-dependent"),
+        (WarmsUpByEpoch, Rows(80), "ddp", "a schedule against its interval", "a learning rate of 0"),
+        (Penalty, Rows(80), "pipeline", "1 process against 2 under pipeline", "gradient penalty"),
+        (Regression, OwnNoise(), "ddp", "the batches against a for loop's", "each worker has its own copy"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::abreast.AbreastWarning")
+def test_faults_of_data_epochs_schedules_and_strategies(kind, data, strategy, comparison, cause):
+    loader = DataLoader(data, 4, num_workers=2 * isinstance(data, OwnNoise))
+    verdicts = abreast.check(trainer(max_epochs=9), kind(), loader, strategy=strategy)
+    (found,) = (verdict for verdict in verdicts if verdict.comparison.startswith(comparison))
+    assert found.same is False
+    assert cause in found.cause
+
+
+SEARCH = """
+    import random
+    import abreast, torch
+    from abreast.testing.data import Rows
+    from abreast.testing.tasks import Regression
+
+    rate = random.uniform(0.01, 0.1)
+
+    class Searched(Regression):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), rate)
+
+    abreast.Trainer(max_epochs=1).fit(Searched(), torch.utils.data.DataLoader(Rows(40), 4))
+"""
+
+
+def test_the_command_finds_settings_that_each_rank_would_draw_for_itself(tmp_path):
+    code, output = run("-m", "abreast", "check", write(tmp_path / "train.py", SEARCH), cwd=tmp_path)
+    assert (code, output.count("DIFFERS")) == (1, 1), output
+    assert "lr in group 0 of optimizer 0 (SGD) is 0.0" in output
 
 
 SCRIPT = """

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import optimizer_matrix
 import pytest
 import torch
 from resuming import Rich, attempt, interrupted
@@ -27,6 +28,11 @@ def test_matches_a_plain_loop(strategy, devices):
 @pytest.mark.parametrize("name", ["xla", "xla_fsdp"])
 def test_the_table_is_true(name):
     run_ranks(check_column, 1, name, read_table()[name], timeout=240)
+
+
+@pytest.mark.parametrize("strategy", ["xla", "xla_fsdp"])
+def test_the_table_of_optimizers_is_true(strategy):
+    optimizer_matrix.check_column(optimizer_matrix.from_torch, strategy, 1, accelerator="xla", devices=2)
 
 
 def layout(tensor):

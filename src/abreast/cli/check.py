@@ -2,14 +2,17 @@
 
 import argparse
 import functools
+import io
 import os
 import runpy
 import sys
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 from abreast.cli.parser import Parser, count
 from abreast.core.errors import ConfigurationError
-from abreast.rehearsal.check import check
+from abreast.rehearsal.check import rehearse
+from abreast.rehearsal.runs import Fit
 from abreast.trainer import Trainer
 
 
@@ -31,18 +34,17 @@ def run_check(summary: str, arguments: list[str]) -> NoReturn:
     flags = None if options.flags is None else arguments[-len(options.flags) - 1 :]
     if flags is None and not (options.script and os.path.isfile(options.script[0])):
         raise ConfigurationError("Name the script to check, or give --config FILE.yaml. See `abreast check --help`.")
-    try:
-        _run_up_to_fit(options.script, flags, options.devices)
-    except _Reached as reached:
-        trainer, *fit = reached.args
-    else:
-        raise ConfigurationError("The script has ended without calling fit, so there is nothing to check.")
-    print(f"Rehearsing {options.steps} steps on the CPU, four times over.", flush=True)
-    verdicts = check(trainer, *fit, devices=options.devices, strategy=options.strategy, steps=options.steps)
+    (trainer, fit), again = _run_up_to_fit(options.script, flags, options.devices), None
+    if flags is None:
+        # As a second rank would. Some scripts cannot run twice in one process.
+        with suppress(Exception, SystemExit), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            again = _run_up_to_fit(options.script, None, options.devices)
+    print(f"Rehearsing {options.steps} steps on the CPU, several times over.", flush=True)
+    verdicts = rehearse(trainer, fit, options.devices, options.strategy, options.steps, again)
     sys.exit(0 if verdicts.passed else 1)
 
 
-def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> None:
+def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> tuple[Trainer, Fit]:
     build, fit = Trainer.__init__, Trainer.fit
 
     def on_the_cpu(self: Trainer, **options: Any) -> None:
@@ -57,7 +59,7 @@ def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> 
     def stop(
         self: Trainer, model: Any, train_dataloaders: Any = None, val_dataloaders: Any = None, *_: Any, **__: Any
     ) -> None:
-        raise _Reached(self, model, train_dataloaders, val_dataloaders)
+        raise _Reached(self, (model, train_dataloaders, val_dataloaders))
 
     Trainer.__init__, Trainer.fit = functools.wraps(build)(on_the_cpu), stop  # type: ignore[method-assign]
     try:
@@ -66,9 +68,12 @@ def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> 
 
             run_command("fit", "", flags)
         else:
-            sys.argv = script
+            sys.argv = list(script)
             sys.path.insert(0, os.path.dirname(os.path.abspath(script[0])))
             # As the main module, whose classes are then sent to the ranks whole.
             runpy.run_path(script[0], run_name="__main__")
+    except _Reached as reached:
+        return reached.args
     finally:
         Trainer.__init__, Trainer.fit = build, fit  # type: ignore[method-assign]
+    raise ConfigurationError("The script has ended without calling fit, so there is nothing to check.")

@@ -34,6 +34,10 @@ class LocalWarning(AbreastWarning):
     """A warning whose cause only some ranks can see."""
 
 
+class ScheduleWarning(AbreastWarning):
+    """A scheduler is stepped otherwise than it was written for. `check` fails a job for it."""
+
+
 def warn(message: str, category: type[AbreastWarning] = AbreastWarning) -> None:
     # No registry: Python would otherwise hide a warning that an earlier run in this process gave.
     warnings.warn_explicit(message, category, "abreast", 0)

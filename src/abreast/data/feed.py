@@ -214,7 +214,11 @@ class Feed(ABC):
 
     def _samplers(self) -> list[Any]:
         dataset = getattr(self.loader, "dataset", None)
-        return [part for part in self._parts() if part is not dataset] if isinstance(self.loader, DataLoader) else []
+        return (
+            [part for part in parts_of(self.loader) if part is not dataset]
+            if isinstance(self.loader, DataLoader)
+            else []
+        )
 
     def _note_cursors(self, micro_batches: Iterable[MicroBatch]) -> None:
         for micro in micro_batches:
@@ -237,7 +241,7 @@ class Feed(ABC):
         return None if count is None else math.ceil(count / size)
 
     def announce_epoch(self, epoch: int) -> None:
-        for part in filter(has_set_epoch, self._parts()):
+        for part in filter(has_set_epoch, parts_of(self.loader)):
             self._end_stale_workers()
             set_epoch(part, epoch, self.seeds)
             if part is self._dataset:
@@ -307,18 +311,8 @@ class Feed(ABC):
             if not any_left:
                 return
 
-    def _parts(self) -> list[Any]:
-        """The loader, its dataset, and its samplers however they are nested."""
-        parts = [self.loader]
-        for part in parts:
-            for name in ("dataset", "batch_sampler", "sampler") if part is self.loader else ("sampler",):
-                inner = getattr(part, name, None)
-                if inner is not None and not any(inner is seen for seen in parts):
-                    parts.append(inner)
-        return parts
-
     def _look_for_distributed_sampler(self) -> None:
-        sampler = next((part for part in self._parts() if isinstance(part, DistributedSampler)), None)
+        sampler = next((part for part in parts_of(self.loader) if isinstance(part, DistributedSampler)), None)
         if sampler is None or sampler.num_replicas == 1:
             return
         topology = self.comm.topology
@@ -348,6 +342,17 @@ def is_plain_loader(loader: Any) -> bool:
         and type(loader)._get_iterator is DataLoader._get_iterator
         and not isinstance(loader.dataset, IterDataPipe)
     )
+
+
+def parts_of(loader: Any) -> list[Any]:
+    """The loader, its dataset, and its samplers however they are nested."""
+    parts = [loader]
+    for part in parts:
+        for name in ("dataset", "batch_sampler", "sampler") if part is loader else ("sampler",):
+            inner = getattr(part, name, None)
+            if inner is not None and not any(inner is seen for seen in parts):
+                parts.append(inner)
+    return parts
 
 
 def length_of(collection: Any) -> int | None:

@@ -18,7 +18,7 @@ from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds
 from abreast.core.samples import count_present
 from abreast.data.direct import DirectOrder, direct_order
-from abreast.data.feed import Feed, dealt, groups_of, iterate, length_of
+from abreast.data.feed import Feed, dealt, groups_of, iterate, length_of, parts_of
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
 from abreast.data.position import has_set_epoch, may_have_hidden_state, set_epoch
 from abreast.data.workers import Workers, needs_workers
@@ -277,7 +277,7 @@ class IndexedFeed(Feed):
         if len(shares) == 1 or repeats >= min(len(shares), max(map(len, shares)) / 2):
             return False
         if covered < 0.9 * (length_of(self._reader.dataset) or 0) and not any(
-            hasattr(part, "rank") for part in self._parts()
+            hasattr(part, "rank") for part in parts_of(self.loader)
         ):
             self._refuse("its sampler picks other rows on each, which together are only a part of it")
         return True

@@ -1,6 +1,6 @@
 """Stepping learning-rate schedulers."""
 
-from abreast.core.errors import never_logged, warn
+from abreast.core.errors import ScheduleWarning, never_logged, warn
 from abreast.core.optimizers import Schedule
 from abreast.core.settings import Settings
 from abreast.loop.run import Run
@@ -29,7 +29,8 @@ class Schedules:
                     warn(
                         f"{type(schedule.scheduler).__name__} is stepped once for each epoch, and {sign}. If it is "
                         "meant for every update, return {'optimizer': optimizer, 'lr_scheduler': {'scheduler': "
-                        "scheduler, 'interval': 'step'}}."
+                        "scheduler, 'interval': 'step'}}.",
+                        ScheduleWarning,
                     )
 
     def step(self, interval: str, count: int) -> None:

@@ -15,6 +15,14 @@ OF_THE_LOSS = {
     "mixed": "the loss mixes samples, as a contrastive one does, or has terms that are means over different things. "
     "Keep the loader's batch size fixed.",
 }
+OF_THE_BATCHES = (
+    "the dataset changes as it is read, or draws from a generator of its own, and each worker has its own copy of it. "
+    "Draw from torch's, NumPy's or random's global generator, keep the epoch with set_epoch, or use num_workers=0."
+)
+OF_THE_SCRIPT = (
+    "an unseeded choice in the script, which each rank runs for itself. Seed it, or share rank 0's value with "
+    "trainer.broadcast(value)."
+)
 
 
 def between_layouts(seen: Seen, name: str, strategy: str, repeats: Callable[[], bool]) -> str:

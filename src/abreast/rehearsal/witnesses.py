@@ -3,7 +3,7 @@
 import json
 import random
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,14 @@ from abreast.core.module import Module
 from abreast.core.samples import count_samples
 from abreast.data.slices import cut_rows
 from abreast.loop.modes import evaluating
-from abreast.loop.steps import bound_step
+from abreast.loop.steps import bound_step, returns_weight
 from abreast.metrics.objects import is_metric
 from abreast.strategies.gradients import local
+from abreast.strategies.optimizers.agreement import describe
 from abreast.strategies.users_code import names_used_by
 from abreast.trainer import Trainer
 
 _TORCHS = {*vars(nn.Module()), "_trained"}
-_BATCHES_HALVED = 4
 
 
 class Witness(Callback):
@@ -100,6 +100,9 @@ class Halves(Callback):
     def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
         run: Any = module._services
         size = count_samples(batch)
+        if not module.automatic_optimization:
+            self._finding = {"kind": "unknown", "why": "the optimization is manual"}
+            return
         if size < 2 or self._finding["kind"] not in ("unknown", "same"):
             return
         try:
@@ -110,21 +113,23 @@ class Halves(Callback):
         with evaluating(module), run.book.muting():
             self._finding = _compare(module, batch, halves) | {"step": trainer.global_step + 1}
 
-    def on_update_end(self, trainer: Trainer, module: Module) -> None:
-        trainer._progress.should_stop |= trainer.global_step >= _BATCHES_HALVED
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:
         self._file.write_text(json.dumps(self._finding), encoding="utf-8")
 
 
 def _compare(module: Module, batch: Any, halves: list[Any]) -> dict[str, Any]:
     named = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    weights: list[float] = []
 
     def gradient_of(part: Any) -> Tensor | None:
         output = bound_step(module, "train")(part, 0)
-        loss = output["loss"] if isinstance(output, dict) else output
+        is_returned = module._reads_returned_weight and returns_weight(output)
+        weights.append(float(output["weight"] if is_returned else module.batch_weight(part)))
+        loss = output["loss"] if isinstance(output, Mapping) else output
         if loss is None or not loss.requires_grad:
             return None
         parts = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
-        return torch.cat([each.to_dense().reshape(-1).double() for each in parts]).nan_to_num()
+        return torch.cat([_real(each.to_dense()).reshape(-1).double() for each in parts]).nan_to_num()
 
     whole, again, first, second = map(gradient_of, [batch, batch, *halves])
     if whole is None or again is None or first is None or second is None:
@@ -132,14 +137,27 @@ def _compare(module: Module, batch: Any, halves: list[Any]) -> dict[str, Any]:
     tolerance = 1e-4 * float(whole.abs().max())
     if (whole - again).abs().max() > tolerance:
         return {"kind": "unknown", "why": "the step gives another result each time, in eval mode too"}
-    weights = [float(module.batch_weight(half)) for half in halves]
-    gaps = (whole - torch.lerp(second, first, weights[0] / (sum(weights) or 1))).abs()
+    gaps = (whole - torch.lerp(second, first, weights[-2] / (sum(weights[-2:]) or 1))).abs()
     if gaps.max() <= tolerance:
         return {"kind": "same", "gap": float(gaps.max())}
-    by_name = dict(zip(named, gaps.split([parameter.numel() for parameter in named.values()]), strict=True))
+    by_name = dict(zip(named, gaps.split([_real(parameter).numel() for parameter in named.values()]), strict=True))
     name = next(name for name, gap in by_name.items() if gap.max() > tolerance)
     # The share of the first half that would explain the whole, if any does.
     share = float((whole - second) @ (first - second) / (first - second).square().sum())
     fits = {"weights": torch.lerp(second, first, share), "sum": first + second}
     kind = next((kind for kind, fit in fits.items() if (whole - fit).abs().max() <= tolerance), "mixed")
     return {"kind": kind, "name": name, "gap": float(by_name[name].max())}
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+class OptimizerSettings(Callback):
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        run: Any = module._services
+        # Without the parameters' names, whose order the ranks settle among themselves.
+        self._file.write_text(json.dumps(dict(describe(run.optimization, {}))), encoding="utf-8")

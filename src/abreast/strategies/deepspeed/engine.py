@@ -67,6 +67,11 @@ class DeepSpeedEngine(TorchEngine):
                 f"Sparse gradients cannot be sharded by ZeRO, and these layers have them: {listed(sparse)}. "
                 "Set sparse=False, or use strategy='ddp_sharded'."
             )
+        if wide := [name for name, p in module.named_parameters() if p.is_complex() or p.dtype == torch.float64]:
+            raise ConfigurationError(
+                f"ZeRO keeps all weights in one real type of at most 32 bits, which would change {listed(wide)}. "
+                "Use strategy='fsdp' or 'ddp_sharded'."
+            )
         self._config = config
         self._partitions_weights = config["zero_optimization"]["stage"] == 3
         self._trainable: set[Tensor] = set()

@@ -5,6 +5,7 @@ wait for ever. Its hooks are replaced by these, which keep a gradient back until
 that does not come. All use of the private state of ZeRO's optimizers is in this file.
 """
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,6 +17,9 @@ from abreast.core.errors import TrainingError
 from abreast.core.stand_in import Patches
 from abreast.strategies.deepspeed.partitions import Piece, piece_within, shape_of
 from abreast.strategies.lockstep import Kind, Lockstep, Wish
+
+# How torch's operators complain of a partitioned weight, which has no elements.
+_EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|x0\b|must be a matrix")
 
 
 class Handover:
@@ -56,6 +60,13 @@ class Handover:
         self._engine.set_gradient_accumulation_boundary(last)
         try:
             self._engine.backward(loss, scale_wrt_gas=False)
+        except RuntimeError as error:
+            if self._stage < 3 or not _EMPTY_WEIGHT.search(str(error)):
+                raise
+            raise TrainingError(
+                "The backward pass needs a weight that stage 3 has released, as that of a gradient penalty does. "
+                "Use stage 2 or strategy='fsdp'."
+            ) from error
         finally:
             self._sending = False
 

@@ -44,6 +44,13 @@ class ZeroState(TorchState):
             vars(stepped).update({k: v for k, v in vars(parameter).items() if not partitions.is_its_mark(k, v)})
         self._parameters = {piece: parameter for parameter, piece in self.pieces.items()}
 
+    def rebind_pieces(self) -> None:
+        """An optimizer that assigns to `.data` parts a piece from ZeRO's buffer."""
+        for parameter, piece in self.pieces.items():
+            values = self.masters[parameter].values
+            if piece.data_ptr() != values.data_ptr():
+                piece.data = values.copy_(piece.data)
+
     def absorb_edits(self) -> None:
         """Take over what anyone has written to the model's weights, which ZeRO's next step would undo."""
         for parameter, master in self.masters.items():

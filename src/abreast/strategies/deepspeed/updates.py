@@ -91,6 +91,7 @@ class ZeroUpdates(AutomaticUpdates):
     def run(self, update: Update, steps: TrainingSteps) -> Outcome:
         outcome = super().run(update, steps)
         self.engine.gradients.clear()
+        self.engine.state.rebind_pieces()
         # After a dropped update too, since this is what empties ZeRO's buffers.
         self.engine.wrapped.step()
         return outcome

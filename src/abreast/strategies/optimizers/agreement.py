@@ -19,12 +19,12 @@ def require_same_optimization(optimization: Optimization, names: Mapping[Tensor,
     """A collective. Parameters that come in another order on some rank, as from a set, are put in the model's."""
     if comm.topology.world_size == 1:
         return
-    if _first_difference(dict(_describe(optimization, names)), comm) is None:
+    if _first_difference(dict(describe(optimization, names)), comm) is None:
         return
     places = {parameter: place for place, parameter in enumerate(names)}
     for optimizer in optimization.optimizers:
         _sort_parameters(optimizer, places)
-    if (difference := _first_difference(dict(_describe(optimization, names)), comm)) is not None:
+    if (difference := _first_difference(dict(describe(optimization, names)), comm)) is not None:
         raise ConfigurationError(
             f"The ranks have built different optimizers: {difference}. Each rank runs the whole script, so seed "
             "whatever chooses these settings, or share rank 0's with trainer.broadcast(value)."
@@ -40,7 +40,8 @@ def _first_difference(own: dict[str, Any], comm: Communicator) -> str | None:
     return next(filter(None, comm.all_gather_object(here)))
 
 
-def _describe(optimization: Optimization, names: Mapping[Tensor, str]) -> Iterator[tuple[str, Any]]:
+def describe(optimization: Optimization, names: Mapping[Tensor, str]) -> Iterator[tuple[str, Any]]:
+    """Each setting's name and value."""
     for number, optimizer in enumerate(optimization.optimizers):
         yield f"optimizer {number}", (name := type(optimizer).__name__)
         for place, group in enumerate(optimizer.param_groups):

@@ -69,7 +69,8 @@ def traits_of(optimizer: Optimizer, comm: Communicator) -> Traits:
     with preserved_random_state(comm.device), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         try:
-            traits = _probe(optimizer, comm.device)
+            with torch.compiler.set_stance("force_eager"):
+                traits = _probe(optimizer, comm.device)
         except Exception as error:
             reason = (
                 str(error) if isinstance(error, _CannotProbeError) else f"fails on small parameters ({error!r:.120})"
@@ -261,8 +262,10 @@ def _small_copy(optimizer: Optimizer, device: torch.device) -> Optimizer:
         # A copy would go on using the real model or the real optimizer.
         if isinstance(node, nn.Module):
             raise _CannotProbeError("holds the model itself")
-        if inspect.isfunction(node) and node.__closure__ and not is_schedulers_wrapper(node):
-            cells = [cell.cell_contents for cell in node.__closure__]
+        if inspect.isfunction(node) and not is_schedulers_wrapper(node):
+            # A decorator's own closure, as that of `torch.compile`, holds nothing of the optimizer.
+            inner = inspect.unwrap(node)
+            cells = [cell.cell_contents for cell in inner.__closure__ or ()] if inspect.isfunction(inner) else [inner]
             if not all(isinstance(each, int | float | str | None) for each in cells):
                 raise _CannotProbeError(f"keeps state in the function {node.__name__}")
     memo: dict[int, Any] = {id(node): _small(node, device, 0) for node in nodes if isinstance(node, Tensor)}
