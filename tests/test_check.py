@@ -139,6 +139,11 @@ class EpochEndByRank(Regression):
         return super().criterion(output, batch) * getattr(self, "factor", 1)
 
 
+class ByTheHashSeed(Regression):
+    def criterion(self, output, batch):
+        return super().criterion(output, batch) * (1 + hash("text") % 10**6 / 10**6)
+
+
 class Penalty(Regression):
     def loss(self, batch, batch_idx):
         inputs = batch[0].clone().requires_grad_()
@@ -166,6 +171,7 @@ class WarmsUpByEpoch(Regression):
     [
         (Regression, CountsEpochsElsewhere(), "ddp", "resumed at step 3 against unbroken, with short", "missing"),
         (EpochEndByRank, Rows(80), "ddp", "1 process against 2 under ddp, with short", "rank-dependent"),
+        (ByTheHashSeed, Rows(80), "ddp", "1 process against 2 under ddp", "differs from itself"),
         (WarmsUpByEpoch, Rows(80), "ddp", "a schedule against its interval", "a learning rate of 0"),
         (Penalty, Rows(80), "pipeline", "1 process against 2 under pipeline", "gradient penalty"),
         (Regression, OwnNoise(), "ddp", "the batches against a for loop's", "each worker has its own copy"),

@@ -11,13 +11,14 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from multiprocessing import connection
 from typing import Any
 
 from abreast.core.errors import TrainingError
 from abreast.core.topology import Job
 from abreast.launch import own, shared_files, supervisor
+from abreast.launch.fork_server import Forked, ForkServer
 from abreast.launch.launcher import Failure, Launcher, Messenger, raise_first, serve
 from abreast.launch.output import drop_stalled_output
 from abreast.launch.parcel import Parcel
@@ -29,11 +30,15 @@ _RANK_CODE = "import sys; sys.path[:] = {!r}; from abreast.launch.spawn import r
 
 
 class SpawnLauncher(Launcher):
+    def fork_server(self) -> ForkServer | None:
+        """For the next rank. None starts a new interpreter."""
+        return None
+
     def run(self, parcel: Parcel, job: Job, accelerator: str, hear: Messenger) -> Any:
         with contextlib.ExitStack() as stack:
             ranks = _Ranks(parcel, job.world_size, hear, stack)
             stack.enter_context(ranks.signals_passed_on())
-            ranks.start()
+            ranks.start(self.fork_server)
             return ranks.result()
 
 
@@ -48,17 +53,16 @@ class _Ranks:
         self._parcel = parcel
         self._hear = hear
         self._stack = stack
-        self._processes: list[subprocess.Popen[bytes]] = []
+        self._processes: list[subprocess.Popen[bytes] | Forked] = []
         self._channels: list[Any] = []
         self._outputs: dict[int, tuple[str, codecs.IncrementalDecoder]] = {}
         self._interrupted = self._signalled = False
 
-    def start(self) -> None:
+    def start(self, fork_server: Callable[[], ForkServer | None]) -> None:
         count = len(self._reply_files)
         environment = os.environ | own.variables_for(count) | {"PYTHONUNBUFFERED": "1"}
         if (threads := own.threads_per_rank(count)) is not None:
             environment["OMP_NUM_THREADS"] = str(threads)
-        environment[supervisor.TICKET] = supervisor.make_ticket(self._job_files)
         code = _RANK_CODE.format([str(entry) for entry in sys.path])
         with contextlib.ExitStack() as their_ends:
             # Through this process, since a notebook shows only what goes to its `sys.stdout`.
@@ -69,17 +73,24 @@ class _Ranks:
                 self._channels.append(self._stack.enter_context(ours))
                 their_ends.enter_context(theirs)
                 files = [self._parcel_file, self._reply_files[rank]]
-                process = subprocess.Popen(
-                    [sys.executable, "-c", code, str(theirs.fileno()), *files],
-                    env=environment | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                    stdin=subprocess.DEVNULL,
-                    stdout=stdout,
-                    stderr=stderr,
-                    pass_fds=[theirs.fileno(), *shared_files.descriptors_of(self._job_files + files)],
-                    # Ctrl-C then reaches this process alone, which knows whether the ranks are ready for it.
-                    start_new_session=True,
+                arguments, server = [str(theirs.fileno()), *files], fork_server()
+                ticket = supervisor.make_ticket(self._job_files, server.pid if server else None)
+                env = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank), supervisor.TICKET: ticket}
+                fds = [theirs.fileno(), *shared_files.descriptors_of(self._job_files + files)]
+                self._processes.append(
+                    server.start(code, arguments, env, {1: stdout, 2: stderr} | {fd: fd for fd in fds})
+                    if server
+                    else subprocess.Popen(
+                        [sys.executable, "-c", code, *arguments],
+                        env=env,
+                        stdin=subprocess.DEVNULL,
+                        stdout=stdout,
+                        stderr=stderr,
+                        pass_fds=fds,
+                        # Ctrl-C then reaches this process alone, which knows whether the ranks are ready for it.
+                        start_new_session=True,
+                    )
                 )
-                self._processes.append(process)
 
     def result(self) -> Any:
         failures: dict[int, Failure] = {}
@@ -162,6 +173,7 @@ class _Ranks:
             # The whole group, for the sake of loader workers.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
             process.wait()
 
 

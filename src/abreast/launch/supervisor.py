@@ -58,9 +58,9 @@ class Board:
         self.mark("reported")
 
 
-def make_ticket(files: list[str]) -> str:
+def make_ticket(files: list[str], parent: int | None = None) -> str:
     """Tells a rank who started it, and the paths of the job's board and store."""
-    return json.dumps([os.getpid(), files])
+    return json.dumps([parent or os.getpid(), files])
 
 
 def remove_files(paths: Iterable[str]) -> None:

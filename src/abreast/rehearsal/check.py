@@ -6,6 +6,7 @@ import functools
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from abreast.core.module import Module
 from abreast.core.randomness import CPU
 from abreast.rehearsal import causes
 from abreast.rehearsal.reading import ForLoop
-from abreast.rehearsal.runs import Difference, Fit, Runs
+from abreast.rehearsal.runs import Difference, Fit, OnCopies, Runs
 from abreast.rehearsal.variant import without_notices
 from abreast.rehearsal.verdicts import Verdict, Verdicts
 from abreast.rehearsal.witnesses import Halves, OptimizerSettings
@@ -65,8 +66,12 @@ def rehearse(
     chosen = copy.copy(trainer.strategy if strategy is None else registry.resolve(strategy, "cpu"))
     if chosen.name in ("single", "xla", "xla_fsdp"):
         chosen = registry.resolve("fsdp" if chosen.name == "xla_fsdp" else "ddp")
-    with tempfile.TemporaryDirectory(prefix="abreast-check-") as folder, without_notices():
-        runs = Runs(trainer, fit, Path(folder), chosen)
+    with (
+        tempfile.TemporaryDirectory(prefix="abreast-check-") as folder,
+        closing(OnCopies()) as launcher,
+        without_notices(),
+    ):
+        runs = Runs(trainer, fit, Path(folder), chosen, launcher)
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
             rehearsal = _Rehearsal(runs, devices, steps, middle=(steps - 1) // 2)

@@ -17,6 +17,7 @@ from abreast.checkpoint.reader import Checkpoint
 from abreast.core.errors import ConfigurationError
 from abreast.core.module import Module
 from abreast.core.topology import Job
+from abreast.launch.fork_server import ForkServer
 from abreast.launch.spawn import SpawnLauncher
 from abreast.rehearsal.variant import variant_of
 from abreast.rehearsal.witnesses import Witness
@@ -34,8 +35,20 @@ Fit = tuple[Module, Any, Any]
 Difference = tuple[float, tuple[int, str] | None]
 
 
-class _OnCopies(SpawnLauncher):
+class OnCopies(SpawnLauncher):
     brings_back = False
+
+    def __init__(self) -> None:
+        # Two, whose hash seeds differ as those of fresh processes do, so that the order of a `set` shows.
+        self._servers = [ForkServer(), ForkServer()]
+
+    def fork_server(self) -> ForkServer:
+        self._servers.reverse()
+        return self._servers[0]
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
 
 
 class _StopsSoon(Callback):
@@ -49,6 +62,7 @@ class Runs:
     fit: Fit
     folder: Path
     strategy: Strategy
+    launcher: OnCopies
     # In place of the Trainer's, in every run.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
@@ -86,7 +100,7 @@ class Runs:
         twin.strategy = copy.copy(self.strategy) if devices > 1 else AutoStrategy()
         twin.strategy.devices = twin.strategy.num_nodes = None
         twin._for_strategy = twin._for_strategy | {"devices": devices, "num_nodes": None}
-        twin._launcher, twin._job_elsewhere = _OnCopies(), Job(world_size=devices, launcher="own")
+        twin._launcher, twin._job_elsewhere = self.launcher, Job(world_size=devices, launcher="own")
         twin._root, twin.seed = Folder.at(self.folder / name), twin._settings.seed
         twin.fit(*self.fit, ckpt_path=ckpt_path)
 
