@@ -115,11 +115,8 @@ def write(path, text):
 
 def start(*arguments, cwd, env=None, python=sys.executable, gpus=False):
     """Start Python in a session of its own, so that all that it leaves behind can be found."""
-    environment = {
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(str(ROOT / part) for part in ("tests", "src")),
-        **(env or {}),
-    }
+    paths = [ROOT / "tests", ROOT / "src", *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, paths)), **(env or {})}
     if not gpus:
         environment["CUDA_VISIBLE_DEVICES"] = ""
     environment.pop("OMP_NUM_THREADS", None)
