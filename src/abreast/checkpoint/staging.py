@@ -3,6 +3,8 @@
 import contextlib
 import math
 import mmap
+import os
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +17,8 @@ from abreast.core.errors import CheckpointError
 from abreast.core.held import Box, Held
 
 _ALIGNMENT = 64
+# cudaHostRegisterPortable.
+_FOR_ALL_DEVICES = 1
 
 # What a rank tells the others of a tensor: its type, its shape, whether all holders agree, and its boxes.
 Offer = tuple[str, tuple[int, ...], bool, list[tuple[tuple[int, ...], tuple[int, ...]]]]
@@ -102,13 +106,28 @@ class Stage:
         return files
 
 
+class _Memory(mmap.mmap):
+    """Pinned in place. torch's pinned allocator would round the size up to a power of two, and never give it back."""
+
+    _pinned_by: int | None = None
+
+    def pin(self, address: int) -> None:
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, len(self), _FOR_ALL_DEVICES))
+        self._address, self._pinned_by = address, os.getpid()
+
+    def __del__(self) -> None:
+        if self._pinned_by is not None and not sys.is_finalizing() and self._pinned_by == os.getpid():
+            torch.cuda.cudart().cudaHostUnregister(self._address)
+
+
 def _allocate(size: int, *, pinned: bool) -> Tensor:
-    if pinned:
-        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
-    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory = _Memory(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     # Loader workers would inherit the pages, and the next save would have to copy each of them first.
     for advice in "MADV_DONTFORK", "MADV_HUGEPAGE":
         if hasattr(mmap, advice):
             with contextlib.suppress(OSError):
-                block.madvise(getattr(mmap, advice))
-    return torch.frombuffer(block, dtype=torch.uint8)
+                memory.madvise(getattr(mmap, advice))
+    block = torch.frombuffer(memory, dtype=torch.uint8)
+    if pinned:
+        memory.pin(block.data_ptr())
+    return block

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -45,7 +46,7 @@ def print_plan(config: Namespace, make_model: Callable[[], Module], make_data: C
     precision = Precision(Settings(precision=options.precision).precision, _CPU)
     model = _build_empty(make_model, precision)
     states, optimizer = _optimizer_states(model)
-    footprint = Footprint(model, device_type, precision.dtype, states)
+    footprint = partial(Footprint, model, device_type, precision, checkpointing=options.activation_checkpointing)
     activations, about_activations = _activations(model, make_data(), precision, options.activation_checkpointing)
     memory = config.memory_gb * 1e9 if config.memory_gb else None
     if memory is None and (device_type == "cpu" or torch.cuda.is_available()):
@@ -59,7 +60,7 @@ def print_plan(config: Namespace, make_model: Callable[[], Module], make_data: C
     rows = [
         ["strategy", "weights", "gradients", "optimizer", "transient", "activations", "total", "fits" if memory else ""]
     ]
-    for name, estimate in _estimates(footprint, devices):
+    for name, estimate in _estimates(footprint(states=states), devices):
         total = estimate.total + (activations or 0)
         sizes = [estimate.weights, estimate.gradients, estimate.optimizer, estimate.transient, activations, total]
         fits = "" if memory is None else "yes" if total <= memory * (0.95 if activations else STATE_SHARE) else "no"
@@ -71,9 +72,7 @@ def print_plan(config: Namespace, make_model: Callable[[], Module], make_data: C
         )
     print(f"\n{about_activations}")
     if memory is not None:
-        name, reason, _ = simplest_that_fits(
-            Footprint(model, device_type, precision.dtype), devices, memory * STATE_SHARE
-        )
+        name, reason, _ = simplest_that_fits(footprint(), devices, memory * STATE_SHARE)
         print(f"strategy='auto' would pick {name}: it {reason}.")
 
 

@@ -74,23 +74,23 @@ class DistributedCommunicator(NoticeboardCommunicator):
         payloads: list[Any] = [None] * self.topology.world_size
         # Pickled out here, so that a value that cannot be is not mistaken for a lost rank.
         self._checked(dist.all_gather_object, payloads, pickle.dumps(value), self._group(None))
-        return [pickle.loads(payload) for payload in payloads]
+        return [self.unpickle(payload) for payload in payloads]
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         payloads = [pickle.dumps(value if self.topology.rank == source else None)]
         self._checked(dist.broadcast_object_list, payloads, group=self._host(), group_src=source)
-        return value if self.topology.rank == source else cast(T, pickle.loads(payloads[0]))
+        return value if self.topology.rank == source else cast(T, self.unpickle(payloads[0]))
 
     def gather_object(self, value: T) -> list[T]:
         payloads: list[Any] = [None] * self.topology.world_size if self.topology.rank == 0 else []
         self._checked(dist.gather_object, pickle.dumps(value), payloads or None, group=self._group(None), group_dst=0)
-        return [pickle.loads(payload) for payload in payloads]
+        return [self.unpickle(payload) for payload in payloads]
 
     def scatter_object(self, values: list[T]) -> T:
         own: list[Any] = [None]
         payloads = [pickle.dumps(value) for value in values] if self.topology.rank == 0 else None
         self._checked(dist.scatter_object_list, own, payloads, group=self._group(None), group_src=0)
-        return cast(T, pickle.loads(own[0]))
+        return cast(T, self.unpickle(own[0]))
 
     def explain(self, error: BaseException) -> RankLostError | None:
         # From a collective of torch's own engines, or of the user's.
@@ -137,7 +137,10 @@ class DistributedCommunicator(NoticeboardCommunicator):
         try:
             result = collective(*args, **kwargs)
         except RuntimeError as error:
-            if not any(words in str(error).lower() for words in ("connection", "broken pipe")):
+            cause = str(error)
+            # NCCL's are as often about the network as about a rank, so they stand unless one is known to have left.
+            is_unexplained = isinstance(error, dist.DistBackendError) and self.departure() is None
+            if is_unexplained or not any(words in cause.lower() for words in ("connection", "broken pipe")):
                 raise
         else:
             pulse.beats += 1
@@ -145,4 +148,4 @@ class DistributedCommunicator(NoticeboardCommunicator):
             return result
         # Raised out here and with no arguments left, so that no traceback keeps the group open.
         del collective, args, kwargs
-        raise self.lost()
+        raise self.lost() from RuntimeError(cause)

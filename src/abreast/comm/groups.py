@@ -54,17 +54,25 @@ def join(job: Job, device: torch.device, timeout: float, store_file: str | None)
     store = dist.FileStore(str(store_file), -1) if cluster is None else meet(cluster, timeout)
     # torch replaces the hook with one that would print a failure once for each rank.
     excepthook = sys.excepthook
-    dist.init_process_group(
-        backend_for(device.type),
-        store=store,
-        rank=job.rank,
-        world_size=job.world_size,
-        timeout=timedelta(seconds=timeout),
-        device_id=None if device.type == "cpu" else device,
-    )
+    try:
+        dist.init_process_group(
+            backend_for(device.type),
+            store=store,
+            rank=job.rank,
+            world_size=job.world_size,
+            timeout=timedelta(seconds=timeout),
+            device_id=None if device.type == "cpu" else device,
+        )
+    except dist.DistBackendError as error:
+        if "Duplicate GPU" not in str(error):
+            raise
+        raise ConfigurationError(
+            f"Two ranks have the same GPU: this node runs {job.ranks_here} ranks, and each sees "
+            f"{torch.cuda.device_count()} GPU(s). Start one process for each GPU, or use accelerator='cpu'."
+        ) from error
     sys.excepthook = excepthook
     # For the user's collectives, which may be made where no watchdog runs.
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=max(1800, 4 * timeout)))
+    _world().set_timeout(timedelta(seconds=max(1800, 4 * timeout)))
     atexit.register(_leave, os.getpid())
 
 
@@ -78,12 +86,32 @@ def own_group(
     def make() -> dist.ProcessGroup:
         ranks = [list(part) for part in parts]
         patience = timedelta(seconds=max(timeout, _STARTUP_SECONDS))
-        with _new_threads_polite() if backend == "gloo" else nullcontext():
+        with _new_threads_polite() if backend == "gloo" else nullcontext(), _without_splits(len(parts) > 1):
             group = dist.new_subgroups_by_enumeration(ranks, patience, backend)[0]
-        dist.distributed_c10d._set_pg_timeout(NEVER, group)
+        group.set_timeout(NEVER)
         return cast(dist.ProcessGroup, group)
 
     return lasting(("mesh" if for_mesh else "messages", backend, parts), make)
+
+
+def _world() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+@contextmanager
+def _without_splits(wanted: bool) -> Iterator[None]:
+    """Has NCCL make a group's communicator at its first use, among its own ranks.
+
+    While the default group is bound to a device, torch splits the world's communicator once for each part, with all
+    ranks taking part. A mesh axis of size 1 would cost as many splits as there are ranks, and is never used.
+    """
+    world, device = _world(), _world().bound_device_id
+    world.bound_device_id = None if wanted else device
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
 
 
 @contextmanager
@@ -104,16 +132,21 @@ def _new_threads_polite() -> Iterator[None]:
 def hang_up() -> None:
     """Close our groups, which wakes the ranks that wait in them. A mesh's stay: sharded weights depend on them."""
     table = _groups.get(dist.group.WORLD, {}) if dist.group.WORLD is not None else {}
-    for key in [key for key in table if key[0] == "messages"]:
-        if key[1] != "gloo":
-            table[key].abort()
+    keys = [key for key in table if key[0] == "messages"]
+    if on_gpus := [table[key] for key in keys if key[1] == "nccl"]:
+        # As one call. Ranks that abort their communicators one by one can each wait for the other's next.
+        nccl: Any = on_gpus[0]._get_backend(torch.device("cuda"))
+        nccl._group_start()
+        for group in on_gpus:
+            group.abort()
+        nccl._group_end()
+    for key in keys:
         dist.destroy_process_group(table.pop(key))
 
 
 def lasting(key: tuple[Any, ...], make: Callable[[], T]) -> T:
     """What `make` gave for this key, kept for as long as the process group."""
-    assert dist.group.WORLD is not None
-    table = _groups.setdefault(dist.group.WORLD, {})
+    table = _groups.setdefault(_world(), {})
     if key not in table:
         table[key] = make()
     return cast(T, table[key])

@@ -42,7 +42,7 @@ class HorovodCommunicator(NoticeboardCommunicator):
         values = []
         while len(rest):
             end = 8 + int.from_bytes(rest[:8], "little")
-            values.append(pickle.loads(rest[8:end]))
+            values.append(self.unpickle(rest[8:end]))
             rest = rest[end:]
         return values
 

@@ -1,5 +1,7 @@
 """The few collectives that everything above the strategy is built on."""
 
+import io
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, cast
@@ -12,6 +14,20 @@ from abreast.core.topology import Topology
 
 T = TypeVar("T")
 Reduction = Literal["sum", "min", "max"]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, payload: bytes | memoryview, device: torch.device) -> None:
+        super().__init__(io.BytesIO(payload))
+        self._device = device
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch.storage", "_load_from_bytes"):
+            return lambda content: torch.load(io.BytesIO(content), self._place, weights_only=False)
+        return super().find_class(module, name)
+
+    def _place(self, storage: Any, location: str) -> Any:
+        return storage.to(device=self._device) if location.startswith("cuda") else None
 
 
 class Communicator(ABC):
@@ -32,6 +48,10 @@ class Communicator(ABC):
     @abstractmethod
     def all_gather_object(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
+
+    def unpickle(self, payload: bytes | memoryview) -> Any:
+        """Another rank's value. A tensor from that rank's GPU arrives on this rank's device."""
+        return _Unpickler(payload, self.device).load()
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
         return self.all_gather_object(value)[source]

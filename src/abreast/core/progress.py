@@ -78,3 +78,5 @@ class Outcome:
     local_losses: list[tuple[MicroBatch, Tensor]] = field(default_factory=list)
     # From an engine that does not wait for its device: true there if the update was non-finite after all.
     dropped: Tensor | None = None
+    # Likewise, if its loss scale was too large.
+    overflowed: Tensor | None = None

@@ -3,7 +3,7 @@
 import os
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from abreast.core.errors import ConfigurationError
@@ -86,6 +86,11 @@ def _torchrun() -> Cluster | None:
     # Kubernetes gives each rank a pod of its own.
     in_pods = "KUBERNETES_SERVICE_HOST" in os.environ and not {"LOCAL_RANK", "LOCAL_WORLD_SIZE"} & set(os.environ)
     elastic = "TORCHELASTIC_RUN_ID" in os.environ
+    # enroot and many job scripts copy these from Slurm's or MPI's, which know the nodes as well.
+    if not elastic and (outer := _mpi() or _slurm()) and (outer.job.rank, outer.job.world_size) == (rank, size):
+        return replace(outer, job=replace(outer.job, local_rank=variable("LOCAL_RANK", outer.job.local_rank)))
+    if not elastic and size == 1 and slurm.in_a_step():
+        return None
     return Cluster(
         "torchrun" if elastic else "Kubeflow" if in_pods else BARE,
         job_from_variables(rank, size, size if in_pods else None),
@@ -101,13 +106,18 @@ def _kubeflow(whole_nodes: bool) -> Cluster | None:
     """Its operators leave torchrun's arguments in variables, whatever the pod's command is."""
     if "TORCHELASTIC_RUN_ID" in os.environ or "PET_NODE_RANK" not in os.environ:
         return None
+    rank, size = variable("PET_NODE_RANK", 0), variable("PET_NNODES", 1)
     per_node = os.environ.get("PET_NPROC_PER_NODE", "1")
+    # A lone pod that is not told its rank starts one for each GPU by itself.
+    if per_node in ("auto", "gpu") and not whole_nodes and (size > 1 or "WORLD_SIZE" in os.environ):
+        import torch
+
+        per_node = str(torch.cuda.device_count())
     if per_node.isdigit() and int(per_node) > 1 and not whole_nodes:
         raise ConfigurationError(
             f"This job is to have {per_node} ranks in each pod (PET_NPROC_PER_NODE), and plain `python` is one. Make "
             "the pod's command `abreast run train.py`, or `torchrun train.py`."
         )
-    rank, size = variable("PET_NODE_RANK", 0), variable("PET_NNODES", 1)
     host = os.environ.get("PET_MASTER_ADDR") or os.environ.get("MASTER_ADDR")
     if size == 1 or host is None:
         return None

@@ -41,7 +41,7 @@ class Logger(core.Logger):
 
     def finish(self) -> None:
         self.save()
-        self.finalize("success")
+        self.finalize("success" if self.exit_status == "finished" else "failed")
 
     def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         if written := self._written(metrics):
@@ -133,6 +133,8 @@ class _Versioned(Logger):
     def finalize(self, status: str) -> None:
         inner, self._inner = self._inner, None
         if inner is not None:
+            if status not in ("success", "finished"):
+                inner.exit_status = "stopped" if self.exit_status == "stopped" else "failed"
             inner.finish()
 
     def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:

@@ -3,14 +3,19 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from abreast.core.watcher import Span
 from abreast.loggers.images import Pixels
 
+ExitStatus = Literal["finished", "failed", "stopped"]
+
 
 class Logger(ABC):
     """Runs on rank 0 only, and is given global values."""
+
+    # How the call has ended, by the time of `finish`. "stopped" is for a signal: a preemption, or Ctrl-C.
+    exit_status: ExitStatus = "finished"
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:  # noqa: B027 (optional)
         """A call begins in the run's `folder`. `settings` has "resumed_at_step" where later steps will come again."""
@@ -29,7 +34,7 @@ class Logger(ABC):
         pass
 
     def finish(self) -> None:  # noqa: B027 (optional)
-        """The call ends, perhaps in an error."""
+        """The call ends, in the way that `exit_status` says."""
 
     def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         """For a layer whose loggers have a `log_metrics` of another form."""

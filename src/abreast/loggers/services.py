@@ -8,16 +8,20 @@ import re
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from abreast.core.errors import ConfigurationError
+from abreast.core.errors import ConfigurationError, warn
 from abreast.core.watcher import Span
+from abreast.loggers.background import PATIENCE_SECONDS, Background
 from abreast.loggers.base import Logger
 from abreast.loggers.files import file_name
 from abreast.loggers.images import Pixels, as_png
+
+_SECONDS_BETWEEN_ATTEMPTS = 0.5
 
 
 class _ServiceLogger(Logger):
@@ -119,6 +123,7 @@ class TensorBoardLogger(_ServiceLogger):
 
 class MLflowLogger(_ServiceLogger):
     package = "mlflow"
+    _background: Background | None = None
 
     def __init__(
         self,
@@ -144,10 +149,73 @@ class MLflowLogger(_ServiceLogger):
         )
         self.run_id: str | None = None
 
-    def _open(self, folder: Path, settings: Mapping[str, Any], *, is_new: bool) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_background": None}
+
+    def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
         import mlflow
 
-        client = self.experiment = mlflow.MlflowClient(self.tracking_uri)
+        self.experiment = mlflow.MlflowClient(self.tracking_uri)
+        if self.experiment.tracking_uri.startswith(("http", "databricks")):
+            self._background = self._background or Background(type(self).__name__)
+        self._send("start", partial(super().start, folder, settings))
+        if self._background is not None and self._background.wait():
+            warn("The MLflow server does not answer. Training goes on, and its records are sent once it does.")
+
+    def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+        self._send("log_metrics", partial(super().log_metrics, dict(metrics), step=step, epoch=epoch, span=span))
+
+    def log_settings(self, settings: Mapping[str, Any]) -> None:
+        self._send("log_settings", partial(self._write_settings, dict(settings)))
+
+    def log_text(self, name: str, text: str, *, step: int) -> None:
+        path = f"texts/{file_name(name)}-{step:08}.txt"
+        self._send("log_text", lambda: self.experiment.log_text(self.run_id, text, path))
+
+    def log_image(self, name: str, image: Pixels, *, step: int) -> None:
+        self._send("log_image", partial(self._write_image, name, image.copy(), step))
+
+    def finish(self) -> None:
+        status = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}[self.exit_status]
+        self._send("finish", lambda: self.run_id and self.experiment.set_terminated(self.run_id, status))
+        if self._background is not None:
+            self._background.finish()
+
+    def _send(self, method: str, call: Callable[[], Any]) -> None:
+        """To a server in the background, where it waits for as long as the server is down."""
+        milliseconds = int(time.time() * 1000)
+
+        def send() -> None:
+            self._milliseconds = milliseconds
+            while True:
+                # MLflow's client would wait for up to two minutes between its own attempts.
+                while self._is_down():
+                    time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+                try:
+                    call()
+                    return
+                except Exception:
+                    if not self._is_down():
+                        raise
+
+        if self._background is None:
+            send()
+        else:
+            self._background.submit(method, send)
+
+    def _is_down(self) -> bool:
+        import requests
+
+        if not (uri := self.experiment.tracking_uri).startswith("http"):
+            return False
+        try:
+            return bool(requests.get(f"{uri.rstrip('/')}/health", timeout=PATIENCE_SECONDS).status_code >= 500)
+        except requests.RequestException as error:
+            # The client may have a certificate which this request lacks.
+            return not isinstance(error, requests.exceptions.SSLError)
+
+    def _open(self, folder: Path, settings: Mapping[str, Any], *, is_new: bool) -> None:
+        client = self.experiment
         if is_new:
             found = client.get_experiment_by_name(self.experiment_name)
             experiment = found.experiment_id if found else client.create_experiment(self.experiment_name)
@@ -156,9 +224,9 @@ class MLflowLogger(_ServiceLogger):
         self.run_id = self._record["id"]
         client.update_run(self.run_id, "RUNNING")
         if is_new:
-            self.log_settings(settings)
+            self._write_settings(settings)
 
-    def log_settings(self, settings: Mapping[str, Any]) -> None:
+    def _write_settings(self, settings: Mapping[str, Any]) -> None:
         from mlflow.entities import Param
 
         # It refuses a second value for a name.
@@ -169,19 +237,12 @@ class MLflowLogger(_ServiceLogger):
     def _write(self, values: dict[str, float], step: int) -> None:
         from mlflow.entities import Metric
 
-        now = int(time.time() * 1000)
-        self.experiment.log_batch(self.run_id, [Metric(_mlflows(n), value, now, step) for n, value in values.items()])
+        metrics = [Metric(_mlflows(name), value, self._milliseconds, step) for name, value in values.items()]
+        self.experiment.log_batch(self.run_id, metrics)
 
-    def log_text(self, name: str, text: str, *, step: int) -> None:
-        self.experiment.log_text(self.run_id, text, f"texts/{file_name(name)}-{step:08}.txt")
-
-    def log_image(self, name: str, image: Pixels, *, step: int) -> None:
+    def _write_image(self, name: str, image: Pixels, step: int) -> None:
         with _as_file(name, image, step) as path:
             self.experiment.log_artifact(self.run_id, path, "images")
-
-    def finish(self) -> None:
-        if self.run_id is not None:
-            self.experiment.set_terminated(self.run_id)
 
 
 @contextlib.contextmanager
@@ -255,4 +316,5 @@ class WandbLogger(_ServiceLogger):
     def finish(self) -> None:
         if self.experiment is not None:
             self._keep_record()
-            self.experiment.finish()
+            # It shows a run that exits with 255 as killed.
+            self.experiment.finish({"finished": 0, "failed": 1, "stopped": 255}[self.exit_status])

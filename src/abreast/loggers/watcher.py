@@ -1,14 +1,19 @@
 """Passing a run's reports on to its loggers, and keeping the list of its events."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from abreast.core.errors import warn
+from abreast.core.interrupt import Interrupter
 from abreast.core.progress import Progress
+from abreast.core.pulse import pulse
 from abreast.core.watcher import Span, Watcher
+from abreast.loggers.background import PATIENCE_SECONDS, Background, warn_of_failure
 from abreast.loggers.base import Logger
 from abreast.loggers.files import append_line
 
@@ -16,11 +21,16 @@ EVENTS = "events.jsonl"
 
 
 class LoggerWatcher(Watcher):
-    """A logger that fails does not end the run."""
+    """A logger that fails does not end the run, and one that stalls does not hold it up.
+
+    Loggers are called on the training thread, since some keep state there: an SQLite connection, MLflow's active run.
+    A record that takes too long is interrupted, and that logger's calls are made in the background from then on.
+    """
 
     def __init__(self, loggers: Sequence[Logger], progress: Progress) -> None:
         self._loggers = list(loggers)
         self._progress = progress
+        self._behind: dict[int, Background] = {}
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self._events, self._is_fit = folder / EVENTS, settings["call"] == "fit"
@@ -44,16 +54,45 @@ class LoggerWatcher(Watcher):
         stopped = isinstance(error, SystemExit | KeyboardInterrupt)
         cause = None if error is None else "a signal" if stopped else f"{type(error).__name__}: {error}"[:500]
         self.happened("end", {"cause": cause})
+        for logger in self._loggers:
+            logger.exit_status = "finished" if error is None else "stopped" if stopped else "failed"
         self.tell("finish")
+        for background in self._behind.values():
+            background.finish()
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> list[Logger]:
         """Returns those that have failed."""
-        failed = []
+        failed, shown = [], "log_metrics" if method == "_report" else method
         for logger in self._loggers:
+            call, name = partial(getattr(logger, method), *args, **kwargs), type(logger).__name__
             try:
-                getattr(logger, method)(*args, **kwargs)
+                if id(logger) in self._behind:
+                    self._behind[id(logger)].submit(shown, call)
+                elif method in ("start", "finish"):
+                    # These may rightly take long, and could not be made again.
+                    with pulse.busy(f"in {name}.{method}"):
+                        call()
+                elif not _returns_in_time(call):
+                    warn(f"{name}.{shown} has taken {PATIENCE_SECONDS:g} s, so it is now called in the background.")
+                    self._behind[id(logger)] = Background(name)
+                    self._behind[id(logger)].submit(shown, call)
             except Exception as error:
-                name = "log_metrics" if method == "_report" else method
-                warn(f"{type(logger).__name__}.{name} failed, and the run goes on without that record: {error!r}")
+                warn_of_failure(name, shown, error)
                 failed.append(logger)
         return failed
+
+
+def _returns_in_time(call: Callable[[], None]) -> bool:
+    """Interrupts it otherwise."""
+    interrupter, left, has_returned = Interrupter(), threading.Event(), False
+    timer = threading.Timer(PATIENCE_SECONDS, interrupter.interrupt, [left])
+    with contextlib.closing(interrupter), pulse.busy("logging"), contextlib.suppress(interrupter.exception):
+        try:
+            timer.start()
+            call()
+            has_returned = True
+        finally:
+            left.set()
+            timer.cancel()
+            timer.join()
+    return has_returned

@@ -26,7 +26,7 @@ class NonFiniteGuard:
         self._run, self._ledger = run, ledger
         self.in_a_row = 0
         self.dropped = 0
-        self._undecided: list[tuple[_Update, Tensor]] = []
+        self._undecided: list[tuple[_Update, Tensor, Tensor | None]] = []
 
     def record(self, outcome: Outcome, logged_before: int) -> None:
         """Call before `global_step` advances."""
@@ -37,7 +37,7 @@ class NonFiniteGuard:
         progress, losses = self._run.progress, [(micro.index, loss) for micro, loss in outcome.local_losses]
         update = _Update(progress.global_step, progress.epoch, losses, slice(logged_before, len(self._ledger.entries)))
         if outcome.dropped is not None:
-            self._undecided.append((update, outcome.dropped))
+            self._undecided.append((update, outcome.dropped, outcome.overflowed))
             return
         # One bad batch must not turn the epoch's means to NaN either.
         del self._ledger.entries[update.entries]
@@ -47,18 +47,19 @@ class NonFiniteGuard:
         """Learn what the device has dropped. A collective, to be called before the ledger is read."""
         if not self._undecided:
             return
-        (updates, flags), self._undecided = zip(*self._undecided, strict=True), []
-        verdicts, entries = read_together(flags), self._ledger.entries
+        (updates, drops, overflows), self._undecided = zip(*self._undecided, strict=True), []
+        flags = read_together([*drops, *(d if o is None else o for d, o in zip(drops, overflows, strict=True))])
+        verdicts, entries = flags[: len(drops)], self._ledger.entries
         end = len(entries)
         for update, dropped in zip(updates[::-1], verdicts[::-1], strict=True):
             if dropped:
                 of_hooks = [entry for entry in entries[update.entries.stop : end] if math.isfinite(entry[1])]
                 entries[update.entries.start : end] = of_hooks
             end = update.entries.start
-        for update, dropped in zip(updates, verdicts, strict=True):
+        for update, dropped, overflowed in zip(updates, verdicts, flags[len(drops) :], strict=True):
             if dropped:
                 self._count(update)
-            else:
+            elif not overflowed:
                 self.in_a_row = 0
 
     def _count(self, update: _Update) -> None:

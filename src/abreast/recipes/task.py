@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from abreast.core.environment import environment
 from abreast.core.errors import ConfigurationError, inform, listed, require_choice, require_count
 from abreast.core.module import Module
 from abreast.recipes import pretrained
@@ -50,6 +51,7 @@ class Task(Module):
         lora_targets: list[str] | None = None,
         device_map: str | dict[str, str | int] | None = None,
         offload_folder: str | None = None,
+        hub_kernels: bool = False,
     ) -> None:
         """
         Args:
@@ -66,6 +68,8 @@ class Task(Module):
             lora_targets: The names of the layers to adapt. By default, every linear layer but the head.
             device_map: Spread the model over devices in one process, as `from_pretrained` does.
             offload_folder: For the layers that device_map puts on "disk".
+            hub_kernels: Let transformers download kernels from the hub and run them. It may pick others for
+                validation than for training, and the run then needs the hub.
         """
         super().__init__()
         pretrained.require_libraries()
@@ -87,6 +91,7 @@ class Task(Module):
         self.label_smoothing, self.freeze_embeddings = label_smoothing, freeze_embeddings
         self.lora_rank, self.lora_dropout, self.lora_targets = lora_rank, lora_dropout, lora_targets
         self.lora_alpha = lora_alpha or 2 * (lora_rank or 0)
+        self.hub_kernels = hub_kernels
         self._placement = {} if device_map is None else {"device_map": device_map, "offload_folder": offload_folder}
         # Tells the Trainer, before there is a model, that it is not to be replicated.
         self.model_parallel = device_map is not None
@@ -183,9 +188,10 @@ class Task(Module):
 
         options = self._placement | {"dtype": torch.float32 if self._placement else "auto", "config": self.config}
         loader = getattr(transformers, self.auto_class).from_pretrained
-        net, report = pretrained.load(
-            "weights", loader, self.model_name, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
+        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": self.hub_kernels}
+        # Some layers fetch a kernel as they are built, whatever `use_kernels` says.
+        with environment({} if self.hub_kernels else {"USE_HUB_KERNELS": "NO"}):
+            net, report = pretrained.load("weights", loader, self.model_name, **options)
         fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
         if fresh:
             inform(f"abreast: not in {self.model_name}, and so newly initialised: {listed(fresh, 4)}.")

@@ -94,7 +94,12 @@ class AutoStrategy(DDPStrategy):
 
     def _choose_by_size(self, module: Module, comm: Communicator, settings: Settings) -> None:
         ranks = comm.topology.world_size
-        footprint = Footprint(module, comm.device.type, Precision(settings.precision, comm.device).dtype)
+        footprint = Footprint(
+            module,
+            comm.device.type,
+            Precision(settings.precision, comm.device),
+            checkpointing=settings.activation_checkpointing,
+        )
         self.name, reason, fits = simplest_that_fits(footprint, ranks, self._room(comm))
         self.reason = f"auto: {reason}" if ranks > 1 else None
         if self.name == "fsdp" and sparse_weights(module):

@@ -22,10 +22,7 @@ class Bucketing:
 
 
 def plan_buckets(parameters: dict[int, Tensor], cap_bytes: float) -> list[list[int]]:
-    """Group the parameters' keys, last parameter first, since that is roughly the order of backward.
-
-    The plan never depends on timing, because a sum's rounding depends on where a value lies in its bucket.
-    """
+    """Group the parameters' keys, last parameter first, since that is roughly the order of backward."""
     plan: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
     for key, parameter in reversed(parameters.items()):
@@ -43,7 +40,9 @@ def plan_buckets(parameters: dict[int, Tensor], cap_bytes: float) -> list[list[i
 class Bucket:
     """One buffer, with a view for each of its parameters' gradients and `spare` elements at the end."""
 
-    def __init__(self, parameters: dict[int, Tensor], spare: int = 0) -> None:
+    def __init__(self, index: int, parameters: dict[int, Tensor], spare: int = 0) -> None:
+        # Its place in the plan, under which a communication hook keeps its state.
+        self.index = index
         self.parameters = parameters
         self._spare_size = spare
         self._allocate()
@@ -92,22 +91,23 @@ class Bucket:
         self.sealed = True
         for key, parameter in self.parameters.items():
             if self.take(key):
-                used[key] = 1.0
+                used[key] = used[key] or 1.0
                 # A gradient that arrives after all must not be added to a buffer that is on its way.
                 parameter.grad = None
             else:
+                used[key] = 0.0
                 self.views[key].zero_()
 
 
 class _HookBucket:
     """What torch's communication hooks expect of a `GradBucket`, which cannot be made from Python."""
 
-    def __init__(self, bucket: Bucket, index: int, last: bool) -> None:
-        self._bucket, self._index, self._last = bucket, index, last
+    def __init__(self, bucket: Bucket, last: bool) -> None:
+        self._bucket, self._last = bucket, last
         self._buffer = bucket.buffer
 
     def index(self) -> int:
-        return self._index
+        return self._bucket.index
 
     def is_last(self) -> bool:
         return self._last
@@ -134,7 +134,7 @@ def start_sending(buckets: list[Bucket], index: int, comm: Communicator, how: Bu
         return comm.start_sum(bucket.buffer)
     # Hooks average, and expect gradients of their usual size. Ours are already shares of the mean.
     bucket.buffer.mul_(comm.topology.world_size)
-    future = how.hook(how.hook_state, _HookBucket(bucket, index, index == len(buckets) - 1))
+    future = how.hook(how.hook_state, _HookBucket(bucket, index == len(buckets) - 1))
     if bucket.buffer.is_cpu:
         # gloo runs a hook's follow-up collectives on its own threads, in no fixed order between buckets.
         future.wait()

@@ -1,11 +1,13 @@
 """Reading the `accelerator` and `devices` arguments."""
 
-import os
 from collections.abc import Sequence
 
 import torch
 
+from abreast.comm import groups
 from abreast.core.errors import ConfigurationError, require_choice
+from abreast.launch import own
+from abreast.launch.detect import horovodrun_job, outside_job
 
 ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "mps", "tpu", "xla")
 
@@ -59,7 +61,8 @@ def choose_device_type(accelerator: str, devices: Devices | None) -> str:
     backend = torch.get_device_module(accelerator)
     present = backend.device_count() if backend.is_available() else 0
     needed = max(devices) + 1 if isinstance(devices, tuple) else devices or 1
-    if needed > present:
+    # A launcher may show each rank its own GPU alone. The count is then checked against its job.
+    if needed > present and not (present and isinstance(devices, int) and _is_one_of_a_launchers_ranks()):
         raise ConfigurationError(
             f"This run needs {needed} {accelerator} device(s), and torch {torch.__version__} sees {present}. "
             "Ask for fewer devices, or use accelerator='cpu'."
@@ -67,20 +70,17 @@ def choose_device_type(accelerator: str, devices: Devices | None) -> str:
     return accelerator
 
 
+def _is_one_of_a_launchers_ranks() -> bool:
+    return own.current() is None and bool(horovodrun_job() or outside_job(None, groups.existing_job()))
+
+
 def claim_device(device_type: str, devices: Devices | None, local_rank: int) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")
     index = devices[local_rank] if isinstance(devices, tuple) else local_rank
     if device_type == "cuda":
-        present = torch.cuda.device_count()
-        # Slurm's --gpus-per-task=1 shows each rank its own GPU alone.
-        binds = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.environ.get("SLURM_TRES_PER_TASK", "")
-        index = 0 if present == 1 and binds else index
-        if index >= present:
-            raise ConfigurationError(
-                f"Local rank {local_rank} has no GPU: torch sees {present} on this machine. Start one process "
-                "for each GPU, or use accelerator='cpu'."
-            )
+        # A launcher may show a rank only some of the node's GPUs. If two ranks end up on one, NCCL says so.
+        index %= torch.cuda.device_count()
         torch.cuda.set_device(index)
         torch.cuda.init()
     return torch.device(device_type, index)

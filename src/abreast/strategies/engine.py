@@ -26,7 +26,7 @@ from abreast.strategies.passes import BufferSnapshot, buffers_kept, running_stat
 from abreast.strategies.precision import Precision
 from abreast.strategies.rows import GatheredRows, gathers
 from abreast.strategies.state import TorchState
-from abreast.strategies.transforms import checkpoint_blocks, compile_blocks, compiler_for
+from abreast.strategies.transforms import checkpoint_blocks, compile_blocks, compiler_for, refuse_cuda_graphs
 from abreast.strategies.updates import AutomaticUpdates, Updates
 from abreast.strategies.uploads import Uploads
 
@@ -71,6 +71,7 @@ class TorchEngine(Engine):
         self._optimized_count = 0
         self._statistics = BufferSnapshot([])
         self.fusion = Fusion()
+        self._compiler: Callable[..., Any] | None = None
         self._uploads: Uploads | None = None
         # Whether the device drops non-finite updates by itself, so that the host need not wait to see the norm.
         self.judges_on_device = False
@@ -98,12 +99,15 @@ class TorchEngine(Engine):
     def transform(self) -> None:
         """Apply activation checkpointing and compilation. A subclass calls this once the weights are in place."""
         if self.settings.compile or self.module._compiler:
-            compile_blocks(self.module, self.patches, self.module._compiler or compiler_for(self.settings.compile))
+            self._compiler = self.module._compiler or compiler_for(self.settings.compile)
+            compile_blocks(self.module, self.patches, self._compiler)
         # Outside the compiled code, which cannot trace the context of the second pass.
         if self.settings.activation_checkpointing:
             checkpoint_blocks(self.module, self.patches, self._repeated_pass)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        if self._compiler is not None and self.device.type == "cuda":
+            refuse_cuda_graphs(self._compiler)
         if self.module.automatic_optimization:
             self._updates = AutomaticUpdates(self, optimization.optimizers)
         else:
@@ -122,7 +126,8 @@ class TorchEngine(Engine):
             self.gradients.close()
             self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count
             for optimizer in optimizers:
-                self.fusion.apply(optimizer, sgd_too=self._would_judge_on_device and not sparse_weights(self.module))
+                self.fusion.apply(optimizer, to_judge=self._would_judge_on_device and not sparse_weights(self.module))
+            self.precision.loss_scale.fetch()
             self.judges_on_device = self._can_judge_on_device(optimizers)
         self._statistics.retake()
         outcome = self._updates.run(update, steps)
@@ -172,22 +177,20 @@ class TorchEngine(Engine):
 
     @property
     def _would_judge_on_device(self) -> bool:
-        """A loss scale is the host's, which must then see each overflow."""
         return (
             self.device.type in _RUN_BEHIND_THE_HOST
             and self.module.automatic_optimization
             and not self.judges_before_stepping
             and self.gradients.has_norm_on_device
-            and self.precision.loss_scale.is_fixed
         )
 
     def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
-        """Only a fused step can be called off there."""
-        return (
-            self._would_judge_on_device
-            and all(map(self.fusion.is_fused, optimizers))
-            and all(local(parameter).device == self.device for parameter in parameters_of(*optimizers))
-        )
+        """Only a fused step can be called off there. The ranks must agree, and may hold different parameters."""
+        if not self._would_judge_on_device:
+            return False
+        devices = {local(parameter).device for parameter in parameters_of(*optimizers) if not parameter.is_meta}
+        can = all(map(self.fusion.is_fused, optimizers)) and devices <= {self.device}
+        return bool(self.comm.reduce_values([can], "min")[0])
 
     @contextmanager
     def _watched_pass(self, micro: MicroBatch) -> Iterator[None]:

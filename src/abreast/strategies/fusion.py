@@ -21,13 +21,21 @@ class Fusion:
         # Those whose parameters are whole, on the CPU and of one type. A GPU's host has time to spare.
         self._plain: set[Optimizer] = set()
 
-    def apply(self, optimizer: Optimizer, *, sgd_too: bool) -> None:
-        """Again whenever it has got more parameters. SGD gains no speed, but a device can then call its step off."""
-        is_sgd = sgd_too and type(optimizer) is SGD and _starts_from_zero(optimizer)
+    def apply(self, optimizer: Optimizer, *, to_judge: bool) -> None:
+        """Again whenever it has got more parameters.
+
+        Args:
+            to_judge: A device is to call bad steps off, so SGD and bfloat16 weights are fused as well. SGD gains no
+                speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each term.
+        """
+        dtypes = (torch.float32, torch.float64, *([torch.bfloat16] if to_judge else []))
+        is_sgd = to_judge and type(optimizer) is SGD and _starts_from_zero(optimizer)
         if not is_sgd and type(optimizer) not in (Adam, AdamW):
             return
         for group in optimizer.param_groups:
-            if _is_open(group) and all(_suits(p, optimizer.state.get(p, {})) for p in group["params"]):
+            if _is_open(group) and all(
+                p.dtype in dtypes and _suits(p, optimizer.state.get(p, {})) for p in group["params"]
+            ):
                 group["fused"] = True
                 for parameter in filter(optimizer.state.get, () if is_sgd else group["params"]):
                     state = optimizer.state[parameter]
@@ -127,8 +135,6 @@ def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
     moments = [local(value) for name, value in state.items() if name != "step"]
     return (
         (values.is_meta or (type(values) in (Tensor, torch.nn.Parameter) and values.device.type in ("cpu", "cuda")))
-        # In 16 bits it rounds at other points than the default does, and the runs would part.
-        and values.dtype in (torch.float32, torch.float64)
         and is_dense
         and not any(each.is_sparse for each in moments)
         and all((each.stride(), each.dtype) == (values.stride(), values.dtype) for each in moments)

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# A tensor where it depends on something that only the device knows yet.
+Factor = float | Tensor
+
 
 class Gradients:
     """Those of a process that runs alone. Subclasses sum them over the ranks."""
@@ -113,7 +116,8 @@ def squared_norm_on(device: torch.device, tensors: list[Tensor]) -> Tensor:
     return sum((norms.double().square().sum() for norms in _norms_of(tensors)), start)
 
 
-def scale_gradients(parameters: Sequence[Tensor], factor: float | Tensor) -> None:
+def scale_gradients(parameters: Sequence[Tensor], factor: Factor) -> None:
     if (isinstance(factor, Tensor) or factor != 1) and (values := values_of(parameters)):
         with torch.no_grad():
-            torch._foreach_mul_(values, factor)
+            # CUDA's one kernel for all of them takes no tensor of another type.
+            torch._foreach_mul_(values, factor.float() if isinstance(factor, Tensor) else factor)

@@ -18,16 +18,17 @@ class Kind(IntEnum):
     """Most urgent first."""
 
     GATHER_WEIGHTS = 0
-    SCATTER_GRADIENTS = 1
-    NORM_FORWARD = 2
-    ROWS_FORWARD = 3
-    NORM_BACKWARD = 4
-    ROWS_BACKWARD = 5
-    BACKWARD_DONE = 6
-    GRADIENTS = 7
-    CLOSURE_LOSS = 8
-    OPTIMIZER_STEP = 9
-    FINISHED = 10
+    GATHER_IN_FLOAT32 = 1
+    SCATTER_GRADIENTS = 2
+    NORM_FORWARD = 3
+    ROWS_FORWARD = 4
+    NORM_BACKWARD = 5
+    ROWS_BACKWARD = 6
+    BACKWARD_DONE = 7
+    GRADIENTS = 8
+    CLOSURE_LOSS = 9
+    OPTIMIZER_STEP = 10
+    FINISHED = 11
 
 
 class Wish(NamedTuple):

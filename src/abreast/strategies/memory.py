@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from abreast.core.errors import ConfigurationError
+from abreast.strategies.blocks import repeated_blocks
 from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan
 from abreast.strategies.mesh.wrapping import choose_units
+from abreast.strategies.precision import Precision, is_cast_by_autocast
 from abreast.strategies.zero import largest_share
 
 # The share of a device that weights, gradients and optimizer state may take where activations are unknown.
@@ -27,7 +29,7 @@ class Estimate:
     weights: float
     gradients: float
     optimizer: float
-    # What a step needs for a moment: gathered units, gradients on their way, the optimizer's temporaries.
+    # What a step needs for a moment: gathered units, autocast's copies, gradients on their way, temporaries.
     transient: float
 
     @property
@@ -39,9 +41,16 @@ class Footprint:
     """Takes a model on any device, the meta device included, and calls none of its methods."""
 
     def __init__(
-        self, module: nn.Module, device_type: str, dtype: torch.dtype | None = None, states: float = ADAM_STATES
+        self,
+        module: nn.Module,
+        device_type: str,
+        precision: Precision,
+        *,
+        checkpointing: bool,
+        states: float = ADAM_STATES,
     ) -> None:
         """`states` is the optimizer's state as a multiple of the trainable weights."""
+        dtype = precision.dtype
         self._module = module
         self._on_cpu = device_type == "cpu"
         self._states = states
@@ -51,6 +60,16 @@ class Footprint:
             if not is_lazy(p)
         }
         self._buffers = sum(b.numel() * b.element_size() for b in module.buffers() if not is_lazy(b))
+        # Autocast makes a copy of each of these, of half the size. Activation checkpointing keeps none of a block's.
+        layers = module.modules() if precision.autocast_dtype else ()
+        self._cast = {
+            p
+            for layer in layers
+            for p in layer.parameters(recurse=False)
+            if p in self._bytes and is_cast_by_autocast(layer, p)
+        }
+        blocks = repeated_blocks(module).values() if checkpointing else ()
+        self._kept_casts = self._cast.difference(*(block.parameters() for block in blocks))
 
     def replicated(self) -> Estimate:
         return self._whole(self._bytes)
@@ -58,7 +77,12 @@ class Footprint:
     def sharded_optimizer(self, ranks: int) -> Estimate:
         trainable = [int(size) for p, size in self._bytes.items() if p.requires_grad]
         whole, share = self.replicated(), largest_share(trainable, ranks)
-        return Estimate(whole.weights, whole.gradients, share * self._states, self._temporaries(trainable, share))
+        return Estimate(
+            whole.weights,
+            whole.gradients,
+            share * self._states,
+            max(self._temporaries(trainable, share), self._casts(self._bytes)),
+        )
 
     def fsdp(self, ranks: int) -> Estimate:
         # Each parameter's rows are divided, and every rank keeps room for the largest share.
@@ -68,13 +92,15 @@ class Footprint:
         }
         units = [set(unit.parameters()) for unit in choose_units(self._module, None).values()]
         largest = max((self._sum(unit) for unit in units), default=0)
-        root = self._sum(set(self._bytes).difference(*units))
-        # In backward: the root and its gradient; a unit, the next one, its gradient, and their flat copies.
+        in_root = set(self._bytes).difference(*units)
+        root = self._sum(in_root)
+        gathered = max((self._sum(unit) - self._sum(unit & self._cast) / 2 for unit in units), default=0)
+        # In backward: the root, its gradient and its casts; a unit and the next one; its gradient, and flat copies.
         # At the end: the root's gradient and its flat copies. gloo makes one more copy than NCCL.
         copies = 3 if self._on_cpu else 2
-        transient = max(2 * root + (2 + copies) * largest, copies * root)
-        own = self._whole(shards)
-        return Estimate(own.weights, own.gradients, own.optimizer, max(transient, own.transient))
+        in_backward = 2 * root + self._sum(in_root & self._cast) / 2 + 2 * gathered + copies * largest
+        own = self._whole(shards, casts=0)
+        return Estimate(own.weights, own.gradients, own.optimizer, max(in_backward, copies * root, own.transient))
 
     def tensor(self, ranks: int) -> Estimate | None:
         """None unless the model has a plan of its own that fits this many ranks."""
@@ -97,14 +123,18 @@ class Footprint:
         held = (
             {p: size for p, size in self._bytes.items() if stage_of.get(p, stage) == stage} for stage in range(stages)
         )
-        return max(map(self._whole, held), key=lambda estimate: estimate.total)
+        # Each micro-batch in flight has casts of its own, and the first stage has the most.
+        estimates = (self._whole(sizes, casts=stages - stage) for stage, sizes in enumerate(held))
+        return max(estimates, key=lambda estimate: estimate.total)
 
-    def _whole(self, sizes: dict[Tensor, float]) -> Estimate:
+    def _whole(self, sizes: dict[Tensor, float], casts: int = 1) -> Estimate:
         trainable = [size for parameter, size in sizes.items() if parameter.requires_grad]
         total = sum(trainable)
-        return Estimate(
-            sum(sizes.values()) + self._buffers, total, total * self._states, self._temporaries(trainable, total)
-        )
+        transient = max(self._temporaries(trainable, total), casts * self._casts(sizes))
+        return Estimate(sum(sizes.values()) + self._buffers, total, total * self._states, transient)
+
+    def _casts(self, sizes: dict[Tensor, float]) -> float:
+        return sum(size for parameter, size in sizes.items() if parameter in self._kept_casts) / 2
 
     def _temporaries(self, sizes: list[float] | list[int], stepped: float) -> float:
         # torch's default optimizers step one tensor at a time on the CPU, and all at once on a GPU.

@@ -24,6 +24,9 @@ class BucketedGradients(Gradients):
     Which parameters were used travels with the gradients, so no rank has to search its graph or wait for
     another's. Gradients that miss their bucket (sparse ones, those of newly unfrozen parameters, and those
     that arrive twice) are leftovers, and get an exchange of their own.
+
+    How early each gradient arrived travels too, and the next update sends the buckets in that order. What is in
+    a bucket never changes with it, because a sum's rounding depends on where a value lies in its bucket.
     """
 
     def __init__(
@@ -36,6 +39,8 @@ class BucketedGradients(Gradients):
         self._handles: list[Any] = []
         self._waits: list[Callable[[], None]] = []
         self._used = [0.0] * len(parameters)
+        # Counts down as the final pass's gradients arrive. It is noted in `_used`.
+        self._earliness = 0
         self._final = False
         self._had_unused = False
         self._always_awaited: set[int] = set()
@@ -52,6 +57,7 @@ class BucketedGradients(Gradients):
             return
         self._final = final and len(self._buckets) > 1
         if self._final:
+            self._earliness = len(self.parameters)
             for bucket in self._buckets:
                 bucket.awaited = set(bucket.parameters)
             if self._had_unused:
@@ -80,6 +86,7 @@ class BucketedGradients(Gradients):
             for key, view in bucket.views.items():
                 if used[key]:
                     self.parameters[key].grad = view.add_(leftovers.pop(key)) if key in leftovers else view
+        self._reorder(used)
         self._keep_leftovers(leftovers)
         return total_loss, message[1 : 1 + len(numbers)]
 
@@ -98,12 +105,21 @@ class BucketedGradients(Gradients):
             # On the CPU a message costs more than its bytes, so the numbers ride in the last bucket.
             carries = keys is plan[-1] and first.is_cpu and first.dtype in (torch.float32, torch.float64)
             spare = _NUMBERS + len(self.parameters) if carries and self._how.hook is None else 0
-            bucket = Bucket({key: chosen[key] for key in keys}, spare)
+            bucket = Bucket(len(self._buckets), {key: chosen[key] for key in keys}, spare)
             self._buckets.append(bucket)
             for key in keys:
                 if chosen[key].requires_grad:
                     hook = partial(self._on_gradient, bucket, key)
                     self._handles.append(chosen[key].register_post_accumulate_grad_hook(hook))
+
+    def _reorder(self, earliness: list[float]) -> None:
+        """`earliness` is a sum over the ranks, so all choose alike. It is 0 for an unused parameter."""
+
+        def place(bucket: Bucket) -> tuple[bool, float]:
+            return bool(len(bucket.spare)), -min([earliness[key] for key in bucket.views if earliness[key]], default=0)
+
+        if len(self._buckets) > 1:
+            self._buckets.sort(key=place)
 
     def _remove_hooks(self) -> None:
         while self._handles:
@@ -116,6 +132,7 @@ class BucketedGradients(Gradients):
             return
         bucket.take(key)
         if self._final:
+            self._used[key], self._earliness = max(1, self._earliness), self._earliness - 1
             bucket.awaited.discard(key)
             self._send_ready()
 

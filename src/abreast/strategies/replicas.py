@@ -51,12 +51,15 @@ def copy_from_rank(tensors: list[Tensor], comm: Communicator, source: int = 0) -
     for chunk in chunks_of(parts):
         # As bytes, which every back end can send whatever the type.
         flat = torch.cat([tensor.detach().reshape(-1) for tensor in chunk])
+        if "cuda" in (flat.device.type, comm.device.type):
+            # The script may have put it on another rank's GPU. From the host, this is quicker than gloo.
+            flat = flat.to(comm.device)
         comm.broadcast(flat.view(torch.uint8), source)
         # On the source too: a model that is being paged must be touched alike on all ranks.
         for tensor, piece in zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True):
             if 0 in tensor.stride() and tensor.numel() > 1:
                 # An expanded tensor, whose elements share memory, cannot be written to.
-                tensor.data = piece.view(tensor.shape).clone()
+                tensor.data = piece.view(tensor.shape).to(tensor.device, copy=True)
             else:
                 tensor.copy_(piece.view(tensor.shape))
 
@@ -109,10 +112,10 @@ def repair_drift(parameters: Mapping[str, Tensor], comm: Communicator, source: i
 
 
 def chunks_of(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    kinds: dict[tuple[str, torch.dtype], list[Tensor]] = {}
+    kinds: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
     for tensor in tensors:
         if tensor.numel():
-            kinds.setdefault((tensor.device.type, tensor.dtype), []).append(tensor)
+            kinds.setdefault((tensor.device, tensor.dtype), []).append(tensor)
     for group in kinds.values():
         chunk: list[Tensor] = []
         size = 0

@@ -73,6 +73,7 @@ class TorchState(EngineState):
 
     def numbers(self) -> dict[str, Any]:
         scale = self.engine.precision.loss_scale
+        scale.fetch()
         return {
             "loss_scale": scale.value,
             "good_steps": scale.good_steps,
@@ -82,5 +83,6 @@ class TorchState(EngineState):
 
     def load_numbers(self, numbers: Mapping[str, Any]) -> None:
         scale = self.engine.precision.loss_scale
+        scale.fetch()
         scale.value, scale.good_steps, scale.overflows = (numbers[n] for n in ("loss_scale", "good_steps", "overflows"))
         self.engine.weight_unit = numbers["weight_unit"]

@@ -1,7 +1,7 @@
 """Activation checkpointing and compilation, block by block. Parameters keep their names."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from abreast.core import generators
 from abreast.core.errors import ConfigurationError, require_choice
+from abreast.core.randomness import CPU, RandomState
 from abreast.core.stand_in import Patches, StandIn, method_of
 from abreast.strategies.blocks import repeated_blocks, size_of
 
@@ -36,19 +38,48 @@ def checkpoint_blocks(
         if block in compilers:
             forward = method_of(block, "forward")
             patches.set(block, "forward", StandIn(compilers[block](forward), forward))
-        patches.wrap(block, "forward", torch.compiler.disable(partial(_checkpointed, partial(repeating, block))))
+        own = [value for layer in block.modules() for value in vars(layer).values() if generators.is_generator(value)]
+        contexts = partial(_contexts, own, partial(repeating, block))
+        patches.wrap(block, "forward", torch.compiler.disable(partial(_checkpointed, contexts)))
 
 
-def _checkpointed(
-    repeating: Callable[[], AbstractContextManager[Any]], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _contexts(own_generators: list[Any], repeating: Callable[[], AbstractContextManager[Any]]) -> tuple[Any, Any]:
+    """Those of the first pass and of the second, which must draw the same random numbers.
+
+    torch restores only its own generators, and of those only the CPU's and the ones of the arguments' devices.
+    """
+
+    def save() -> Callable[[], None]:
+        state, own = RandomState(CPU), [generators.get_state(generator) for generator in own_generators]
+
+        def restore() -> None:
+            state.restore(CPU)
+            for generator, own_state in zip(own_generators, own, strict=True):
+                generators.set_state(generator, own_state)
+
+        return restore
+
+    rewind = save()
+
+    class SecondPass(ExitStack):
+        # A class, since it is entered again for each backward pass through a retained graph.
+        def __enter__(self) -> Any:
+            self.callback(save())
+            rewind()
+            return self.enter_context(repeating())
+
+    return nullcontext(), SecondPass()
+
+
+def _checkpointed(contexts: Callable[[], Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # A transformers block would add its keys and values to the cache a second time.
     args = tuple(None if _is_empty_cache(value) else value for value in args)
     kwargs = {name: None if _is_empty_cache(value) else value for name, value in kwargs.items()}
+    # As an argument, so that torch finds the device whose autocast state it must restore.
     return checkpoint(
-        partial(forward, **kwargs), *args, use_reentrant=False, context_fn=lambda: (nullcontext(), repeating())
+        lambda named, *rest: forward(*rest, **named), kwargs, *args, use_reentrant=False, context_fn=contexts
     )
 
 
@@ -60,6 +91,20 @@ def compiler_for(backend: bool | str) -> Callable[..., Any]:
     name = backend if isinstance(backend, str) else "inductor"
     require_choice("compile back end", name, torch.compiler.list_backends(exclude_tags=()))
     return partial(torch.compile, backend=name)
+
+
+def refuse_cuda_graphs(compiler: Callable[..., Any]) -> None:
+    """Blocks share a graph, and a weight with no `.grad` adopts its output, which the next replay overwrites."""
+    context = vars(compiler(nn.Identity()))["dynamo_ctx"]
+    backend = context.callback
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    options = context.compiler_config or {}
+    if options.get("triton.cudagraphs") or getattr(backend, "compiler_name", None) == "cudagraphs":
+        raise ConfigurationError(
+            "The model is compiled block by block, and CUDA graphs then give wrong gradients. Use compile=True, or "
+            "torch.compile(model, mode='max-autotune-no-cudagraphs')."
+        )
 
 
 def compile_blocks(module: nn.Module, patches: Patches, compiler: Callable[..., Any]) -> None:

@@ -12,7 +12,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from abreast.core.engine import TrainingSteps
 from abreast.core.errors import ConfigurationError, TrainingError, listed, warn
 from abreast.core.progress import MicroBatch, Outcome, Status, Update
-from abreast.strategies.gradients import scale_gradients
+from abreast.strategies.gradients import Factor, scale_gradients
 
 if TYPE_CHECKING:
     from abreast.strategies.engine import TorchEngine
@@ -102,7 +102,7 @@ class AutomaticUpdates(Updates):
 
     def run(self, update: Update, steps: TrainingSteps) -> Outcome:
         engine, gradients = self.engine, self.engine.gradients
-        unit, loss_scale = self.weight_unit(update), engine.precision.loss_scale.value
+        unit, loss_scale = self.weight_unit(update), engine.precision.loss_scale.factor
         gradients.clear()
         losses = self._run_passes(update, steps, loss_scale / unit)
         own_share = 0.0
@@ -118,14 +118,15 @@ class AutomaticUpdates(Updates):
         mean_loss = engine.loss = total_loss if share == 1 else total_loss / share
         factor = self._show_gradients(steps, 1 / (share * loss_scale))
         if engine.judges_on_device:
-            return Outcome(Status.STEPPED, votes, mean_loss, losses, dropped=self._step_unless_non_finite(factor))
+            return Outcome(Status.STEPPED, votes, mean_loss, losses, *self._step_unless_non_finite(mean_loss, factor))
+        assert not isinstance(factor, Tensor)
         status = self.check_and_clip(gradients.parameters, mean_loss, factor)
         if status is Status.STEPPED:
             for optimizer in self.optimizers:
                 engine.fusion.step(optimizer)
         return Outcome(status, votes, mean_loss, losses)
 
-    def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
+    def _run_passes(self, update: Update, steps: TrainingSteps, factor: Factor) -> list[tuple[MicroBatch, Tensor]]:
         engine = self.engine
         last = next(reversed(update.micro_batches), None)
         losses = []
@@ -141,7 +142,10 @@ class AutomaticUpdates(Updates):
             engine.lockstep.finish_round()
         return losses
 
-    def _backward(self, loss: Tensor, scale: float, *, final: bool) -> None:
+    def _backward(self, loss: Tensor, scale: Factor, *, final: bool) -> None:
+        if isinstance(scale, Tensor):
+            self.engine.gradients.backward(loss * scale, final=final)
+            return
         scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-15) else scale
         if loss.is_cpu and type(loss) is Tensor and loss.dtype.itemsize >= 4:
             # As backward's first gradient it costs no node in the graph.
@@ -149,7 +153,7 @@ class AutomaticUpdates(Updates):
         else:
             self.engine.gradients.backward(loss if scale == 1 else loss * scale, final=final)
 
-    def _show_gradients(self, steps: TrainingSteps, factor: float) -> float:
+    def _show_gradients(self, steps: TrainingSteps, factor: Factor) -> Factor:
         """To the hooks. Returns what is left of `factor`, which need not be applied while nobody looks."""
         parameters = self.engine.gradients.parameters
         if not self._checked_for_gradients:
@@ -170,19 +174,22 @@ class AutomaticUpdates(Updates):
                 steps.before_optimizer_step(optimizer)
         return 1.0 if steps.reads_gradients else factor
 
-    def _step_unless_non_finite(self, factor: float) -> Tensor:
-        """All on the device. Returns whether the update was dropped."""
+    def _step_unless_non_finite(self, loss: Tensor | float, factor: Factor) -> tuple[Tensor, Tensor | None]:
+        """All on the device. Returns whether the update was dropped as non-finite, and whether as an overflow."""
         engine, parameters = self.engine, self.engine.gradients.parameters
         self._before_the_norm(parameters)
         norm = engine.gradient_norm = (engine.gradients.norm_on_device(parameters, engine.device) * factor).float()
         limit = engine.settings.gradient_clip_val
         scale_gradients(parameters, factor if limit is None else factor * (limit / (norm + 1e-6)).clamp(max=1.0))
-        dropped = ~norm.isfinite()
+        skipped = ~norm.isfinite()
         for optimizer in self.optimizers:
             # As torch's GradScaler tells a fused optimizer to leave the weights and its state alone.
-            vars(optimizer)["found_inf"] = dropped.float()
+            vars(optimizer)["found_inf"] = skipped.float()
             try:
                 optimizer.step()
             finally:
                 del vars(optimizer)["found_inf"]
-        return dropped
+        if engine.precision.loss_scale.is_fixed:
+            return skipped, None
+        overflowed = engine.precision.loss_scale.judge_on_device(~skipped, (torch.zeros_like(norm) + loss).isfinite())
+        return skipped & ~overflowed, overflowed

@@ -27,6 +27,7 @@ from abreast.core.progress import Progress
 from abreast.core.pulse import pulse
 from abreast.core.randomness import Seeds, preserved_random_state
 from abreast.core.settings import LIMITS
+from abreast.core.versions import warn_of_untested_torch
 from abreast.data.feed import Feed
 from abreast.data.loaders import open_feed
 from abreast.data.workers import end_stuck_workers, sockets_off_the_disk
@@ -55,7 +56,7 @@ _WRITE_GRACE_SECONDS = 1.0
 @contextmanager
 def watched(comm: Communicator, timeout: float, progress: Progress) -> Iterator[None]:
     ensure_noticeboard(comm)
-    with closing(Watchdog(comm.topology, timeout, progress)) as watchdog:
+    with closing(Watchdog(comm.topology, comm.device, timeout, progress)) as watchdog:
         try:
             yield
         except KeyboardInterrupt:
@@ -89,6 +90,7 @@ class Call:
             self.stack.enter_context(warnings_shown_once(self.comm, not own.is_catching_up()))
             self.stack.enter_context(watched(self.comm, self.settings.hang_timeout, self._progress))
             self.stack.enter_context(preserved_random_state(self.comm.device))
+            warn_of_untested_torch()
             require_agreement({"the call": self.name, **self._description()}, self.comm)
             self.stack = self.stack.pop_all()
         return self

@@ -19,7 +19,7 @@ from abreast.core.engine import TrainingSteps
 from abreast.core.progress import MicroBatch, Outcome, Update
 from abreast.strategies.deepspeed.handover import Handover
 from abreast.strategies.deepspeed.touched import GradientsRefused
-from abreast.strategies.gradients import Gradients, squared_norm, values_of
+from abreast.strategies.gradients import Factor, Gradients, squared_norm, values_of
 from abreast.strategies.lockstep import Writes
 from abreast.strategies.optimizers.references import replace_tensors
 from abreast.strategies.updates import AutomaticUpdates
@@ -70,6 +70,9 @@ class PieceGradients(Gradients):
         total, written, *message = self._comm.reduce_values([*first, *numbers, *own])
         if written:
             self._writes.share()
+        if self._comm.device.type == "cuda" and any(piece.is_cpu for piece in self.parameters):
+            # ZeRO copies offloaded gradients to the host without blocking, and waits for them only in its own step.
+            torch.cuda.synchronize(self._comm.device)
         self._unused = []
         for (parameter, piece), used in zip(self._pieces.items(), message[len(numbers) :], strict=True):
             if used and len(piece):
@@ -96,11 +99,11 @@ class ZeroUpdates(AutomaticUpdates):
         self.engine.wrapped.step()
         return outcome
 
-    def _show_gradients(self, steps: TrainingSteps, factor: float) -> float:
+    def _show_gradients(self, steps: TrainingSteps, factor: Factor) -> Factor:
         with GradientsRefused(self.engine.state.pieces) if steps.reads_gradients else nullcontext():
             return super()._show_gradients(steps, factor)
 
-    def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
+    def _run_passes(self, update: Update, steps: TrainingSteps, factor: Factor) -> list[tuple[MicroBatch, Tensor]]:
         engine = self.engine
         losses = []
         for number, micro in enumerate(update.slots, start=1):

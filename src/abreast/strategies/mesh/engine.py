@@ -65,9 +65,10 @@ class MeshEngine(TorchEngine):
         self.transform()
         if self.units is not None:
             self.wrapped = self.units.root
-            self.units.start(self.lockstep if grid.shape.pipeline == 1 else None, self.patches)
+            lockstep = self.lockstep if grid.shape.pipeline == 1 else None
+            self.units.start(lockstep, self.patches, self.precision.autocast_dtype)
         self._handles = refuse_second_derivatives(module)
-        self.writes = WeightWrites(module, self.units.groups if self.units else [], grid.data, self.patches)
+        self.writes = WeightWrites(module, self.units, grid.data, self.patches)
         self.lockstep.writes = self.writes if self.units else None
 
     @property
@@ -76,7 +77,10 @@ class MeshEngine(TorchEngine):
 
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
         call = partial(super().call_step, step, batch, index)
-        return call() if self.units is None else self.units.call(call)
+        if self.units is None:
+            return call()
+        self.writes.begin_step()
+        return self.units.call(call)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         for optimizer in optimization.optimizers:

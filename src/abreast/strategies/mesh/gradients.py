@@ -20,8 +20,6 @@ class MeshGradients(Gradients):
 
     def __init__(self, parameters: list[Tensor], layout: Layout) -> None:
         super().__init__(parameters)
-        # Each rank must judge alike, and a pipeline's stages hold different parameters.
-        self.has_norm_on_device = layout.grid.shape.pipeline == 1
         self._layout = layout
         self._grid = layout.grid
         self._units = layout.units

@@ -18,6 +18,7 @@ from abreast.core.progress import MicroBatch, Update
 from abreast.core.randomness import RandomState
 from abreast.strategies import replicas
 from abreast.strategies.engine import TorchEngine
+from abreast.strategies.gradients import Factor
 from abreast.strategies.mesh.absent import AbsentWeight
 from abreast.strategies.mesh.engine import MeshEngine
 from abreast.strategies.mesh.grid import Grid
@@ -33,7 +34,7 @@ class _Stage:
     """What torch's schedules ask of a stage. Its own `PipelineStage` fixes all shapes at the first micro-batch."""
 
     def __init__(
-        self, grid: Grid, runner: StageRunner, micro_batches: list[MicroBatch], steps: Steps, factor: float
+        self, grid: Grid, runner: StageRunner, micro_batches: list[MicroBatch], steps: Steps, factor: Factor
     ) -> None:
         self.stage_index, self.num_stages = grid.stage, grid.shape.pipeline
         self.is_first, self.is_last = self.stage_index == 0, self.stage_index == self.num_stages - 1
@@ -139,7 +140,7 @@ def _exchange(ops: list[dist.P2POp]) -> None:
 class _PipelineUpdates(AutomaticUpdates):
     engine: "PipelineEngine"
 
-    def _run_passes(self, update: Update, steps: TrainingSteps, factor: float) -> list[tuple[MicroBatch, Tensor]]:
+    def _run_passes(self, update: Update, steps: TrainingSteps, factor: Factor) -> list[tuple[MicroBatch, Tensor]]:
         engine, count = self.engine, len(update.micro_batches)
         stage = _Stage(engine.grid, engine.runner, update.micro_batches, steps, factor)
         if engine.units is not None:
@@ -161,7 +162,7 @@ class _PipelineUpdates(AutomaticUpdates):
                 engine.writes.share()
         return stage.losses
 
-    def _show_gradients(self, steps: TrainingSteps, factor: float) -> float:
+    def _show_gradients(self, steps: TrainingSteps, factor: Factor) -> Factor:
         self.engine.shows_gradients = True
         try:
             return super()._show_gradients(steps, factor)

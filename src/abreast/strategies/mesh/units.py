@@ -4,9 +4,11 @@ FSDP assumes that all ranks gather and reduce the same units in the same order. 
 is announced first, and a rank that has no use for it serves it: with its shard of the weights, or with zeros for
 the gradients. Idle ranks, skipped batches, branches and `generate` then need no filler passes.
 
-torch has no public hook at those points. All use of FSDP's private state is here and in `weight_writes.py`.
+torch has no public hook at those points. All use of FSDP's private state is here, in `autocast.py`
+and in `weight_writes.py`.
 """
 
+import dataclasses
 import inspect
 from collections import Counter
 from collections.abc import Callable
@@ -23,7 +25,9 @@ from abreast.core.stand_in import Patches
 from abreast.core.tensors import has_inner_tensors
 from abreast.strategies.blocks import class_of
 from abreast.strategies.lockstep import Kind, Lockstep, Meeting, Wish, let_generate_run_alone
+from abreast.strategies.mesh.autocast import MixedWeight, gather_in_float32
 from abreast.strategies.mesh.grid import Grid
+from abreast.strategies.precision import is_cast_by_autocast
 
 
 class Root(nn.Module):
@@ -51,9 +55,9 @@ class Units:
         offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
         shard = partial(fully_shard, mesh=grid.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
         users = {inner for layer in module.modules() if isinstance(layer, FSDPModule) for inner in layer.modules()}
-        for layer in chosen:
-            if layer not in users and not any(p.is_meta for p in layer.parameters()):
-                shard(layer, reshard_after_forward=reshard_after_forward)
+        self._blocks = [b for b in chosen if b not in users and not any(p.is_meta for p in b.parameters())]
+        for layer in self._blocks:
+            shard(layer, reshard_after_forward=reshard_after_forward)
         self.root: Any = Root(module)
         shard(self.root, reshard_after_forward=False)
         for layer in module.modules():
@@ -72,6 +76,10 @@ class Units:
         in_root = {member.sharded_param for group in _groups_of(self.root) for member in group.fsdp_params}
         self._users_of_root = [layer for layer in module.modules() if not in_root.isdisjoint(layer.parameters())]
         self._started = False
+        # The weights that are gathered in autocast's type, by FSDP's record of each.
+        self.mixed: dict[Any, MixedWeight] = {}
+        self._autocast_dtype: torch.dtype | None = None
+        self._autocast_patches = Patches()
         self._lockstep: Lockstep | None = None
         self._in_step = False
         # Set by a backward pass that builds a graph, as a gradient penalty's does. That graph needs the weights too.
@@ -89,20 +97,11 @@ class Units:
             layer.register_forward_hook(_copy_views, prepend=True) for layer in self._layers[1:]
         ]
 
-    def start(self, lockstep: Lockstep | None, patches: Patches) -> None:
+    def start(self, lockstep: Lockstep | None, patches: Patches, autocast_dtype: torch.dtype | None) -> None:
         """Prepare for a Trainer call. With no `lockstep`, the caller uses `gather_all` and `scatter_all`."""
-        if not self._started:
-            self._started = True
-            with torch.no_grad():
-                self.root(lambda: None)
-            # FSDP makes a unit's whole parameters when it first gathers them, and a serving rank needs them.
-            for layer in self._layers:
-                layer.unshard()
-                layer.reshard()
-            self.rest()
-            for member in (member for group in self.groups for member in group.fsdp_params):
-                own = vars(member.sharded_param).items()
-                vars(member.unsharded_param).update({k: v for k, v in own if not hasattr(member.unsharded_param, k)})
+        autocast_dtype = None if lockstep is None else autocast_dtype
+        if not self._started or autocast_dtype != self._autocast_dtype:
+            self._make_gathered_parameters(autocast_dtype)
         patches.set(self, "_lockstep", lockstep)
         for number, group in enumerate(self.groups):
             if lockstep is None:
@@ -116,6 +115,7 @@ class Units:
                 patches.wrap(group, "reshard", self._reshard)
         if lockstep is not None:
             lockstep.servers[Kind.GATHER_WEIGHTS] = self._serve_weights
+            lockstep.servers[Kind.GATHER_IN_FLOAT32] = self._serve_in_float32
             lockstep.servers[Kind.SCATTER_GRADIENTS] = self._serve_gradients
             let_generate_run_alone(self.root, patches)
             for layer in self._layers[1:]:
@@ -164,6 +164,44 @@ class Units:
         self.end_backward()
         for group in self.groups:
             group.reshard()
+
+    def _make_gathered_parameters(self, autocast_dtype: torch.dtype | None) -> None:
+        """FSDP makes a unit's when it first gathers them, and a serving rank needs them."""
+        with torch.no_grad():
+            self.root(lambda: None)
+        self._started, self._autocast_dtype = True, autocast_dtype
+        self._autocast_patches.close()
+        while self.mixed:
+            self.mixed.popitem()[1].close()
+        matrices = {
+            member
+            for block in self._blocks
+            for group in _groups_of(block)
+            for member in group.fsdp_params
+            if is_cast_by_autocast(member._module_info.module, member.sharded_param)
+        }
+        for member in matrices:
+            self._autocast_patches.wrap(member, "init_dtype_attrs", partial(_with_param_dtype, autocast_dtype))
+            member.all_gather_outputs = []
+            vars(member).pop("_unsharded_param", None)
+        for layer in self._layers:
+            layer.unshard()
+            for member in (member for group in _groups_of(layer) for member in group.fsdp_params):
+                own = vars(member.sharded_param).items()
+                vars(member.unsharded_param).update({k: v for k, v in own if not hasattr(member.unsharded_param, k)})
+                if autocast_dtype is not None and member in matrices:
+                    gather = partial(self._gather_in_float32, len(self.mixed))
+                    self.mixed[member] = MixedWeight(member, gather, self._autocast_patches)
+            layer.reshard()
+        self.rest()
+
+    def _gather_in_float32(self, number: int) -> Tensor:
+        if self._lockstep is not None:
+            self._lockstep.attend(Wish(Kind.GATHER_IN_FLOAT32, subject=number))
+        return gather_in_float32(list(self.mixed)[number])
+
+    def _serve_in_float32(self, meeting: Meeting) -> None:
+        gather_in_float32(list(self.mixed)[meeting.wish.subject])
 
     def _gather(self, number: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         group = self.groups[number]
@@ -217,7 +255,8 @@ class Units:
             if not member.sharded_param.requires_grad:
                 member.unsharded_accumulated_grad = member.unsharded_param.grad = None
             elif _gradient_of(member) is None:
-                member.unsharded_param.grad = torch.zeros_like(member.unsharded_param)
+                dtype = torch.float32 if member in self.mixed else None
+                member.unsharded_accumulated_grad = torch.zeros_like(member.unsharded_param, dtype=dtype)
 
     def _keep_root_whole(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """FSDP reshards for a state dict, in the middle of a step too, which may go on to use those weights."""
@@ -258,6 +297,11 @@ def _left_whole(module: nn.Module) -> set[nn.Parameter]:
     _, usual = max(sizes, key=lambda kind: (kind[0], sizes[kind]), default=(True, None))
     sharded = {p for p in plain if not p.is_meta and (p.dtype == usual or not p.requires_grad)}
     return set(module.parameters()) - sharded
+
+
+def _with_param_dtype(dtype: torch.dtype | None, init_dtype_attrs: Callable[..., None], policy: Any) -> None:
+    """FSDP has one policy for a whole unit, and applies it again at each `unshard()`."""
+    init_dtype_attrs(dataclasses.replace(policy, param_dtype=dtype))
 
 
 def _groups_of(layer: Any) -> list[Any]:

@@ -7,7 +7,7 @@ here, stands in for later gathers, and goes into the shards when the ranks next 
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +18,14 @@ from abreast.core.stand_in import Patches
 from abreast.strategies.gradients import is_distributed, local
 from abreast.strategies.writes import WriteWatch, assign_data, share_writes
 
+if TYPE_CHECKING:
+    from abreast.strategies.mesh.units import Units
+
 
 class WeightWrites:
-    def __init__(self, module: nn.Module, groups: list[Any], comm: Communicator, patches: Patches) -> None:
-        """`groups` are FSDP's parameter groups, and `comm` joins the data ranks."""
+    def __init__(self, module: nn.Module, units: "Units | None", comm: Communicator, patches: Patches) -> None:
+        """`comm` joins the data ranks."""
+        groups, self._mixed = (units.groups, units.mixed) if units else ([], {})
         self._comm, self._groups = comm, groups
         self._members = [member for group in groups for member in group.fsdp_params]
         self._places = {member: place for place, member in enumerate(self._members)}
@@ -32,6 +36,9 @@ class WeightWrites:
         self._written: dict[int, Tensor] = {}
         self._replaced: dict[int, Tensor] = {}
         self._shard_writes: Counter[Tensor] = Counter()
+        # Shards that have been written to since their last gather, and the versions of their memory at that gather.
+        self._unsynchronised: set[Tensor] = set()
+        self._versions: dict[Any, int] = {}
         members = {member.sharded_param: member for member in self._members}
         for shard in self._shards:
             self._watch.watch(shard, partial(self._assign_shard, members.get(shard)))
@@ -40,6 +47,8 @@ class WeightWrites:
         for group in groups:
             patches.wrap(group, "_to_sharded", partial(self._before_dropping, group))
             patches.wrap(group, "_to_unsharded", partial(self._after_gathering, group))
+            if group.device.type == "cuda":
+                patches.wrap(group, "unshard", partial(self._wait_for_shard_writes, group))
 
     def are_pending(self) -> bool:
         for group in self._groups:
@@ -57,14 +66,22 @@ class WeightWrites:
             shard, dim, info = local(member.sharded_param), member.fsdp_placement.dim, member.mesh_info
             if shard.numel():
                 shard.copy_(values.chunk(info.shard_mesh_size, dim)[info.shard_mesh_rank])
-            if (gathered := local(member.unsharded_param)).untyped_storage().nbytes():
-                gathered.data.copy_(values)
+            if local(member.unsharded_param).untyped_storage().nbytes():
+                self._show(member, values)
 
-    def count_shard_writes(self) -> None:
+    def count_shard_writes(self, shards: list[Tensor] | None = None) -> None:
         """Called often, so that the aliases which `.data` has given out do not pile up."""
-        for shard in self._shards:
+        for shard in shards or self._shards:
             if count := self._watch.new_writes(shard):
                 self._shard_writes[shard] += count
+                self._unsynchronised.add(shard)
+
+    def begin_step(self) -> None:
+        """FSDP's gather streams wait for all that came before a step."""
+        if self._comm.device.type == "cuda":
+            self.count_shard_writes()
+            self._unsynchronised.clear()
+            self._versions = {member: local(member.sharded_param)._version for member in self._members}
 
     def warn_of_uneven_writes(self) -> None:
         """A rank with no micro-batch does not run the step, so its shard misses what the others write to theirs."""
@@ -83,6 +100,18 @@ class WeightWrites:
     def close(self) -> None:
         self._watch.close()
 
+    def _wait_for_shard_writes(self, group: Any, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """FSDP reads shards on a stream of its own. Making that wait for every gather would end the overlap."""
+        shards = [member.sharded_param for member in group.fsdp_params]
+        self.count_shard_writes(shards)
+        # A write through `to_local()` shows only there.
+        versions = {member: local(member.sharded_param)._version for member in group.fsdp_params}
+        if not (self._unsynchronised.isdisjoint(shards) and versions.items() <= self._versions.items()):
+            group.comm_ctx.all_gather_copy_in_stream.wait_stream(torch.cuda.current_stream())
+            self._unsynchronised.difference_update(shards)
+            self._versions |= versions
+        unshard(*args, **kwargs)
+
     def _before_dropping(self, group: Any, drop: Callable[[], None]) -> None:
         if group.is_unsharded:
             self._keep_written(group)
@@ -95,12 +124,25 @@ class WeightWrites:
         show()
         for member in group.fsdp_params if self._written else ():
             if (values := self._written.get(self._places[member])) is not None:
-                local(member.unsharded_param).data.copy_(values)
+                self._show(member, values)
+
+    def _show(self, member: Any, values: Tensor) -> None:
+        local(member.unsharded_param).data.copy_(values)
+        if member in self._mixed:
+            self._mixed[member].set_values(values.clone())
 
     def _keep_written(self, group: Any) -> None:
         for member in group.fsdp_params:
-            if self._watch.new_writes(member.unsharded_param):
-                self._written[self._places[member]] = local(member.unsharded_param).detach().clone()
+            values = member.unsharded_param if self._watch.new_writes(member.unsharded_param) else None
+            if member in self._mixed:
+                if values is not None:
+                    raise TrainingError(
+                        f"A forward pass writes to {self._names[member.sharded_param]}, which tensor parallelism cuts "
+                        "and mixed precision gathers in 16 bits. Write to it in on_update_end."
+                    )
+                values = self._mixed[member].newly_written()
+            if values is not None:
+                self._written[self._places[member]] = local(values).detach().clone()
 
     def _assign_gathered(self, place: int, weight: Tensor, value: Tensor) -> None:
         self._require_same_kind(self._members[place].sharded_param, value)

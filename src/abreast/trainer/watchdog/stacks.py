@@ -46,6 +46,8 @@ _PURPOSES = {
     "the end of a step": ("abreast/loop/",),
     "the start of a Trainer call": ("trainer/call.py", "trainer/fitting.py"),
 }
+# These do nothing but wait for the device.
+_READS = ("metrics/ledger.py:read_together", "loop/non_finite.py:catch_up")
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
@@ -82,6 +84,8 @@ def sight(frame: FrameType | None) -> Sighting:
         call = next(entry.name for entry in frames[frames.index(users_below[-1]) + 1 :] if entry.name != "wrapper")
         place = f"in {call}, a collective that {users[0].name}{where} calls and not all ranks do,"
         return Sighting(place, False, True, None, stack)
+    if _any_in(marks, _READS):
+        return Sighting("reading the latest steps' results from its device", False, True, chore, stack)
     if _any_in(marks, ("abreast/data/",)):
         return Sighting(f"loading a batch{where or ' (waiting for a loader worker)'}", False, True, chore, stack)
     in_step = any(entry.name in _STEPS for entry in frames) or _any_in(marks, ("abreast/strategies/",))

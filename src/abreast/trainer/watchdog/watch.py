@@ -12,16 +12,18 @@ import threading
 import time
 from collections.abc import Callable
 
+import torch
 import torch.distributed as dist
 
 from abreast.comm.noticeboard import departure_on, noticeboard
 from abreast.core.errors import LocalWarning, warn
+from abreast.core.interrupt import Interrupter
 from abreast.core.progress import Progress
 from abreast.core.pulse import pulse
 from abreast.core.topology import Topology
 from abreast.launch import failures, own
 from abreast.launch.output import print_error
-from abreast.trainer.watchdog.interrupt import Interrupter
+from abreast.trainer.watchdog.device import DeviceProbe
 from abreast.trainer.watchdog.report import Answer, all_idle, full_report, summary
 from abreast.trainer.watchdog.stacks import Sighting, sight
 
@@ -35,7 +37,8 @@ _next_roll = 0
 
 
 class Watchdog:
-    def __init__(self, topology: Topology, timeout: float, progress: Progress) -> None:
+    def __init__(self, topology: Topology, device: torch.device, timeout: float, progress: Progress) -> None:
+        self._probe = DeviceProbe(device)
         self._rank, self._size = topology.rank, topology.world_size
         self._timeout = timeout
         self._progress = progress
@@ -77,7 +80,12 @@ class Watchdog:
                 self._board_answered_at = now
             if overslept or pulse.beats != self._beats:
                 self._beats, self._moved_at, self._beaten_at = pulse.beats, now, now
-            elif (chore := self._answer().sighting.chore) is not None:
+                continue
+            chore = self._answer().sighting.chore
+            # Not while compiling, which may capture a CUDA graph that the probe would spoil.
+            if now - self._beaten_at >= self._timeout / 4 and chore not in ("compiling", "in a debugger"):
+                self._probe.send()
+            if chore is not None:
                 self._moved_at = now
                 if now - self._beaten_at >= self._timeout and chore != "in a debugger":
                     self._warn_once(f"Rank {self._rank} has been {chore} for {self._timeout:g} s, and is waited for.")
@@ -102,7 +110,12 @@ class Watchdog:
         sighting = sight(sys._current_frames().get(self._watched.ident or 0))
         if chores := list(pulse.chores):
             sighting = dataclasses.replace(sighting, chore=chores[0])
-        seconds = time.monotonic() - self._moved_at if pulse.beats == self._beats else 0.0
+        since = self._moved_at
+        if self._probe.seconds_waiting >= self._timeout / 2:
+            # The host may be at a chore, and gets nowhere with it.
+            place = f"waiting for its GPU, {sighting.place},"
+            since, sighting = self._beaten_at, Sighting(place, False, True, None, sighting.stack)
+        seconds = time.monotonic() - since if pulse.beats == self._beats else 0.0
         return Answer(seconds, self._progress.global_step, sighting)
 
     def _judge(self, answers: dict[int, Answer]) -> bool:

@@ -1,4 +1,4 @@
-"""Raising KeyboardInterrupt in a stuck thread, from the watchdog's."""
+"""Raising KeyboardInterrupt in a stuck thread, from another."""
 
 import ctypes
 import signal
@@ -23,7 +23,7 @@ class Interrupter:
             def __init__(self) -> None:
                 interrupter._pending = False
 
-        self._exception = Stuck
+        self.exception = Stuck
         in_main = threading.current_thread() is threading.main_thread()
         # A handler that was not set from Python cannot be put back.
         self._earlier = signal.getsignal(_SIGNAL) if in_main else None
@@ -36,7 +36,7 @@ class Interrupter:
         if self._earlier is not None:
             signal.pthread_kill(self._thread, _SIGNAL)
         else:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(self._exception))
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(self.exception))
         deadline = time.monotonic() + _RESPONSE_SECONDS
         while self._pending and not stopped.wait(0.05):
             if time.monotonic() > deadline:
@@ -49,4 +49,4 @@ class Interrupter:
 
     def _raise(self, signum: int, frame: object) -> None:
         if self._pending:
-            raise self._exception
+            raise self.exception

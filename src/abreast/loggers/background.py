@@ -1,0 +1,61 @@
+"""Running a logger's calls on another thread, so that a slow service does not hold training up."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+
+from abreast.core.errors import warn
+
+# Beyond this many waiting calls, new ones are dropped.
+_MOST_WAITING = 10_000
+# How long a logger may take over one call before the run stops waiting for it.
+PATIENCE_SECONDS = 5.0
+
+
+class Background:
+    """Makes the calls in order. Its thread lives only while some are waiting."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        # The first is being made.
+        self._calls: deque[tuple[str, Callable[[], None]]] = deque()
+        self._changed = threading.Condition()
+
+    def submit(self, method: str, call: Callable[[], None]) -> None:
+        with self._changed:
+            if len(self._calls) >= _MOST_WAITING and method != "finish":
+                warn(f"{self._name} is {_MOST_WAITING:,} records behind, and later ones are dropped.")
+                return
+            self._calls.append((method, call))
+            if len(self._calls) == 1:
+                threading.Thread(target=self._work, name="abreast-logger", daemon=True).start()
+
+    def wait(self) -> int:
+        """For as long as the calls make progress. Returns how many are left."""
+        with self._changed:
+            while self._calls and self._changed.wait(PATIENCE_SECONDS):
+                pass
+            return len(self._calls)
+
+    def finish(self) -> None:
+        if left := self.wait():
+            warn(
+                f"{self._name} does not answer. Its last {left} record(s) are lost unless it does before Python exits."
+            )
+
+    def _work(self) -> None:
+        while True:
+            method, call = self._calls[0]
+            try:
+                call()
+            except Exception as error:
+                warn_of_failure(self._name, method, error)
+            with self._changed:
+                self._calls.popleft()
+                self._changed.notify_all()
+                if not self._calls:
+                    return
+
+
+def warn_of_failure(name: str, method: str, error: Exception) -> None:
+    warn(f"{name}.{method} failed, and the run goes on without that record: {error!r}")
