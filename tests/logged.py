@@ -48,6 +48,17 @@ def crash_and_resume(make_logger):
     return job
 
 
+def end_in_each_way(make_logger):
+    """Three runs: one finishes, one crashes and one is preempted."""
+    trainer(logger=make_logger(), max_steps=2).fit(Talkative(), rows(40))
+    model = Talkative()
+    model.crash_at = 1
+    with pytest.raises(RuntimeError):
+        trainer(logger=make_logger()).fit(model, rows(40))
+    with pytest.raises(SystemExit):
+        trainer(logger=make_logger(), callbacks=Signal(2)).fit(Talkative(), rows(40))
+
+
 class SlowRows(Rows):
     def __getitem__(self, index):
         time.sleep(0.02)

@@ -26,6 +26,8 @@ STEP = {
     "SLURM_LOCALID": "1",
     "SLURM_NODEID": "1",
 }
+# What enroot's hook for PyTorch adds in an NGC container.
+ENROOT = {"RANK": "5", "WORLD_SIZE": "7", "LOCAL_RANK": "1", "MASTER_ADDR": "gpu09", "MASTER_PORT": "61041"}
 MPICH = {"PMI_RANK": "3", "PMI_SIZE": "4", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
 PODS = {"PET_NNODES": "3", "PET_NODE_RANK": "2", "PET_MASTER_ADDR": "job-0", "PET_MASTER_PORT": "23456"}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
@@ -34,6 +36,7 @@ BARE = {"RANK": "2", "WORLD_SIZE": "3", "MASTER_ADDR": "job-0"}
 
 @pytest.fixture
 def variables(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     return lambda values: [monkeypatch.setenv(*item) for item in values.items()]
 
@@ -44,6 +47,8 @@ def variables(monkeypatch):
         (STEP, "Slurm", (5, 7, 1, 2, 3), "gpu09"),
         ({**STEP, "WORLD_SIZE": "7", "MASTER_ADDR": "fast"}, "Slurm", (5, 7, 1, 2, 3), "fast"),
         ({**STEP, "PMI_RANK": "5", "PMI_SIZE": "7"}, "Slurm", (5, 7, 1, 2, 3), "gpu09"),
+        ({**STEP, **ENROOT}, "Slurm", (5, 7, 1, 2, 3), "gpu09"),
+        ({**MPICH, **ENROOT, "RANK": "3", "WORLD_SIZE": "4"}, "MPICH", (3, 4, 1, 2, 2), "gpu09"),
         ({**STEP, **MPICH}, "MPICH", (3, 4, 1, 2, 2), None),
         ({**STEP, **BARE, "LOCAL_WORLD_SIZE": "1", "TORCHELASTIC_RUN_ID": "a"}, "torchrun", (2, 3, 0, 3, 1), "job-0"),
         ({**BARE, "KUBERNETES_SERVICE_HOST": "x"}, "Kubeflow", (2, 3, 0, 3, 1), "job-0"),
@@ -59,8 +64,13 @@ def test_the_innermost_launcher_is_found(variables, values, name, place, host):
 
 @pytest.mark.parametrize(
     "change",
-    [{"SLURM_STEP_ID": "4294967290"}, {"SLURM_STEP_ID": ""}, {"SLURM_STEP_NUM_TASKS": "1"}],
-    ids=["salloc", "batch_script", "one_task"],
+    [
+        {"SLURM_STEP_ID": "4294967290"},
+        {"SLURM_STEP_ID": ""},
+        {"SLURM_STEP_NUM_TASKS": "1"},
+        {**ENROOT, "SLURM_STEP_NUM_TASKS": "1", "RANK": "0", "WORLD_SIZE": "1"},
+    ],
+    ids=["salloc", "batch_script", "one_task", "one_task_under_enroot"],
 )
 def test_a_slurm_process_without_peers_is_no_job(variables, change):
     variables({**STEP, "SLURM_NTASKS": "7", **change})

@@ -16,6 +16,7 @@ from abreast.callbacks import GradientNormMonitor
 from abreast.data.direct import Permutation, direct_order
 from abreast.recipes.batching import LengthGroupedSampler
 from abreast.strategies import engine
+from abreast.strategies.precision import LossScale
 from abreast.testing import run_ranks
 from abreast.testing.data import Rows
 
@@ -247,3 +248,15 @@ def test_a_huge_data_set_is_shuffled_evenly_and_anew_in_each_epoch():
     assert orders[0].histc(10, 0, 10**10).sub(2000).abs().max() < 200
     series = torch.stack([orders[0][1:], orders[0][:-1], orders[1][1:], torch.arange(19_999.0)])
     assert (series.corrcoef() - torch.eye(4)).abs().max() < 0.03
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.booleans(), st.booleans()), max_size=30), st.integers(1, 3), st.sampled_from([None, 1, 3]))
+def test_the_loss_scale_follows_one_policy_on_the_host_and_on_a_device(updates, patience, interval):
+    host, device = (LossScale(start=8.0, floor=2.0, interval=interval, patience=patience) for _ in range(2))
+    for is_finite, loss_is_finite in updates:
+        overflowed = host.note_good_step() if is_finite else loss_is_finite and host.back_off()
+        assert device.judge_on_device(torch.tensor(is_finite), torch.tensor(loss_is_finite)) == bool(overflowed)
+        assert device.factor == host.factor
+    device.fetch()
+    assert vars(device) == vars(host)

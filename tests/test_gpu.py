@@ -1,13 +1,17 @@
-"""The CUDA path. One GPU is enough: ranks share it, and still talk through NCCL."""
+"""Results on CUDA. One GPU is enough: ranks share it, and still talk through NCCL."""
 
+import copy
 from functools import partial
 
 import pytest
 import torch
+from mixed_precision import BLOCKS, gaps_to_a_plain_loop
 from resuming import attempt, interrupted, noisy
 from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
 from test_fast_paths import Poisoned, PoisonedSGD, poisoned_by_hand
 from test_features import BUILT_IN, RANKS, check_column, read_table
+from test_recomputation import SOURCES, gap_with_checkpointing
+from torch import nn
 
 from abreast.strategies import FSDPStrategy, TensorParallelStrategy
 from abreast.testing import CASES, check_conformance, run_ranks
@@ -33,12 +37,14 @@ def keep_the_gpu_busy():
     torch.cuda._sleep(10**8)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_matches_a_plain_loop_on_the_cpu(layout):
     strategy, ranks = LAYOUTS[layout]
     check_conformance(strategy, CASES, ranks, accelerator="cuda")
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_the_table_of_features_is_true(name):
     on_gpus(check_column, RANKS.get(name, 2), name, read_table()[name], "cuda")
@@ -51,6 +57,7 @@ def test_resumes_are_bit_for_bit(tmp_path, layout):
         assert_close(broken, whole, 0)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("kind", [Poisoned, PoisonedSGD])
 def test_a_run_moves_between_the_gpu_and_the_cpu(tmp_path, kind):
     life = partial(attempt, kind=kind, data=partial(noisy, pin_memory=True))
@@ -82,6 +89,10 @@ def test_the_back_end_follows_the_device(tmp_path, accelerator, backend):
 
 def fit_with_waiting_forbidden(strategy, kind, precision):
     class Watched(kind):
+        def on_train_start(self):
+            # Low enough that no step overflows, and so all can be compared.
+            self.trainer._engine.precision.loss_scale.value = 1024.0 if precision == "16-mixed" else 1.0
+
         def on_update_end(self):
             # From after the first step, which makes the optimizer's state, up to the report on the last.
             torch.cuda.set_sync_debug_mode("error" if self.global_step < 5 else "default")
@@ -99,6 +110,8 @@ def fit_with_waiting_forbidden(strategy, kind, precision):
         *(("single", 1, kind, name) for kind in (Poisoned, PoisonedSGD) for name in ("32-true", "bf16-mixed")),
         *((name, 2, kind, "32-true") for name in ("ddp", "dp", "ddp_sharded") for kind in (Poisoned, PoisonedSGD)),
         ("fsdp", 2, Poisoned, "bf16-mixed"),
+        *((name, 2, Poisoned, precision) for name in ("ddp", "fsdp") for precision in ("16-mixed", "bf16-true")),
+        *(("pipeline", 2, Poisoned, precision) for precision in ("32-true", "16-mixed")),
         ("hsdp", 4, Poisoned, "32-true"),
         (TensorParallelStrategy({"net.0": "colwise", "net.2": "rowwise"}), 2, Poisoned, "32-true"),
     ],
@@ -106,6 +119,7 @@ def fit_with_waiting_forbidden(strategy, kind, precision):
 def test_the_step_never_waits_for_the_device_and_drops_a_bad_update_there(strategy, ranks, kind, precision):
     weights, messages = on_gpus(fit_with_waiting_forbidden, ranks, strategy, kind, precision)[0]
     assert sum("Dropped the update at step 1" in message for message in messages) == 1
+    weights = {name: value.float() for name, value in weights.items()}
     assert_close(weights, poisoned_by_hand(8, kind), 1e-5 if precision == "32-true" else 0.02)
 
 
@@ -167,3 +181,94 @@ def test_a_model_split_between_the_gpu_and_the_cpu_trains_where_it_is():
     assert job.is_model_parallel
     assert [layer.weight.device.type for layer in model.net] == ["cuda", "cpu"]
     assert_close(job.full_state_dict(), plain_fit(Split(), rows(40)))
+
+
+def with_overflows(root, on_device):
+    """The first updates overflow, the second is non-finite, and the run is resumed in the middle."""
+
+    class Steep(Poisoned):
+        def loss(self, batch):
+            return super().loss(batch) * 8
+
+        def on_train_start(self):
+            self.trainer._engine.judges_before_stepping = not on_device
+
+    with recorded_warnings() as messages:
+        for steps in 3, 10:
+            job = trainer(accelerator="cuda", precision="16-mixed", max_steps=steps, default_root_dir=root)
+            job.fit(Steep(), rows(40), ckpt_path="last")
+    assert job._engine.judges_on_device == on_device
+    return job.full_state_dict(), job._engine.state.numbers(), [m for m in messages if "Dropped" in m]
+
+
+def test_a_loss_scale_on_the_device_does_what_the_hosts_does(tmp_path):
+    (weights, *rest), (expected, *expected_rest) = (
+        on_gpus(with_overflows, 1, tmp_path / str(on_device), on_device)[0] for on_device in (True, False)
+    )
+    assert rest == expected_rest
+    assert rest[0]["loss_scale"] < 2**15
+    assert len(rest[1]) == 1
+    assert_close(weights, expected, 1e-6)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_a_block_that_is_called_with_keywords_is_recomputed_with_the_same_noise(source):
+    assert gap_with_checkpointing(source, "cuda") < 1e-6
+
+
+def test_mixed_precision_under_fsdp_gives_what_autocast_gives():
+    assert max(on_gpus(gaps_to_a_plain_loop, 2, "cuda", BLOCKS)[0].values()) < 1e-6
+
+
+class MomentumEncoder(Linear):
+    """Writes the teacher's shards at the start of a step, and then gathers them."""
+
+    def __init__(self, write):
+        super().__init__()
+        self.teacher, self.write = copy.deepcopy(self.net).requires_grad_(False), write
+
+    def build(self):
+        return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(3)))
+
+    def loss(self, batch):
+        if self.device.type == "cuda":
+            keep_the_gpu_busy()
+        with torch.no_grad():
+            for slow, fast in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
+                WRITES[self.write](slow, fast)
+            target = self.teacher(batch[0])
+        return (self.net(batch[0]) + target).square().mean()
+
+
+WRITES = {
+    "in place": lambda slow, fast: slow.lerp_(fast, 0.5),
+    "foreach": lambda slow, fast: torch._foreach_lerp_([slow], [fast], 0.5),
+    "through data": lambda slow, fast: slow.data.lerp_(fast.data, 0.5),
+    "assigned": lambda slow, fast: setattr(slow, "data", (slow.data + fast.data) / 2),
+    "locally": lambda *both: torch.Tensor.lerp_(*(getattr(p, "to_local", p.detach)() for p in both), 0.5),
+}
+
+
+def fit_momentum_encoders():
+    weights = {}
+    for write in WRITES:
+        (job := trainer(accelerator="cuda", strategy="fsdp")).fit(MomentumEncoder(write), rows(32))
+        weights[write] = job.full_state_dict()
+    return weights
+
+
+def test_a_gather_waits_for_what_the_step_has_written_to_the_shards():
+    for write, weights in on_gpus(fit_momentum_encoders, 2)[0].items():
+        assert_close(weights, plain_fit(MomentumEncoder(write), rows(32, 8)))
+
+
+@pytest.mark.parametrize(
+    ("compiled", "options"),
+    [({"mode": "reduce-overhead"}, {}), ({"mode": "max-autotune"}, {}), (None, {"compile": "cudagraphs"})],
+)
+def test_cuda_graphs_are_refused_before_training(compiled, options):
+    model = Linear()
+    job = trainer(accelerator="cuda", devices=1, **options)
+    message = error_of(job.fit, model if compiled is None else torch.compile(model, **compiled), rows(8))
+    assert "max-autotune-no-cudagraphs" in message
+    assert not model.seen

@@ -3,14 +3,17 @@
 import csv
 import html
 import json
+import sqlite3
+import threading
 from pathlib import Path
 
 import pytest
-from logged import ODD_NAME, TEXT, crash_and_resume, troubled
-from support import Linear, recorded_warnings, rows, trainer
+from logged import ODD_NAME, TEXT, crash_and_resume, end_in_each_way, troubled
+from support import Linear, recorded_warnings, rows, trainer, wait_until
 
+import abreast.lightning as L
 from abreast.cli import main
-from abreast.loggers import CSVLogger, JSONLinesLogger, Logger
+from abreast.loggers import CSVLogger, JSONLinesLogger, Logger, background, watcher
 from abreast.testing import run_ranks
 
 RUN = Path("runs/run-001")
@@ -53,6 +56,55 @@ def test_a_logger_that_fails_warns_and_the_others_go_on(method):
         trainer(logger=[broken, CSVLogger()], log_every_n_steps=1).fit(Linear(), rows(12))
     assert [message.partition(",")[0] for message in messages] == [f"Broken.{method} failed"]
     assert [row["step"] for row in table("metrics.csv")] == list("1233")
+
+
+def test_a_logger_that_stalls_goes_on_in_the_background_and_loses_nothing(monkeypatch):
+    for module in background, watcher:
+        monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.2)
+    answers, records = threading.Event(), []
+
+    class Stalled(Logger):
+        def log_metrics(self, metrics, *, step, epoch, span):
+            answers.wait()
+            records.append(step)
+
+        def finish(self):
+            records.append(self.exit_status)
+
+    with recorded_warnings() as messages:
+        (job := trainer(logger=Stalled(), log_every_n_steps=1)).fit(Linear(), rows(12))
+    assert (job.global_step, records) == (3, [])
+    assert "now called in the background" in messages[0]
+    assert "Its last 5 record(s)" in messages[1]
+    answers.set()
+    wait_until(lambda: records == [1, 2, 3, 3, "finished"], 10)
+
+
+def test_a_logger_is_called_on_the_thread_that_made_it():
+    class InSQLite(Logger):
+        database = sqlite3.connect(":memory:")
+        database.execute("create table steps (step)")
+
+        def log_metrics(self, metrics, *, step, epoch, span):
+            self.database.execute("insert into steps values (?)", [step])
+
+    trainer(logger=InSQLite(), log_every_n_steps=1).fit(Linear(), rows(8))
+    assert InSQLite.database.execute("select * from steps").fetchall() == [(1,), (2,), (2,)]
+
+
+def test_loggers_learn_how_the_call_has_ended():
+    ends = []
+
+    class Ours(CSVLogger):
+        def finish(self):
+            ends.append(self.exit_status)
+
+    class Lightnings(L.loggers.DummyLogger):
+        def finalize(self, status):
+            ends.append(status)
+
+    end_in_each_way(lambda: [Ours(), Lightnings()])
+    assert ends == ["finished", "success", "failed", "failed", "stopped", "failed"]
 
 
 @pytest.mark.parametrize(

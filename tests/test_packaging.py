@@ -9,7 +9,10 @@ import venv
 from pathlib import Path
 
 import pytest
-from support import ROOT, run, write
+import torch
+from support import ROOT, Linear, recorded_warnings, rows, run, trainer, write
+
+from abreast.core import versions
 
 TASK = """
     import torch
@@ -82,3 +85,13 @@ def test_an_installed_copy_runs_a_job(tmp_path, package):
     assert output.count(f"running from {packages}") == 2
     assert "Trained for 5 steps" in output
     assert Path(packages, "abreast/py.typed").exists()
+
+
+@pytest.mark.parametrize(("version", "count"), [("2.9.1", 0), ("2.14.1+cu130", 0), ("2.16.0", 1), ("3.0.0a0+git1", 1)])
+def test_a_torch_that_is_not_tested_is_warned_of_once(monkeypatch, version, count):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(version))
+    versions.warn_of_untested_torch.cache_clear()
+    with recorded_warnings() as messages:
+        for _ in range(2):
+            trainer().validate(Linear(), rows(4))
+    assert sum("tested with torch 2.9 to 2.14" in message for message in messages) == count

@@ -306,3 +306,29 @@ def unlike_models():
 def test_ranks_with_different_models_are_refused():
     for message in run_ranks(unlike_models, 2):
         assert "extra.weight is torch.float32 (2, 2) on rank 0 and torch.float32 (3, 2) on rank 1" in message
+
+
+class AssignedOutOfOrder(Deep):
+    def __init__(self):
+        super().__init__()
+        self.first = self.net[0]
+        self.net[0] = nn.Identity()
+
+    def loss(self, batch):
+        return super().loss([self.first(batch[0]), batch[1]])
+
+
+def sends_before_the_last_gradient():
+    model, events = AssignedOutOfOrder(), []
+    post = distributed._post
+    distributed._post = lambda *args: events.append("send") or post(*args)
+    model.first.weight.register_hook(lambda _: events.append("last"))
+    model.net[-1].weight.register_hook(lambda _: events.clear())
+    trainer(strategy=DDPStrategy(bucket_cap_mb=TINY)).fit(model, rows(32))
+    return events.index("last"), model.state_dict()
+
+
+def test_buckets_are_sent_in_the_order_that_backward_was_seen_to_take():
+    sent, weights = run_ranks(sends_before_the_last_gradient, 2)[0]
+    assert sent >= 2
+    assert_close(weights, plain_fit(AssignedOutOfOrder(), rows(32, 8)))

@@ -3,15 +3,19 @@
 import html
 import io
 import json
+import os
+import signal
 import struct
+import urllib.request
 from pathlib import Path
 
 import mlflow
 import numpy as np
 import pytest
 from lightning_scripts import classifier, fit
-from logged import IMAGE, PIXELS, TEXT, crash_and_resume
+from logged import IMAGE, PIXELS, TEXT, Talkative, crash_and_resume, end_in_each_way
 from PIL import Image
+from support import free_port, recorded_warnings, rows, run, start, trainer, wait_until
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
@@ -64,6 +68,85 @@ def test_mlflow(tmp_path):
     assert pixels_in(files / "images/picture-00000003.png") == PIXELS
 
 
+@pytest.mark.parametrize("kind", [MLflowLogger, L.loggers.MLFlowLogger])
+def test_mlflow_shows_how_a_run_has_ended(tmp_path, kind):
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    end_in_each_way(lambda: kind("ends", tracking_uri=uri))
+    client = mlflow.MlflowClient(uri)
+    runs = client.search_runs([client.get_experiment_by_name("ends").experiment_id], order_by=["start_time"])
+    assert [run.info.status for run in runs] == ["FINISHED", "FAILED", "KILLED"]
+
+
+class Server:
+    """MLflow's own tracking server, on loopback."""
+
+    def __init__(self, folder):
+        self.folder, self.port, self.process = folder, free_port(), None
+        self.uri = f"http://127.0.0.1:{self.port}"
+
+    def start(self):
+        store = f"--backend-store-uri=sqlite:///{self.folder}/server.db", f"--artifacts-destination={self.folder}/files"
+        address = "--host=127.0.0.1", f"--port={self.port}"
+        options = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+        self.process = start("-m", "mlflow", "server", *store, *address, "--workers=1", cwd=self.folder, env=options)
+        wait_until(self.answers)
+
+    def answers(self):
+        assert self.process.poll() is None, self.process.stdout.read()
+        try:
+            return urllib.request.urlopen(f"{self.uri}/health", timeout=1).status == 200
+        except OSError:
+            return False
+
+    def stop(self):
+        if self.process is not None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.communicate()
+        self.process = None
+
+
+@pytest.mark.parametrize("down_from", [0, 3])
+def test_training_goes_on_while_the_mlflow_server_is_down_and_nothing_is_lost(tmp_path, down_from):
+    server = Server(tmp_path)
+
+    class Outage(Talkative):
+        """The server comes back only if training gets on without it."""
+
+        def on_update_end(self):
+            super().on_update_end()
+            if self.global_step == down_from:
+                server.stop()
+            if self.global_step == 7:
+                server.start()
+
+    try:
+        if down_from:
+            server.start()
+        with recorded_warnings() as messages:
+            trainer(logger=(logger := MLflowLogger(tracking_uri=server.uri)), max_steps=8, log_every_n_steps=1).fit(
+                Outage(), rows(40)
+            )
+        client = mlflow.MlflowClient(server.uri)
+        wait_until(lambda: logger.run_id and client.get_run(logger.run_id).info.status == "FINISHED")
+        history = client.get_metric_history(logger.run_id, "step_now")
+        assert sorted((each.step, each.value) for each in history) == EACH_ONCE
+        assert len(client.list_artifacts(logger.run_id, "texts")) == 2
+        assert not [message for message in messages if "failed" in message or "background" in message]
+    finally:
+        server.stop()
+
+
+def test_a_run_ends_though_the_mlflow_server_never_answers(tmp_path):
+    script = f"""if True:
+        from abreast.loggers import MLflowLogger
+        from support import Linear, rows, trainer
+        trainer(logger=MLflowLogger(tracking_uri="{Server(tmp_path).uri}"), log_every_n_steps=1).fit(Linear(), rows(40))
+    """
+    code, output = run("-c", script, cwd=tmp_path)
+    assert code == 0, output
+    assert "Its last 13 record(s) are lost" in output
+
+
 def records_in(folder):
     """Its file is a LevelDB log of protocol buffers, after a header of its own."""
     for path in sorted(Path(folder).glob("wandb/offline-run-*/*.wandb")):
@@ -93,6 +176,12 @@ def test_weights_and_biases():
     assert [row["global_step"] for row in history if any(key.startswith("picture") for key in row)] == [3, 6]
     assert html.escape(TEXT) in next(Path("runs").rglob("sample*.html")).read_text(encoding="utf-8")
     assert pixels_in(next(Path("runs").rglob("media/images/picture*.png"))) == PIXELS
+
+
+def test_weights_and_biases_shows_how_a_run_has_ended():
+    end_in_each_way(lambda: WandbLogger("tests", offline=True))
+    exits = [r.exit.exit_code for run in sorted(Path("runs").iterdir()) for r in records_in(run) if r.HasField("exit")]
+    assert exits == [0, 1, 255]
 
 
 def test_lightnings_loggers(tmp_path):

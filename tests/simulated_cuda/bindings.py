@@ -135,7 +135,7 @@ def install():
         _CUDAGraph=type("_CUDAGraph", (), {"__init__": _refuse_graphs}),
         _cuda_CUDAAllocator_AllocatorState=type("AllocatorState", (), {}),
         _graph_pool_handle=_refuse_graphs,
-        _set_cached_tensors_enabled=_refuse_graphs,
+        _set_cached_tensors_enabled=lambda enabled: None,
         _cuda_init=_init,
         _cuda_isInBadFork=lambda: _process.is_in_bad_fork,
         _cuda_getDeviceCount=_device_count,

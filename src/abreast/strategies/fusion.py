@@ -25,11 +25,12 @@ class Fusion:
         """Again whenever it has got more parameters.
 
         Args:
-            to_judge: A device is to call bad steps off, so SGD and bfloat16 weights are fused as well. SGD gains no
-                speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each term.
+            to_judge: A device is to call bad steps off, so SGD and Adam's bfloat16 weights are fused as well. SGD gains
+                no speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each term.
         """
-        dtypes = (torch.float32, torch.float64, *([torch.bfloat16] if to_judge else []))
         is_sgd = to_judge and type(optimizer) is SGD and _starts_from_zero(optimizer)
+        # torch's fused SGD is wrong in bfloat16 on the CPU, and unchecked on a GPU.
+        dtypes = (torch.float32, torch.float64, *([torch.bfloat16] if to_judge and not is_sgd else []))
         if not is_sgd and type(optimizer) not in (Adam, AdamW):
             return
         for group in optimizer.param_groups:
