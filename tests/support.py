@@ -44,7 +44,7 @@ class Linear(abreast.Module):
 
     def __init__(self):
         super().__init__()
-        with torch.random.fork_rng():
+        with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             self.net = self.build()
         self.seen = []

@@ -60,7 +60,7 @@ def test_resumes_are_bit_for_bit(tmp_path, layout):
 @pytest.mark.extended
 @pytest.mark.parametrize("kind", [Poisoned, PoisonedSGD])
 def test_a_run_moves_between_the_gpu_and_the_cpu(tmp_path, kind):
-    life = partial(attempt, kind=kind, data=partial(noisy, pin_memory=True))
+    life = partial(attempt, kind=kind, data=partial(noisy, pin_memory=True), devices=1)
     with recorded_warnings():
         for accelerator, stop in ("cuda", 2), ("cpu", 5), ("cuda", 9):
             life(tmp_path / "moved", stop=stop, accelerator=accelerator)
@@ -193,12 +193,15 @@ def with_overflows(root, on_device):
         def on_train_start(self):
             self.trainer._engine.judges_before_stepping = not on_device
 
+        def on_train_end(self):
+            assert self.trainer._engine.judges_on_device == on_device
+            self.numbers = self.trainer._engine.state.numbers()
+
     with recorded_warnings() as messages:
         for steps in 3, 10:
-            job = trainer(accelerator="cuda", precision="16-mixed", max_steps=steps, default_root_dir=root)
-            job.fit(Steep(), rows(40), ckpt_path="last")
-    assert job._engine.judges_on_device == on_device
-    return job.full_state_dict(), job._engine.state.numbers(), [m for m in messages if "Dropped" in m]
+            job = trainer(accelerator="cuda", devices=1, precision="16-mixed", max_steps=steps, default_root_dir=root)
+            job.fit(model := Steep(), rows(40), ckpt_path="last")
+    return job.full_state_dict(), model.numbers, [m for m in messages if "Dropped" in m]
 
 
 def test_a_loss_scale_on_the_device_does_what_the_hosts_does(tmp_path):
@@ -221,11 +224,11 @@ def test_mixed_precision_under_fsdp_gives_what_autocast_gives():
 
 
 class MomentumEncoder(Linear):
-    """Writes the teacher's shards at the start of a step, and then gathers them."""
+    """Writes the teacher's shards in the middle of a step, and then gathers them."""
 
-    def __init__(self, write):
+    def __init__(self, way):
         super().__init__()
-        self.teacher, self.write = copy.deepcopy(self.net).requires_grad_(False), write
+        self.teacher, self.way = copy.deepcopy(self.net).requires_grad_(False), way
 
     def build(self):
         return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(3)))
@@ -233,11 +236,15 @@ class MomentumEncoder(Linear):
     def loss(self, batch):
         if self.device.type == "cuda":
             keep_the_gpu_busy()
+        output, target = self.net(batch[0]), batch[0]
         with torch.no_grad():
-            for slow, fast in zip(self.teacher.parameters(), self.net.parameters(), strict=True):
-                WRITES[self.write](slow, fast)
-            target = self.teacher(batch[0])
-        return (self.net(batch[0]) + target).square().mean()
+            # Block by block, except where all are written at once.
+            pairs = [(self.teacher, self.net)] if self.way == "foreach" else zip(self.teacher, self.net, strict=True)
+            for teacher, student in pairs:
+                for slow, fast in zip(teacher.parameters(), student.parameters(), strict=True):
+                    WRITES[self.way](slow, fast)
+                target = teacher(target)
+        return (output + target).square().mean()
 
 
 WRITES = {
@@ -251,15 +258,15 @@ WRITES = {
 
 def fit_momentum_encoders():
     weights = {}
-    for write in WRITES:
-        (job := trainer(accelerator="cuda", strategy="fsdp")).fit(MomentumEncoder(write), rows(32))
-        weights[write] = job.full_state_dict()
+    for way in WRITES:
+        (job := trainer(accelerator="cuda", strategy="fsdp")).fit(MomentumEncoder(way), rows(32))
+        weights[way] = job.full_state_dict()
     return weights
 
 
 def test_a_gather_waits_for_what_the_step_has_written_to_the_shards():
-    for write, weights in on_gpus(fit_momentum_encoders, 2)[0].items():
-        assert_close(weights, plain_fit(MomentumEncoder(write), rows(32, 8)))
+    for way, weights in on_gpus(fit_momentum_encoders, 2)[0].items():
+        assert_close(weights, plain_fit(MomentumEncoder(way), rows(32, 8)))
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ class WeightWrites:
         # Shards that have been written to since their last gather, and the versions of their memory at that gather.
         self._unsynchronised: set[Tensor] = set()
         self._versions: dict[Any, int] = {}
+        # The name of the module that holds the latest unit to be gathered.
+        self._parent: str | None = None
         members = {member.sharded_param: member for member in self._members}
         for shard in self._shards:
             self._watch.watch(shard, partial(self._assign_shard, members.get(shard)))
@@ -106,7 +108,10 @@ class WeightWrites:
         self.count_shard_writes(shards)
         # A write through `to_local()` shows only there.
         versions = {member: local(member.sharded_param)._version for member in group.fsdp_params}
-        if not (self._unsynchronised.isdisjoint(shards) and versions.items() <= self._versions.items()):
+        is_written = not (self._unsynchronised.isdisjoint(shards) and versions.items() <= self._versions.items())
+        # A foreach operator on shards shows nowhere, so the first of each list of blocks waits in any case.
+        earlier, self._parent = self._parent, (group._module_fqn or "").rpartition(".")[0]
+        if is_written or earlier != self._parent:
             group.comm_ctx.all_gather_copy_in_stream.wait_stream(torch.cuda.current_stream())
             self._unsynchronised.difference_update(shards)
             self._versions |= versions
