@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -452,3 +453,26 @@ def test_noise_on_the_weights_is_that_of_one_process():
 )
 def test_what_zero_would_lose_is_refused(stage, kind, words):
     assert any(words in message for message in run_ranks(error_of, 2, models.fitted, kind, tight(stage)))
+
+
+ON_SIMULATED_GPUS = """
+    import torch
+    from support import assert_close, plain_fit, rows, trainer
+    from test_sharding import Blocks
+
+    from abreast.strategies import DeepSpeedStrategy
+
+    for stage in 1, 2, 3:
+        for offload in False, True:
+            strategy = DeepSpeedStrategy(stage=stage, offload_optimizer=offload)
+            # The last update leaves a rank idle, which then has no loss to wait for.
+            (job := trainer(accelerator="cuda", devices=2, strategy=strategy)).fit(Blocks(), rows(20))
+            if weights := job.full_state_dict():
+                assert_close(weights, plain_fit(Blocks(), rows(20, 8)))
+"""
+
+
+def test_on_simulated_gpus_offloaded_gradients_are_read_once_they_have_arrived(tmp_path):
+    command = "-m", "simulated_cuda", 2, sys.executable, write(tmp_path / "train.py", ON_SIMULATED_GPUS)
+    code, output = run(*command, cwd=tmp_path, gpus=True, env={"DS_ACCELERATOR": "cuda"})
+    assert code == 0, output

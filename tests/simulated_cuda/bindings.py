@@ -130,6 +130,7 @@ def install():
     vars(_C).update(
         _has_cuda=True,
         _cudart=_cudart,
+        _nvtx=SimpleNamespace(rangePushA=lambda name: 0, rangePop=lambda: 0, markA=lambda name: None),
         _CudaStreamBase=_CudaStreamBase,
         _CudaEventBase=_CudaEventBase,
         _CUDAGraph=type("_CUDAGraph", (), {"__init__": _refuse_graphs}),
