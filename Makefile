@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-extended test-engines test-ecosystem lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
+.PHONY: demo test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -9,10 +9,24 @@ demo: .venv/installed
 # Many tests start Python afresh, which must not compile the sources each time.
 test: .venv/installed
 	$(BIN)/python -m compileall -q src tests
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not extended'
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not extended and not gpu'
 
 test-extended: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m extended
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'extended and not gpu'
+
+GPU_TESTS := -m pytest -q -n 2 --dist worksteal $(wildcard tests/test_gpu*.py) tests/test_simulated_cuda.py
+SIMULATED := PYTHONPATH=tests $(BIN)/python -m simulated_cuda
+
+# On this machine's GPUs. Without any, on simulated ones: all the tests on 4, and the quick ones on 2 and on 1.
+test-gpu: .venv/installed
+	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(BIN)/python $(GPU_TESTS); else \
+		$(SIMULATED) 4 $(BIN)/python $(GPU_TESTS) && \
+		$(SIMULATED) 2 $(BIN)/python $(GPU_TESTS) -m 'not extended' && \
+		$(SIMULATED) 1 $(BIN)/python $(GPU_TESTS) -m 'not extended'; fi
+
+# It installs nothing, since a machine with a GPU may reach no network.
+gpu-report:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_report.py
 
 # The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
 QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics manual reduction batchnorm sharding resume))
@@ -29,6 +43,8 @@ test-engines: .venv/installed
 
 test-ecosystem: .venv/installed
 	engines/test.sh ecosystem -n 2 --dist worksteal tests/ecosystem
+	engines/test.sh ecosystem -n 2 --dist worksteal tests -m 'not gpu'
+	engines/test.sh oldest -n 2 --dist worksteal tests/test_finetune.py tests/test_finetune_files.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

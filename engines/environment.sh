@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Prints the folder of an environment that holds outside engines, and builds it unless it is cached.
-# Usage: environment.sh deepspeed-horovod | clusters | peers | xla | ecosystem
+# Usage: environment.sh deepspeed-horovod | clusters | peers | xla | ecosystem | oldest
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-name=${1:?Name an environment: deepspeed-horovod, clusters, peers, xla or ecosystem}
+name=${1:?Name an environment: deepspeed-horovod, clusters, peers, xla, ecosystem or oldest}
 pins=$here/$name.txt
 constraints=$here/../constraints.txt
 development=$here/../.venv/bin/python
@@ -20,10 +20,16 @@ build_on_development() {
     install --constraint "$constraints" --requirement "$pins"
 }
 
-# With a torch of its own, since timm needs a torchvision that was built for it.
+# The newest torch that installs, with all that the core's tests need.
 build_ecosystem() {
     "$development" -m venv "$folder"
-    install --requirement "$pins"
+    install --requirement "$pins" --editable "$here/..[dev,report,transformers]"
+}
+
+# The lower bounds of the transformers extra.
+build_oldest() {
+    "$development" -m venv "$folder"
+    install --requirement "$pins" --editable "$here/..[dev,transformers]"
 }
 
 build_deepspeed-horovod() {

@@ -13,7 +13,8 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "PJRT_DEVICE": "CPU"}
-VARIABLES |= {"CPU_NUM_DEVICES": "2", "TPU_SKIP_MDS_QUERY": "1", "PYTHONPATH": str(ROOT / "src")}
+VARIABLES |= {"CPU_NUM_DEVICES": "2", "TPU_SKIP_MDS_QUERY": "1"}
+VARIABLES["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
 
 
 def python_of(environment):

@@ -66,7 +66,7 @@ def main():
         elif part == "gpu":
             # It installs nothing, since a machine with a GPU may reach no network.
             has_peers = all(map(find_spec, ("lightning", "transformers", "accelerate")))
-            for work in "gpt", "transformer, on a GPU":
+            for work in "transformer, on a GPU", "gpt":
                 race(work, "all" if has_peers else "loops", 1, None, options.rounds)
         elif part == "tuning":
             tuning(options.rounds)
