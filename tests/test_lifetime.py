@@ -12,7 +12,7 @@ from abreast.testing import run_ranks
 from abreast.testing.tasks import Regression
 
 
-def sweep(strategy, trainer_first):
+def sweep(strategy, trainer_first, precision="32-true"):
     """How many earlier models or weights are alive when each fit trains, and after its `del`."""
     gc.disable()
     earlier, in_training, afterwards = [], [], []
@@ -25,10 +25,13 @@ def sweep(strategy, trainer_first):
         callbacks = [WeightAveraging(), EarlyStopping("val_loss")]
         model, job = (
             Counting(),
-            trainer(strategy=strategy, default_root_dir=str(trial), callbacks=callbacks, logger=True),
+            trainer(
+                strategy=strategy, default_root_dir=str(trial), callbacks=callbacks, logger=True, precision=precision
+            ),
         )
         job.fit(model, rows(8), rows(4))
         job.validate(model, rows(4))
+        earlier += map(weakref.ref, model._abreast_layout.units.mixed.values() if precision != "32-true" else ())
         earlier += weakref.ref(model), weakref.ref(model.net.head.weight), weakref.ref(job.optimizers[0])
         if trainer_first:
             del job, model
@@ -48,6 +51,10 @@ def test_a_model_is_freed_when_it_is_deleted_and_at_the_latest_by_the_next_call(
         assert in_training == 0
         # FSDP's own state refers to the model.
         assert afterwards == 0 or strategy in ("fsdp", "pipeline")
+
+
+def test_what_mixed_precision_adds_to_fsdp_keeps_no_model_alive():
+    assert [in_training for in_training, _ in run_ranks(sweep, 2, "fsdp", True, "bf16-mixed")] == [0, 0]
 
 
 class Large(Linear):

@@ -18,6 +18,8 @@ from abreast.loggers.base import Logger
 from abreast.loggers.files import append_line
 
 EVENTS = "events.jsonl"
+# Longer than W&B waits for its own server.
+_START_SECONDS = 120.0
 
 
 class LoggerWatcher(Watcher):
@@ -63,17 +65,18 @@ class LoggerWatcher(Watcher):
     def tell(self, method: str, *args: Any, **kwargs: Any) -> list[Logger]:
         """Returns those that have failed."""
         failed, shown = [], "log_metrics" if method == "_report" else method
+        seconds = _START_SECONDS if method == "start" else PATIENCE_SECONDS
         for logger in self._loggers:
             call, name = partial(getattr(logger, method), *args, **kwargs), type(logger).__name__
             try:
                 if id(logger) in self._behind:
                     self._behind[id(logger)].submit(shown, call)
-                elif method in ("start", "finish"):
-                    # These may rightly take long, and could not be made again.
-                    with pulse.busy(f"in {name}.{method}"):
+                elif method == "finish":
+                    # Training is over, and it may have much to upload.
+                    with pulse.busy(f"in {name}.finish"):
                         call()
-                elif not _returns_in_time(call):
-                    warn(f"{name}.{shown} has taken {PATIENCE_SECONDS:g} s, so it is now called in the background.")
+                elif not _returns_within(seconds, call):
+                    warn(f"{name}.{shown} has taken {seconds:g} s, so it is now called in the background.")
                     self._behind[id(logger)] = Background(name)
                     self._behind[id(logger)].submit(shown, call)
             except Exception as error:
@@ -82,10 +85,10 @@ class LoggerWatcher(Watcher):
         return failed
 
 
-def _returns_in_time(call: Callable[[], None]) -> bool:
+def _returns_within(seconds: float, call: Callable[[], None]) -> bool:
     """Interrupts it otherwise."""
     interrupter, left, has_returned = Interrupter(), threading.Event(), False
-    timer = threading.Timer(PATIENCE_SECONDS, interrupter.interrupt, [left])
+    timer = threading.Timer(seconds, interrupter.interrupt, [left])
     with contextlib.closing(interrupter), pulse.busy("logging"), contextlib.suppress(interrupter.exception):
         try:
             timer.start()

@@ -29,7 +29,9 @@ _CAST_BY_AUTOCAST = {
 _TRANSPOSES = {Tensor.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _READ_NO_VALUES = {
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")),
-    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "device", "is_cuda", "layout", "requires_grad")),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "device", "layout", "requires_grad", "is_leaf")),
+    *(getattr(Tensor, f"is_{kind}").__get__ for kind in ("cpu", "cuda", "meta", "nested", "sparse")),
+    Tensor.__len__,
 }
 _GET_DTYPE = Tensor.dtype.__get__  # type: ignore[attr-defined]
 _GET_DATA, _SET_DATA = Tensor.data.__get__, Tensor.data.__set__  # type: ignore[attr-defined]

@@ -165,14 +165,18 @@ class Units:
         for group in self.groups:
             group.reshard()
 
+    def close(self) -> None:
+        """Take back what mixed precision has put on the layers."""
+        self._autocast_patches.close()
+        while self.mixed:
+            self.mixed.popitem()[1].close()
+
     def _make_gathered_parameters(self, autocast_dtype: torch.dtype | None) -> None:
         """FSDP makes a unit's when it first gathers them, and a serving rank needs them."""
         with torch.no_grad():
             self.root(lambda: None)
         self._started, self._autocast_dtype = True, autocast_dtype
-        self._autocast_patches.close()
-        while self.mixed:
-            self.mixed.popitem()[1].close()
+        self.close()
         matrices = {
             member
             for block in self._blocks

@@ -65,6 +65,8 @@ def make_whole(module: nn.Module, comm: Communicator, *, keep_partitions: bool =
     if layout is not None:
         layout.rest()
         layout.patches.close()
+        if layout.units is not None:
+            layout.units.close()
         for handle in layout.hooks:
             handle.remove()
     for parameter, holders in holders_of(module).items():
