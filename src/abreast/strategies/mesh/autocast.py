@@ -6,6 +6,7 @@ the results: norms, embeddings and code that leaves autocast then compute in 16 
 autocast casts for get the 16-bit values. Any other use gathers that weight again, in float32.
 """
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -129,8 +130,10 @@ class MixedWeight:
         else:
             self.leaf = leaf = Tensor._make_subclass(_Weight16, leaf.data)
             vars(leaf).update(vars(member.sharded_param), source=self, _is_param=True)
+        # Python's collector cannot see what such a hook holds, so the model would never be freed.
+        take_gradient = partial(MixedWeight._take_gradient, weakref.proxy(self))
         with torch._C.DisableTorchFunctionSubclass():
-            self._hooks.append(leaf.requires_grad_().register_post_accumulate_grad_hook(self._take_gradient))
+            self._hooks.append(leaf.requires_grad_().register_post_accumulate_grad_hook(take_gradient))
         patches.wrap(member, "to_unsharded", self._show)
         patches.wrap(member, "to_sharded", self._hide)
 
