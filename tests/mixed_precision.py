@@ -1,5 +1,6 @@
 """Blocks that use their weights in all the ways that autocast allows, and a plain autocast loop to compare with."""
 
+import copy
 import weakref
 
 import torch
@@ -77,7 +78,39 @@ class Reassigned(Block):
         return self.up(x)
 
 
-BLOCKS = Block, Transposed, Convolution, Attention, Router, Normalised, Branching, Clamped, Reassigned
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, weight):
+        context.save_for_backward(x, weight)
+        return x * weight[0]
+
+    @staticmethod
+    def backward(context, gradient):
+        x, weight = context.saved_tensors
+        return gradient * weight[0], functional.pad((gradient * x).sum(0, keepdim=True), (0, 0, 0, WIDTH - 1))
+
+
+class OwnFunction(Block):
+    def middle(self, x):
+        return Product.apply(x, self.up.weight)
+
+
+class Hooked(Block):
+    def middle(self, x):
+        if not getattr(self, "is_hooked", False):
+            self.is_hooked = bool(self.up.weight.register_hook(lambda gradient: gradient / 2))
+        return self.up(x)
+
+
+class Functional(Block):
+    def middle(self, x):
+        mapped = torch.vmap(self.up)(x) + torch.func.jvp(self.up, (x,), (x,))[1]
+        (slope,) = torch.autograd.grad(mapped.sum(), self.up.weight, retain_graph=True)
+        return mapped + slope[0] + copy.deepcopy(self.up.weight).detach()[0]
+
+
+COMPILABLE = Block, Transposed, Convolution, Attention, Router, Normalised, Branching, Clamped, Reassigned
+BLOCKS = *COMPILABLE, OwnFunction, Hooked
 
 
 class Stack(Linear):

@@ -13,7 +13,7 @@ from support import Linear, recorded_warnings, rows, trainer, wait_until
 
 import abreast.lightning as L
 from abreast.cli import main
-from abreast.loggers import CSVLogger, JSONLinesLogger, Logger, background, watcher
+from abreast.loggers import CSVLogger, JSONLinesLogger, Logger, watcher
 from abreast.testing import run_ranks
 
 RUN = Path("runs/run-001")
@@ -59,8 +59,8 @@ def test_a_logger_that_fails_warns_and_the_others_go_on(method):
 
 
 def test_a_logger_that_stalls_goes_on_in_the_background_and_loses_nothing(monkeypatch):
-    for module in background, watcher:
-        monkeypatch.setattr(module, "PATIENCE_SECONDS", 0.2)
+    for name in "PATIENCE_SECONDS", "_CATCH_UP_SECONDS":
+        monkeypatch.setattr(watcher, name, 0.2)
     answers, records = threading.Event(), []
 
     class Stalled(Logger):

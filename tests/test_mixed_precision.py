@@ -2,7 +2,18 @@
 
 import pytest
 import torch
-from mixed_precision import BLOCKS, Block, Normalised, Router, Stack, by_hand, gaps_to_a_plain_loop, memory_and_traffic
+from mixed_precision import (
+    BLOCKS,
+    COMPILABLE,
+    Block,
+    Functional,
+    Normalised,
+    Router,
+    Stack,
+    by_hand,
+    gaps_to_a_plain_loop,
+    memory_and_traffic,
+)
 from support import assert_close, extended, rows, trainer
 from torch import nn
 
@@ -15,10 +26,10 @@ from abreast.testing import run_ranks
 @pytest.mark.parametrize(
     ("strategy", "options", "blocks"),
     [
-        ("fsdp", {}, BLOCKS),
+        ("fsdp", {}, (*BLOCKS, Functional)),
         extended("fsdp", {"activation_checkpointing": True}, BLOCKS),
         extended(FSDPStrategy(reshard_after_forward=False), {}, BLOCKS),
-        extended("fsdp", {"compile": "aot_eager"}, BLOCKS),
+        extended("fsdp", {"compile": "aot_eager"}, COMPILABLE),
     ],
 )
 def test_any_use_of_a_weight_gives_what_autocast_gives(strategy, options, blocks):

@@ -30,15 +30,15 @@ class Background:
             if len(self._calls) == 1:
                 threading.Thread(target=self._work, name="abreast-logger", daemon=True).start()
 
-    def wait(self) -> int:
+    def wait(self, patience: float) -> int:
         """For as long as the calls make progress. Returns how many are left."""
         with self._changed:
-            while self._calls and self._changed.wait(PATIENCE_SECONDS):
+            while self._calls and self._changed.wait(patience):
                 pass
             return len(self._calls)
 
-    def finish(self) -> None:
-        if left := self.wait():
+    def finish(self, patience: float) -> None:
+        if left := self.wait(patience):
             warn(
                 f"{self._name} does not answer. Its last {left} record(s) are lost unless it does before Python exits."
             )

@@ -159,7 +159,7 @@ class MLflowLogger(_ServiceLogger):
         if self.experiment.tracking_uri.startswith(("http", "databricks")):
             self._background = self._background or Background(type(self).__name__)
         self._send("start", partial(super().start, folder, settings))
-        if self._background is not None and self._background.wait():
+        if self._background is not None and self._background.wait(PATIENCE_SECONDS):
             warn("The MLflow server does not answer. Training goes on, and its records are sent once it does.")
 
     def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
@@ -179,7 +179,7 @@ class MLflowLogger(_ServiceLogger):
         status = {"finished": "FINISHED", "failed": "FAILED", "stopped": "KILLED"}[self.exit_status]
         self._send("finish", lambda: self.run_id and self.experiment.set_terminated(self.run_id, status))
         if self._background is not None:
-            self._background.finish()
+            self._background.finish(PATIENCE_SECONDS)
 
     def _send(self, method: str, call: Callable[[], Any]) -> None:
         """To a server in the background, where it waits for as long as the server is down."""

@@ -20,6 +20,8 @@ from abreast.loggers.files import append_line
 EVENTS = "events.jsonl"
 # Longer than W&B waits for its own server.
 _START_SECONDS = 120.0
+# At the end, for each record of a logger that is known to be slow.
+_CATCH_UP_SECONDS = 30.0
 
 
 class LoggerWatcher(Watcher):
@@ -60,7 +62,8 @@ class LoggerWatcher(Watcher):
             logger.exit_status = "finished" if error is None else "stopped" if stopped else "failed"
         self.tell("finish")
         for background in self._behind.values():
-            background.finish()
+            with pulse.busy("waiting for a logger"):
+                background.finish(_CATCH_UP_SECONDS)
 
     def tell(self, method: str, *args: Any, **kwargs: Any) -> list[Logger]:
         """Returns those that have failed."""

@@ -14,7 +14,7 @@ from abreast.strategies.blocks import repeated_blocks
 from abreast.strategies.mesh.chain import divide
 from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan
 from abreast.strategies.mesh.wrapping import choose_units
-from abreast.strategies.precision import Precision, is_cast_by_autocast
+from abreast.strategies.precision import CAN_GATHER_IN_16_BITS, Precision, is_cast_by_autocast
 from abreast.strategies.zero import largest_share
 
 # The share of a device that weights, gradients and optimizer state may take where activations are unknown.
@@ -94,11 +94,12 @@ class Footprint:
         largest = max((self._sum(unit) for unit in units), default=0)
         in_root = set(self._bytes).difference(*units)
         root = self._sum(in_root)
-        gathered = max((self._sum(unit) - self._sum(unit & self._cast) / 2 for unit in units), default=0)
+        in_16_bits = self._cast - in_root if CAN_GATHER_IN_16_BITS else set()
+        gathered = max((self._sum(unit) - self._sum(unit & in_16_bits) / 2 for unit in units), default=0)
         # In backward: the root, its gradient and its casts; a unit and the next one; its gradient, and flat copies.
         # At the end: the root's gradient and its flat copies. gloo makes one more copy than NCCL.
         copies = 3 if self._on_cpu else 2
-        in_backward = 2 * root + self._sum(in_root & self._cast) / 2 + 2 * gathered + copies * largest
+        in_backward = 2 * root + self._sum(self._kept_casts - in_16_bits) / 2 + 2 * gathered + copies * largest
         own = self._whole(shards, casts=0)
         return Estimate(own.weights, own.gradients, own.optimizer, max(in_backward, copies * root, own.transient))
 

@@ -13,6 +13,8 @@ from abreast.core.errors import ConfigurationError
 _STORED = {"64-true": torch.float64, "bf16-true": torch.bfloat16}
 _AUTOCAST = {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _NOTHING = nullcontext()
+# FSDP can gather in 16 bits only where such a weight may have a float32 gradient, which is from torch 2.10 on.
+CAN_GATHER_IN_16_BITS = hasattr(Tensor, "grad_dtype")
 
 
 class LossScale:

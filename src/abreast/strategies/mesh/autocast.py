@@ -29,6 +29,7 @@ _CAST_BY_AUTOCAST = {
 }
 _TRANSPOSES = {Tensor.t, Tensor.T.__get__, Tensor.mT.__get__}  # type: ignore[attr-defined]
 _READ_NO_VALUES = {
+    *(Tensor.register_hook, Tensor.requires_grad_, Tensor.requires_grad.__set__, torch.autograd.grad),  # type: ignore[attr-defined]
     *(getattr(Tensor, name) for name in ("size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")),
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "device", "layout", "requires_grad", "is_leaf")),
     *(getattr(Tensor, f"is_{kind}").__get__ for kind in ("cpu", "cuda", "meta", "nested", "sparse")),
@@ -55,8 +56,6 @@ class _Weight16(Tensor):
                 return torch.float32
             weights = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, _Weight16)]
             if func in _CAST_BY_AUTOCAST and all(map(_suits_autocast, weights)):
-                if not is_traced:
-                    args, kwargs = tree_map_only(_Weight16, _in_16_bits, (args, kwargs))
                 return func(*args, **kwargs)
             if func in _TRANSPOSES and weights[0].ndim == 2 and not is_traced:
                 view: _Weight16 = func(*args).as_subclass(_Weight16)
@@ -84,6 +83,8 @@ def _autocast_dtype(device_type: str) -> torch.dtype | None:
 def _call_in_float32(func: Any, args: Any, kwargs: Any) -> Any:
     if func == _SET_DATA:
         return args[0].source.assign(args[1].detach())
+    if func == Tensor.__deepcopy__:
+        return nn.Parameter(_in_float32(args[0]).detach().clone(), args[0].requires_grad)
     args, kwargs = tree_map_only(_Weight16, _in_float32, (args, kwargs))
     # Unlike `.data`, this shares the version counter, so a write shows.
     return args[0].detach() if func == _GET_DATA else func(*args, **kwargs)
@@ -94,23 +95,22 @@ def _in_float32(weight: _Weight16) -> Tensor:
     return values.t() if weight.is_transposed else values
 
 
-def _in_16_bits(weight: _Weight16) -> Tensor:
-    values = weight.source.for_one_use(weight.source.leaf)
-    return values.t() if weight.is_transposed else values
+class _Widened(torch.autograd.Function):
+    """The float32 values, with the 16-bit leaf's place in the graph."""
 
-
-class _Use(torch.autograd.Function):
-    """Hands one use's gradient over itself. Autograd would round it to the leaf's type, and sum the uses in that."""
+    generate_vmap_rule = True
 
     @staticmethod
-    def forward(context: Any, leaf: Tensor, values: Tensor, weight: "MixedWeight") -> Tensor:
-        context.weight = weight
+    def forward(leaf: Tensor, values: Tensor) -> Tensor:
         return values.detach()
 
     @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None]:
-        context.weight.add_gradient(gradients[0])
-        return None, None, None
+    def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
+        pass
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
+        return gradients[0], None
 
 
 class MixedWeight:
@@ -133,6 +133,7 @@ class MixedWeight:
         # Python's collector cannot see what such a hook holds, so the model would never be freed.
         take_gradient = partial(MixedWeight._take_gradient, weakref.proxy(self))
         with torch._C.DisableTorchFunctionSubclass():
+            leaf.grad_dtype = torch.float32
             self._hooks.append(leaf.requires_grad_().register_post_accumulate_grad_hook(take_gradient))
         patches.wrap(member, "to_unsharded", self._show)
         patches.wrap(member, "to_sharded", self._hide)
@@ -141,11 +142,8 @@ class MixedWeight:
         if self.full is None:
             self.set_values(self._gather())
         assert self.full is not None
-        return self.for_one_use(self.full)
-
-    def for_one_use(self, values: Tensor) -> Tensor:
-        is_trained = torch.is_grad_enabled() and self._member.sharded_param.requires_grad
-        return _Use.apply(self.leaf, values, self) if is_trained else values  # type: ignore[no-untyped-call]
+        is_trained = torch.is_grad_enabled() and self.leaf.requires_grad
+        return _Widened.apply(self.leaf, self.full) if is_trained else self.full  # type: ignore[no-untyped-call]
 
     def set_values(self, values: Tensor) -> None:
         self.full, self._seen_version = values, values._version
@@ -160,25 +158,16 @@ class MixedWeight:
         self._seen_version = self.full._version
         return self.full
 
-    def add_gradient(self, gradient: Tensor) -> None:
-        earlier, gradient = self._member.unsharded_accumulated_grad, gradient.detach()
-        if earlier is None:
-            self._member.unsharded_accumulated_grad = gradient.to(
-                torch.float32, copy=True, memory_format=torch.contiguous_format
-            )
-        else:
-            earlier.add_(gradient)
-
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 
     def _take_gradient(self, leaf: Tensor) -> None:
-        """From compiled code, and from layers that tensor parallelism has cut."""
         with torch._C.DisableTorchFunctionSubclass():
             gradient, leaf.grad = leaf.grad, None
         if gradient is not None:
-            self.add_gradient(gradient)
+            earlier = self._member.unsharded_accumulated_grad
+            self._member.unsharded_accumulated_grad = gradient if earlier is None else earlier + gradient
 
     def _show(self, to_unsharded: Callable[[], None]) -> None:
         to_unsharded()

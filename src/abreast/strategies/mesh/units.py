@@ -27,7 +27,7 @@ from abreast.strategies.blocks import class_of
 from abreast.strategies.lockstep import Kind, Lockstep, Meeting, Wish, let_generate_run_alone
 from abreast.strategies.mesh.autocast import MixedWeight, gather_in_float32
 from abreast.strategies.mesh.grid import Grid
-from abreast.strategies.precision import is_cast_by_autocast
+from abreast.strategies.precision import CAN_GATHER_IN_16_BITS, is_cast_by_autocast
 
 
 class Root(nn.Module):
@@ -99,7 +99,7 @@ class Units:
 
     def start(self, lockstep: Lockstep | None, patches: Patches, autocast_dtype: torch.dtype | None) -> None:
         """Prepare for a Trainer call. With no `lockstep`, the caller uses `gather_all` and `scatter_all`."""
-        autocast_dtype = None if lockstep is None else autocast_dtype
+        autocast_dtype = autocast_dtype if lockstep is not None and CAN_GATHER_IN_16_BITS else None
         if not self._started or autocast_dtype != self._autocast_dtype:
             self._make_gathered_parameters(autocast_dtype)
         patches.set(self, "_lockstep", lockstep)
