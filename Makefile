@@ -43,7 +43,7 @@ test-engines: .venv/installed
 
 test-ecosystem: .venv/installed
 	engines/test.sh ecosystem -n 2 --dist worksteal tests/ecosystem
-	engines/test.sh ecosystem -n 2 --dist worksteal tests -m 'not gpu'
+	engines/test.sh ecosystem -n 2 --dist worksteal tests -m 'not extended and not gpu'
 	engines/test.sh oldest -n 2 --dist worksteal tests/test_finetune.py tests/test_finetune_files.py
 
 lint: .venv/installed

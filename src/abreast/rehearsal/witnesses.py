@@ -25,6 +25,8 @@ from abreast.strategies.optimizers.agreement import describe
 from abreast.strategies.users_code import names_used_by
 from abreast.trainer import Trainer
 
+# The start of names that differ from process to process.
+_FSDPS = "__composable_api"
 _TORCHS = {*vars(nn.Module()), "_trained"}
 
 
@@ -70,7 +72,7 @@ def _loose_state(trainer: Trainer, module: Module) -> Iterator[tuple[str, tuple[
     owners += [(type(each).__name__, each) for each in others if not type(each).__module__.startswith("abreast.")]
     for path, owner in owners:
         for name, value in getattr(owner, "__dict__", {}).items() if not is_metric(owner) else ():
-            if name not in _TORCHS and (summary := _summary(value)) is not None:
+            if name not in _TORCHS and not name.startswith(_FSDPS) and (summary := _summary(value)) is not None:
                 yield f"{path}.{name}", (summary[0], zlib.crc32(summary[1]))
 
 

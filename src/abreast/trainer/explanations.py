@@ -46,7 +46,7 @@ def explain_divided_weights(error: BaseException, strategy: str, module: torch.n
         return None
     detail = str(error).partition("\n")[0]
     return TrainingError(
-        f"A weight seems to be used outside its own layer's forward, where under {strategy} this rank has only a part "
-        "of it, or none. Move that code into the layer. For a penalty on self.parameters(), use the optimizer's "
-        f"weight_decay, or strategy='ddp_sharded'. ({detail})"
+        f"A weight seems to be used outside its own layer's or block's forward, where under {strategy} this rank has "
+        "only a part of it, or none. Move that code there. For a penalty on self.parameters(), use the "
+        f"optimizer's weight_decay, or strategy='ddp_sharded'. ({detail})"
     )
