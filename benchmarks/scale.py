@@ -4,7 +4,6 @@ import itertools
 import statistics
 import tempfile
 import time
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -112,7 +111,6 @@ class Task(abreast.Module):
 
 def count(strategy, ranks):
     """In a fresh process."""
-    warnings.filterwarnings("ignore", "Set timeout")
     dist.Backend.default_device_backend_map["cpu"] = "fake"
     dist.init_process_group("fake", store=(store := dist.HashStore()), rank=0, world_size=ranks)
     abreast.strategies.base.DistributedCommunicator = WithImaginedPeers

@@ -55,6 +55,7 @@ def run_snippets(snippets):
         def training_step(self, batch, batch_idx):
             optimizer = self.optimizers()
             own = {"logits": batch[0], "labels": batch[2] % 6, "optimizer": optimizer, "scheduler": None}
+            own |= {"loss": self.loss(batch), "mask": batch[0] > 0}
             exec(f"def body(self, batch):\n{textwrap.indent(code, '    ')}", scope := names | own)
             done.append(scope["body"](self, batch[0]) or True)
             return self.loss(batch)

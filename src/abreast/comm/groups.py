@@ -72,7 +72,7 @@ def join(job: Job, device: torch.device, timeout: float, store_file: str | None)
         ) from error
     sys.excepthook = excepthook
     # For the user's collectives, which may be made where no watchdog runs.
-    _world().set_timeout(timedelta(seconds=max(1800, 4 * timeout)))
+    _lengthen_timeout(_world(), timedelta(seconds=max(1800, 4 * timeout)))
     atexit.register(_leave, os.getpid())
 
 
@@ -88,10 +88,16 @@ def own_group(
         patience = timedelta(seconds=max(timeout, _STARTUP_SECONDS))
         with _new_threads_polite() if backend == "gloo" else nullcontext(), _without_splits(len(parts) > 1):
             group = dist.new_subgroups_by_enumeration(ranks, patience, backend)[0]
-        group.set_timeout(NEVER)
+        _lengthen_timeout(group, NEVER)
         return cast(dist.ProcessGroup, group)
 
     return lasting(("mesh" if for_mesh else "messages", backend, parts), make)
+
+
+def _lengthen_timeout(group: dist.ProcessGroup, timeout: timedelta) -> None:
+    # Other backends raise, and keep the timeout that they were made with.
+    if dist.get_backend(group) in ("gloo", "nccl"):
+        group.set_timeout(timeout)
 
 
 def _world() -> dist.ProcessGroup:
