@@ -11,6 +11,7 @@ from support import assert_close, error_of, extended, recorded_warnings, rows, t
 from torch import nn
 from torch.ao.quantization import default_per_channel_weight_fake_quant
 from torch.utils.data import DataLoader
+from torch.utils.flop_counter import FlopCounterMode
 
 import abreast
 from abreast.strategies import PipelineStrategy, TensorParallelStrategy
@@ -208,6 +209,20 @@ def with_noise(strategy):
 def test_noise_for_each_parameter_is_that_of_one_process(strategy, ranks):
     found = run_ranks(with_noise, ranks, strategy)[0]
     assert_close(found, with_noise("single")[: len(found)])
+
+
+class CountsFlops(WeightNoise):
+    def on_train_start(self):
+        self.counter = FlopCounterMode(display=False).__enter__()
+
+    def on_train_end(self):
+        self.counter.__exit__(None, None, None)
+        assert self.counter.get_total_flops() > 0
+
+
+def test_a_dispatch_mode_that_one_hook_enters_lasts_until_another_exits_it():
+    weights, _ = run_ranks(fitted, 2, CountsFlops, "fsdp")[0]
+    assert_close(weights, fitted(WeightNoise, "single")[0])
 
 
 class MaxNorm(Task):

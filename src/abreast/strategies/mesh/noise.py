@@ -1,11 +1,13 @@
 """Random numbers for a divided weight, drawn as one process draws them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 
 from abreast.core.nested import leaves, map_leaves
 from abreast.strategies.gradients import local
@@ -21,6 +23,15 @@ class FullSizeNoise(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
+
+    # It stays beneath the user's modes, since one hook may enter a FlopCounterMode that another exits.
+    def __enter__(self) -> None:
+        with _without_modes_above(None):
+            super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with _without_modes_above(self):
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -59,6 +70,18 @@ class FullSizeNoise(TorchDispatchMode):
             return result
         local(args[0]).copy_(local(result))
         return args[0]
+
+
+@contextmanager
+def _without_modes_above(mode: TorchDispatchMode | None) -> Iterator[None]:
+    above = []
+    while _get_current_dispatch_mode() is not mode:
+        above.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for each in reversed(above):
+            _push_mode(each)
 
 
 def _goes_with(value: Any, like: DTensor) -> bool:
