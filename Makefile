@@ -41,9 +41,11 @@ test-engines: .venv/installed
 	engines/test.sh deepspeed-horovod -n 2 --dist worksteal $(call engine_tests,deepspeed deepspeed_finetune horovod)
 	engines/test.sh xla -n 2 --dist worksteal $(call engine_tests,xla s3) $(QUICK)
 
+# The test that is left out needs Lightning not to be installed.
 test-ecosystem: .venv/installed
 	engines/test.sh ecosystem -n 2 --dist worksteal tests/ecosystem
-	engines/test.sh ecosystem -n 2 --dist worksteal tests -m 'not extended and not gpu'
+	engines/test.sh ecosystem -n 2 --dist worksteal tests -m 'not extended and not gpu' \
+		--deselect tests/test_lightning.py::test_a_script_with_one_changed_line_runs_on_two_ranks
 	engines/test.sh oldest -n 2 --dist worksteal tests/test_finetune.py tests/test_finetune_files.py
 
 lint: .venv/installed
