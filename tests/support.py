@@ -104,6 +104,8 @@ def recorded_warnings():
     messages = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        # torch warns of its own code, in whichever test first imports its compiler.
+        warnings.filterwarnings("ignore", "`torch.jit.script_method` is deprecated")
         yield messages
     messages += [str(warning.message) for warning in caught]
 

@@ -64,8 +64,8 @@ class Handover:
             if self._stage < 3 or not _EMPTY_WEIGHT.search(str(error)):
                 raise
             raise TrainingError(
-                "The backward pass needs a weight that stage 3 has released, as that of a gradient penalty does. "
-                "Use stage 2 or strategy='fsdp'."
+                "The backward pass needs a weight that stage 3 has released. Use stage 2; or strategy='fsdp' for a "
+                "gradient penalty, and the optimizer's weight_decay for a penalty on self.parameters()."
             ) from error
         finally:
             self._sending = False
