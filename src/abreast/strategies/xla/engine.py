@@ -22,7 +22,7 @@ from abreast.core.errors import ConfigurationError, listed
 from abreast.core.held import Held
 from abreast.core.module import Module
 from abreast.core.nested import leaves, map_leaves, moved
-from abreast.core.optimizers import Optimization
+from abreast.core.optimizers import Optimization, parameters_of
 from abreast.core.progress import Outcome, Update
 from abreast.core.settings import Settings
 from abreast.strategies.blocks import repeated_blocks
@@ -107,12 +107,12 @@ class XLAEngine(ReplicatedEngine):
         # BatchNorm sees the whole micro-batch, however many devices it is split over.
         super().__init__(module, comm, settings, sync_batchnorm=False, strict=strict)
         self._mesh = spmd.Mesh(list(range(devices)), (devices,), (_AXIS,)) if devices > 1 else None
-        self._shard = shard
+        self._shard = shard and devices > 1
         self.state = _HostState(self)
         self._handles: list[Any] = []
         self._has_taken_over = False
         self.share_out_weights()
-        if shard and self._mesh is not None:
+        if self._shard:
             blocks = repeated_blocks(module).values()
             self._handles = [block.register_forward_hook(self._keep_split_by_sample) for block in blocks]
 
@@ -126,6 +126,13 @@ class XLAEngine(ReplicatedEngine):
             raise ConfigurationError("XLA fuses the optimizer's step by itself. Leave fused=True out.")
         super().start_training(optimization, micro_batches_per_update)
         self._has_taken_over = all(adam.take_over(optimizer, self.patches) for optimizer in optimization.optimizers)
+        if not self._shard:
+            return
+        torch_xla.sync(wait=True)
+        for optimizer in optimization.optimizers:
+            self._shard_state(optimizer)
+            self._handles.append(optimizer.register_load_state_dict_post_hook(self._shard_state))
+            self._handles.append(optimizer.register_step_post_hook(self._shard_state))
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         return _LazyGradients(parameters, automatic=self.module.automatic_optimization)
@@ -172,12 +179,24 @@ class XLAEngine(ReplicatedEngine):
     def share_out_weights(self) -> None:
         # A tensor can be divided only once the graph that makes it has finished.
         torch_xla.sync(wait=True)
-        if not self._shard or self._mesh is None:
-            return
-        for parameter in self.module.parameters():
-            if parameter.ndim:
-                widest = parameter.shape.index(max(parameter.shape))
-                spmd.mark_sharding(parameter, self._mesh, _along(widest, parameter))
+        if self._shard:
+            for parameter in self.module.parameters():
+                self._shard_widest(parameter)
+
+    def _shard_state(self, optimizer: Optimizer, *_: Any) -> None:
+        """As its parameter. Left to the compiler, it would lie otherwise after a resume, and so round otherwise."""
+        for parameter in parameters_of(optimizer):
+            for value in leaves(optimizer.state.get(parameter)):
+                is_alike = isinstance(value, Tensor) and (value.shape, value.device) == (
+                    parameter.shape,
+                    parameter.device,
+                )
+                if is_alike and "devices" not in torch_xla._XLAC._get_xla_sharding_spec(value):
+                    self._shard_widest(value)
+
+    def _shard_widest(self, tensor: Tensor) -> None:
+        if tensor.ndim:
+            spmd.mark_sharding(tensor, self._mesh, _along(tensor.shape.index(max(tensor.shape)), tensor))
 
     def _upload(self, leaf: Any) -> Any:
         if not (isinstance(leaf, Tensor) and self._splits(leaf)):
