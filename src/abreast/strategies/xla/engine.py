@@ -184,14 +184,12 @@ class XLAEngine(ReplicatedEngine):
                 self._shard_widest(parameter)
 
     def _shard_state(self, optimizer: Optimizer, *_: Any) -> None:
-        """As its parameter. Left to the compiler, it would lie otherwise after a resume, and so round otherwise."""
+        """Like its parameter. The compiler would choose another layout after a resume, which changes rounding."""
         for parameter in parameters_of(optimizer):
             for value in leaves(optimizer.state.get(parameter)):
-                is_alike = isinstance(value, Tensor) and (value.shape, value.device) == (
-                    parameter.shape,
-                    parameter.device,
-                )
-                if is_alike and "devices" not in torch_xla._XLAC._get_xla_sharding_spec(value):
+                if not isinstance(value, Tensor) or value.shape != parameter.shape or value.device != parameter.device:
+                    continue
+                if "devices" not in torch_xla._XLAC._get_xla_sharding_spec(value):
                     self._shard_widest(value)
 
     def _shard_widest(self, tensor: Tensor) -> None:
