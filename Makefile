@@ -29,7 +29,7 @@ gpu-report:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_report.py
 
 # The XLA environment has the oldest Python and torch that are supported, so it runs the core's quick tests too.
-QUICK := $(addprefix tests/test_,$(addsuffix .py,arguments loop data metrics manual reduction batchnorm sharding resume))
+QUICK := $(foreach name,arguments loop data metrics manual reduction batchnorm sharding resume,$(wildcard tests/*/test_$(name).py))
 
 engine_tests = $(patsubst %,tests/engines/test_%.py,$(1))
 
@@ -45,8 +45,8 @@ test-engines: .venv/installed
 test-ecosystem: .venv/installed
 	engines/test.sh ecosystem -n 2 --dist worksteal tests/ecosystem
 	engines/test.sh ecosystem -n 2 --dist worksteal tests -m 'not extended and not gpu' \
-		--deselect tests/test_lightning.py::test_a_script_with_one_changed_line_runs_on_two_ranks
-	engines/test.sh oldest -n 2 --dist worksteal tests/test_finetune.py tests/test_finetune_files.py
+		--deselect tests/test_lightning/test_lightning.py::test_a_script_with_one_changed_line_runs_on_two_ranks
+	engines/test.sh oldest -n 2 --dist worksteal tests/test_recipes/test_finetune.py tests/test_recipes/test_finetune_files.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 import abreast
-from abreast.comm.distributed import DistributedCommunicator
-from abreast.comm.noticeboard import noticeboard
+from abreast.distributed.store import job_store
+from abreast.distributed.torch_communicator import DistributedCommunicator
 from abreast.testing import run_ranks
 
 WIDTH, COUNTED_STEP, STEPS = 1024, 3, 14
@@ -51,15 +51,15 @@ class WithImaginedPeers(DistributedCommunicator):
 
     def scatter_object(self, values):
         for rank, (key, *_) in enumerate(values[1:], start=1):
-            noticeboard().set(f"save/{key}/{rank}", '{"errors": [], "files": {}, "finite": true}')
+            job_store().set(f"save/{key}/{rank}", '{"errors": [], "files": {}, "finite": true}')
         return super().scatter_object(values)
 
 
 def shifted(offer, rank):
-    *description, boxes = offer
-    if [sizes for _, sizes in boxes] == [description[1]]:
+    *description, shards = offer
+    if [sizes for _, sizes in shards] == [description[1]]:
         return offer
-    return *description, [((rank * sizes[0], *offsets[1:]), sizes) for offsets, sizes in boxes]
+    return *description, [((rank * sizes[0], *offsets[1:]), sizes) for offsets, sizes in shards]
 
 
 @dataclass

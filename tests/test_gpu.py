@@ -8,9 +8,9 @@ import torch
 from mixed_precision import BLOCKS, gaps_to_a_plain_loop
 from resuming import attempt, interrupted, noisy
 from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
-from test_fast_paths import Poisoned, PoisonedSGD, poisoned_by_hand
-from test_features import BUILT_IN, RANKS, check_column, read_table
-from test_recomputation import SOURCES, gap_with_checkpointing
+from test_engine.test_fast_paths import Poisoned, PoisonedSGD, poisoned_by_hand
+from test_parallel.test_recomputation import SOURCES, gap_with_checkpointing
+from test_trainer.test_features import BUILT_IN, RANKS, check_column, read_table
 from torch import nn
 
 from abreast.strategies import FSDPStrategy, TensorParallelStrategy
@@ -60,11 +60,11 @@ def test_resumes_are_bit_for_bit(tmp_path, layout):
 @pytest.mark.extended
 @pytest.mark.parametrize("kind", [Poisoned, PoisonedSGD])
 def test_a_run_moves_between_the_gpu_and_the_cpu(tmp_path, kind):
-    life = partial(attempt, kind=kind, data=partial(noisy, pin_memory=True), devices=1)
+    resume = partial(attempt, kind=kind, data=partial(noisy, pin_memory=True), devices=1)
     with recorded_warnings():
         for accelerator, stop in ("cuda", 2), ("cpu", 5), ("cuda", 9):
-            life(tmp_path / "moved", stop=stop, accelerator=accelerator)
-        assert_close(life(tmp_path / "moved")[:2], life(tmp_path / "whole")[:2])
+            resume(tmp_path / "moved", stop=stop, accelerator=accelerator)
+        assert_close(resume(tmp_path / "moved")[:2], resume(tmp_path / "whole")[:2])
 
 
 def test_the_devices_random_state_is_left_as_it_was():

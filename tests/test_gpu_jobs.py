@@ -20,13 +20,13 @@ from support import (
     trainer,
     write,
 )
-from test_clusters import LOOPBACK, PODS
+from test_engine.test_reduction import Deep
 from test_gpu import on_gpus
-from test_reduction import Deep
+from test_launch.test_clusters import LOOPBACK, PODS
 
 from abreast.checkpoint.staging import Stage
-from abreast.comm import groups
-from abreast.core.errors import RankLostError
+from abreast.distributed import groups
+from abreast.errors import RankLostError
 
 pytestmark = pytest.mark.gpu
 simulated = pytest.mark.skipif(not simulated_cuda.is_active(), reason="needs the simulated device's records")
@@ -88,7 +88,7 @@ def calls_of_nccl(strategy):
     trainer(accelerator="cuda", strategy=strategy).fit(Deep(), rows(32))
     splits = nccl.calls.count("split")
     nccl.calls.clear()
-    groups.hang_up()
+    groups.destroy_groups()
     return splits, nccl.calls
 
 

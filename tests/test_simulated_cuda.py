@@ -4,10 +4,10 @@ import pytest
 import simulated_cuda
 import torch
 from support import Linear, rows, trainer
-from test_fast_paths import Poisoned
+from test_engine.test_fast_paths import Poisoned
 from test_gpu import fit_momentum_encoders, fit_with_waiting_forbidden, on_gpus
 
-from abreast.strategies import engine
+from abreast.engine import torch_engine as engine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not simulated_cuda.is_active(), reason="tests the simulated device")]
 
@@ -23,7 +23,7 @@ def test_a_removed_wait_stream_is_a_race():
 
 
 def without_waiting_for_shard_writes():
-    from abreast.strategies.mesh.weight_writes import WeightWrites
+    from abreast.parallel.fsdp.weight_writes import WeightWrites
 
     WeightWrites._wait_for_shard_writes = lambda self, group, unshard, *args: unshard(*args)
     fit_momentum_encoders()

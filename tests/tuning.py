@@ -11,10 +11,10 @@ from tokenizers import ByteLevelBPETokenizer, processors
 
 from abreast import Trainer
 from abreast.cli import main
-from abreast.core.peak_memory import peak_memory, reset_peak_memory
-from abreast.core.randomness import CPU
 from abreast.recipes import CausalLM, TextData
 from abreast.testing import run_ranks
+from abreast.utils.peak_memory import peak_memory, reset_peak_memory
+from abreast.utils.randomness import CPU
 
 WORDS = "the a cat dog bird sees hears likes big small red old house tree river NA 007".split()  # noqa: SIM905
 AUTO = {

@@ -13,7 +13,7 @@ from contenders import RANK, RANKS
 from torch.utils.data import DataLoader, Dataset
 
 import abreast
-from abreast.comm.distributed import DistributedCommunicator
+from abreast.distributed.torch_communicator import DistributedCommunicator
 
 NAMES = [f"metric {number}" for number in range(20)]
 

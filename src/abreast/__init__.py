@@ -3,17 +3,18 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from abreast.launch.own import adopt_job as _adopt_job
+from abreast._moved import answer_to_old_paths as _answer_to_old_paths
+from abreast.launch.local_job import adopt_job as _adopt_job
 
 if TYPE_CHECKING:
     from abreast import callbacks, data, loggers, recipes, strategies
-    from abreast.core.datamodule import DataModule
-    from abreast.core.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
-    from abreast.core.module import Module
+    from abreast.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
     from abreast.launch.ray import RayLauncher
-    from abreast.rehearsal.check import check
-    from abreast.rehearsal.finders import find_batch_size, find_learning_rate
-    from abreast.trainer import Trainer
+    from abreast.tools.check.comparison import check
+    from abreast.tools.finders import find_batch_size, find_learning_rate
+    from abreast.trainer.datamodule import DataModule
+    from abreast.trainer.module import Module
+    from abreast.trainer.trainer import Trainer
 
 __all__ = [
     "AbreastError",
@@ -37,18 +38,18 @@ __all__ = [
 
 # Names resolve on first use, so that `abreast --help` does not wait for torch.
 _HOMES = {
-    "AbreastError": "core.errors",
-    "AbreastWarning": "core.errors",
-    "CheckpointError": "core.errors",
-    "ConfigurationError": "core.errors",
-    "DataModule": "core.datamodule",
-    "Module": "core.module",
+    "AbreastError": "errors",
+    "AbreastWarning": "errors",
+    "CheckpointError": "errors",
+    "ConfigurationError": "errors",
+    "DataModule": "trainer.datamodule",
+    "Module": "trainer.module",
     "RayLauncher": "launch.ray",
-    "Trainer": "trainer",
-    "TrainingError": "core.errors",
-    "check": "rehearsal.check",
-    "find_batch_size": "rehearsal.finders",
-    "find_learning_rate": "rehearsal.finders",
+    "Trainer": "trainer.trainer",
+    "TrainingError": "errors",
+    "check": "tools.check.comparison",
+    "find_batch_size": "tools.finders",
+    "find_learning_rate": "tools.finders",
 }
 
 if not TYPE_CHECKING:
@@ -65,4 +66,5 @@ def __dir__() -> list[str]:
     return list(__all__)
 
 
+_answer_to_old_paths()
 _adopt_job()

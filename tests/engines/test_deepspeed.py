@@ -9,20 +9,20 @@ from pathlib import Path
 
 import optimizer_matrix
 import pytest
-import test_sharded_models as models
 import torch
 from lightning_scripts import warmed_up
 from loader_matrix import check_loaders
 from resuming import Rich, attempt, interrupted
 from safetensors.torch import load_file
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
-from test_callbacks import check_watched
-from test_construction import Large, Late, Llama, OnMeta, initial
-from test_features import check_column, read_table
-from test_lightning import weights_under
-from test_model_parallel import language_run
-from test_optimizers import OTHER_THAN_YES, unusual
-from test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
+from test_callbacks.test_callbacks import check_watched
+from test_engine.test_construction import Large, Late, Llama, OnMeta, initial
+from test_lightning.test_lightning import weights_under
+from test_parallel import test_sharded_models as models
+from test_parallel.test_model_parallel import language_run
+from test_parallel.test_optimizers import OTHER_THAN_YES, unusual
+from test_parallel.test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
+from test_trainer.test_features import check_column, read_table
 from torch import nn
 
 import abreast
@@ -346,8 +346,8 @@ def test_repeated_resumes_are_bit_for_bit(tmp_path, strategy, options):
 
 
 def test_checkpoints_pass_between_zero_horovod_fsdp_and_one_process(tmp_path):
-    lives = [("fsdp", 2, 1), ("deepspeed_stage_2", 3, 3), ("horovod", 2, 5), ("deepspeed_stage_3", 3, 9)]
-    for strategy, ranks, stop in lives:
+    attempts = [("fsdp", 2, 1), ("deepspeed_stage_2", 3, 3), ("horovod", 2, 5), ("deepspeed_stage_3", 3, 9)]
+    for strategy, ranks, stop in attempts:
         run_ranks(attempt, ranks, tmp_path / "moved", strategy, stop)
     weights = run_ranks(loaded, 2, tmp_path / "moved", "deepspeed_stage_3")[0]
     main(["export", str(tmp_path / "moved"), "out"])
@@ -458,7 +458,7 @@ def test_what_zero_would_lose_is_refused(stage, kind, words):
 ON_SIMULATED_GPUS = """
     import torch
     from support import assert_close, plain_fit, rows, trainer
-    from test_sharding import Blocks
+    from test_parallel.test_sharding import Blocks
 
     from abreast.strategies import DeepSpeedStrategy
 

@@ -12,7 +12,7 @@ import torchmetrics
 from loader_matrix import check_loaders
 from resuming import interrupted
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
-from test_features import check_column, read_table
+from test_trainer.test_features import check_column, read_table
 
 from abreast.callbacks import EarlyStopping
 from abreast.testing import CASES, check_conformance, preload, run_ranks

@@ -7,8 +7,8 @@ import pytest
 import torch
 from resuming import Rich, attempt, interrupted
 from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
-from test_fast_paths import Poisoned, PoisonedNorm
-from test_features import check_column, read_table
+from test_engine.test_fast_paths import Poisoned, PoisonedNorm
+from test_trainer.test_features import check_column, read_table
 from torch import nn
 from torch.utils.data import DataLoader
 

@@ -7,13 +7,13 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from abreast.callbacks.base import Callback
-from abreast.core.errors import ConfigurationError, inform, never_logged, require_choice, require_count
-from abreast.core.module import Module
-from abreast.core.watcher import Span
+from abreast.errors import ConfigurationError, inform, never_logged, require_choice, require_count
+from abreast.loggers.base import Span
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 
 class EarlyStopping(Callback):

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from abreast.callbacks.base import Callback
-from abreast.core.errors import inform, require_count
-from abreast.core.module import Module
-from abreast.strategies.blocks import class_of, size_of
-from abreast.strategies.deepspeed.partitions import shape_of
+from abreast.errors import inform, require_count
+from abreast.parallel.blocks import class_of, size_of
+from abreast.parallel.zero3 import shape_of
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 
 class ModelSummary(Callback):

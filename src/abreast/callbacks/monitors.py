@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from abreast.callbacks.base import Callback
-from abreast.core.module import Module
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 
 class LearningRateMonitor(Callback):

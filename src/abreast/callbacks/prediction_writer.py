@@ -13,13 +13,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
-from abreast.callbacks.base import Callback
-from abreast.core.errors import ConfigurationError, TrainingError, listed
-from abreast.core.module import Module
-from abreast.core.pulse import pulse
+from abreast.errors import ConfigurationError, TrainingError, listed
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
+from abreast.utils.heartbeat import heartbeat
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 # Fewer than a process may have open.
 _FILES_MERGED_AT_ONCE = 256
@@ -81,7 +81,7 @@ class PredictionWriter(Callback):
             raise TrainingError(
                 f"Rank 0 sees {len(parts)} of {writers} ranks' files in {self._parts}. Share that folder."
             )
-        with pulse.busy("saving"):
+        with heartbeat.busy("saving"):
             for number in itertools.count():
                 group, parts = parts[:_FILES_MERGED_AT_ONCE], parts[_FILES_MERGED_AT_ONCE:]
                 merged = self._parts / f"merged-{number}"

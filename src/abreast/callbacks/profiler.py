@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from abreast.callbacks.base import Callback
-from abreast.core.errors import ConfigurationError, inform, require_count, warn
-from abreast.core.module import Module
+from abreast.errors import ConfigurationError, inform, require_count, warn
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 
 class Profiler(Callback):

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from abreast.callbacks.base import Callback
-from abreast.core.errors import ConfigurationError
-from abreast.core.module import Module
-from abreast.core.peak_memory import peak_memory
-from abreast.strategies.blocks import size_of
+from abreast.errors import ConfigurationError
+from abreast.parallel.blocks import size_of
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
+from abreast.utils.peak_memory import peak_memory
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 # Dense operations a second in 16 bits, by a part of the device's name. The first match counts.
 _PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "V100": 125e12}

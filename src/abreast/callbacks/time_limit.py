@@ -6,12 +6,12 @@ import time
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from abreast.callbacks.base import Callback
-from abreast.core.errors import ConfigurationError, inform
-from abreast.core.module import Module
+from abreast.errors import ConfigurationError, inform
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 
 class TimeLimit(Callback):

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from abreast.callbacks.base import Callback
-from abreast.checkpoint.manifest import AVERAGES
-from abreast.core.errors import ConfigurationError, require_count
-from abreast.core.held import Box, Held
-from abreast.core.module import Module
+from abreast.checkpoint.format.manifest import AVERAGES
+from abreast.checkpoint.shards import LocalShards, Shard
+from abreast.errors import ConfigurationError, require_count
+from abreast.trainer.callback import Callback
+from abreast.trainer.module import Module
 
 if TYPE_CHECKING:
-    from abreast.trainer import Trainer
+    from abreast.trainer.trainer import Trainer
 
 
 class WeightAveraging(Callback):
@@ -33,7 +33,7 @@ class WeightAveraging(Callback):
         require_count("start_step", start_step, 0)
         self.decay, self.every_n_steps, self.start_step = decay, every_n_steps, start_step
         self.count = 0
-        self._averages: dict[str, Held] = {}
+        self._averages: dict[str, LocalShards] = {}
         self._set_aside: list[Tensor] = []
         self._module: Module | None = None
 
@@ -93,18 +93,20 @@ class WeightAveraging(Callback):
         return [
             (average.values, own.values)
             for name, held in _weights_of(module).items()
-            for average, own in zip(self._averages[name].boxes, held.boxes, strict=True)
+            for average, own in zip(self._averages[name].shards, held.shards, strict=True)
         ]
 
 
-def _weights_of(module: Module) -> dict[str, Held]:
+def _weights_of(module: Module) -> dict[str, LocalShards]:
     """Frozen ones too, since they may be unfrozen. A tied one comes once."""
     state = module._running("trainer").engine.state.weights()
-    named = {held: name for name, held in reversed(state.items()) if isinstance(held, Held) and held.alike}
+    named = {held: name for name, held in reversed(state.items()) if isinstance(held, LocalShards) and held.replicated}
     return {name: held for held, name in named.items() if held.dtype.is_floating_point}
 
 
-def _like(held: Held) -> Held:
+def _like(held: LocalShards) -> LocalShards:
     # In 16 bits, a thousandth of a difference would be rounded away.
     dtype = torch.promote_types(held.dtype, torch.float32)
-    return Held(held.shape, dtype, [Box(box.offsets, box.values.to(dtype, copy=True)) for box in held.boxes], True)
+    return LocalShards(
+        held.shape, dtype, [Shard(shard.offsets, shard.values.to(dtype, copy=True)) for shard in held.shards], True
+    )

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder, Location, reason
-from abreast.checkpoint.manifest import DamagedError, is_ours, read_manifest
+from abreast.checkpoint.format.manifest import DamagedError, is_ours, read_manifest
 from abreast.checkpoint.reader import Checkpoint, open_checkpoint
-from abreast.core.communicator import Communicator
-from abreast.core.errors import CheckpointError, warn
+from abreast.distributed.communicator import Communicator
+from abreast.errors import CheckpointError, warn
 
 WORDS = ("last", "best")
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 import torch
 
-from abreast.checkpoint import tensor_file, tree
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.manifest import weights_for_use
+from abreast.checkpoint.format import tensor_file, tree
+from abreast.checkpoint.format.manifest import weights_for_use
 from abreast.checkpoint.reader import Checkpoint
-from abreast.core.errors import CheckpointError, listed, suggestion, warn
-from abreast.core.held import Box, Held
+from abreast.checkpoint.shards import LocalShards, Shard
+from abreast.errors import CheckpointError, listed, suggestion, warn
 
 
 def export_weights(checkpoint: Checkpoint, target: Folder, prefix: str = "") -> int:
@@ -43,8 +43,8 @@ def _slabs(checkpoint: Checkpoint, key: str) -> Iterator[memoryview]:
     dtype, shape = checkpoint.kind_of(key)
     ranges = tensor_file.row_ranges(shape[0], math.prod(shape[1:]) * dtype.itemsize) if shape else [(0, 1)]
     for first, count in ranges if math.prod(shape) else ():
-        box = Box(
+        shard = Shard(
             (first, *[0] * len(shape[1:]))[: len(shape)], torch.empty((count, *shape[1:])[: len(shape)], dtype=dtype)
         )
-        checkpoint.read_into({key: Held(shape, dtype, [box])})
-        yield from tensor_file.slabs_of(box.values)
+        checkpoint.read_into({key: LocalShards(shape, dtype, [shard])})
+        yield from tensor_file.slabs_of(shard.values)

@@ -11,8 +11,8 @@ import time
 from collections.abc import Iterator
 
 from abreast.checkpoint.folder import Folder
-from abreast.checkpoint.schema import is_finite, is_positive, matches
-from abreast.core.errors import CheckpointError
+from abreast.checkpoint.format.schema import is_finite, is_positive, matches
+from abreast.errors import CheckpointError
 
 LOCK = "lock"
 # Where there are no file locks, the holder renews a lease, which lapses if its job dies.

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast.checkpoint import tree
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.manifest import DamagedError, Manifest, damage_in, read_manifest
-from abreast.checkpoint.tensor_file import dtype_named
-from abreast.core.communicator import Communicator
-from abreast.core.errors import CheckpointError, listed
-from abreast.core.held import Held
-from abreast.core.pulse import pulse
+from abreast.checkpoint.format import tree
+from abreast.checkpoint.format.manifest import DamagedError, Manifest, damage_in, read_manifest
+from abreast.checkpoint.format.tensor_file import dtype_named
+from abreast.checkpoint.shards import LocalShards
+from abreast.distributed.communicator import Communicator
+from abreast.errors import CheckpointError, listed
+from abreast.utils.heartbeat import heartbeat
 
 
 class Checkpoint:
@@ -25,23 +25,23 @@ class Checkpoint:
         entry = self.manifest["tensors"][key]
         return dtype_named(entry["dtype"]), tuple(entry["shape"])
 
-    def read_into(self, targets: Mapping[str, Held]) -> None:
-        from abreast.checkpoint import dcp
+    def read_into(self, targets: Mapping[str, LocalShards]) -> None:
+        from abreast.checkpoint.format import shard_files as dcp
 
         try:
-            with pulse.busy("loading a checkpoint"):
+            with heartbeat.busy("loading a checkpoint"):
                 dcp.read_into(self.folder, self.manifest, targets)
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.folder}: {reason(error)}.") from None
 
-    def decode(self, node: Any, given: Mapping[str, tuple[Tensor, Held]] | None = None) -> Any:
+    def decode(self, node: Any, given: Mapping[str, tuple[Tensor, LocalShards]] | None = None) -> Any:
         """A stored tree's value. Its tensors are made whole on the CPU, unless `given` has a place for them."""
         places = dict(given or {})
         for key in tree.keys_in(node):
             if key not in places:
                 dtype, shape = self.kind_of(key)
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
-                places[key] = tensor, Held.whole(tensor)
+                places[key] = tensor, LocalShards.full(tensor)
         self.read_into({key: held for key, (_, held) in places.items()})
         try:
             return tree.decode(node, {key: tensor for key, (tensor, _) in places.items()})
@@ -57,7 +57,7 @@ def open_checkpoint(folder: Folder, comm: Communicator) -> Checkpoint:
     manifest = comm.on_first_rank(lambda: read_manifest(folder))
     problems: list[str] | str
     try:
-        with pulse.busy("checking a checkpoint"):
+        with heartbeat.busy("checking a checkpoint"):
             problems = damage_in(folder, manifest, slice(comm.topology.rank, None, comm.topology.world_size))
     except OSError as error:
         problems = f"Cannot read {folder}: {reason(error)}."

@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.manifest import counts
-from abreast.checkpoint.schema import is_positive, matches, object_of
-from abreast.core.errors import CheckpointError, ConfigurationError, LocalWarning, warn
-from abreast.launch.restarts import is_earlier_life
+from abreast.checkpoint.format.manifest import counts
+from abreast.checkpoint.format.schema import is_positive, matches, object_of
+from abreast.errors import CheckpointError, ConfigurationError, LocalWarning, warn
+from abreast.launch.restarts import is_earlier_attempt
 
 CHECKPOINTS = "checkpoints"
 RECORD = "run.json"
@@ -48,16 +48,18 @@ def new_run(root: Folder) -> Folder:
         ) from None
 
 
-def adopt_run(run: Folder, lives: Mapping[str, str], update_size: int | None = None) -> None:
+def adopt_run(run: Folder, attempts: Mapping[str, str], update_size: int | None = None) -> None:
     """From now on a restart of this job resumes this run."""
-    record = {"job": job_identity(), "lives": lives, "update_size": update_size or record_of(run).get("update_size")}
+    record = {"job": job_identity(), "lives": attempts, "update_size": update_size or record_of(run).get("update_size")}
     run.replace(RECORD, [json.dumps(record).encode()])
 
 
-def run_of_an_earlier_life(root: Folder, lives: Mapping[str, str]) -> Folder | None:
+def run_of_an_earlier_attempt(root: Folder, attempts: Mapping[str, str]) -> Folder | None:
     """The oldest that this job has not yet taken up again, so that a script's fits find theirs in order."""
     with contextlib.suppress(OSError):
-        return next((run for run in runs_under(root) if is_earlier_life(record_of(run).get("lives", {}), lives)), None)
+        return next(
+            (run for run in runs_under(root) if is_earlier_attempt(record_of(run).get("lives", {}), attempts)), None
+        )
     return None
 
 

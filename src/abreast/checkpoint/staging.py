@@ -12,47 +12,47 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast.checkpoint.tensor_file import dtype_name
-from abreast.core.errors import CheckpointError
-from abreast.core.held import Box, Held
+from abreast.checkpoint.format.tensor_file import dtype_name
+from abreast.checkpoint.shards import LocalShards, Shard
+from abreast.errors import CheckpointError
 
 _ALIGNMENT = 64
 # cudaHostRegisterPortable.
 _FOR_ALL_DEVICES = 1
 
 # What a rank tells the others of a tensor: its type, its shape, whether all holders agree, and its boxes.
-Offer = tuple[str, tuple[int, ...], bool, list[tuple[tuple[int, ...], tuple[int, ...]]]]
+ShardMetadata = tuple[str, tuple[int, ...], bool, list[tuple[tuple[int, ...], tuple[int, ...]]]]
 # The boxes that one rank writes: the file, the tensor's key, and the offsets.
-Share = list[tuple[str, str, tuple[int, ...]]]
+WritePlan = list[tuple[str, str, tuple[int, ...]]]
 
 
-def offers_of(tensors: Mapping[str, Held]) -> dict[str, Offer]:
+def metadata_of(tensors: Mapping[str, LocalShards]) -> dict[str, ShardMetadata]:
     return {
         key: (
             dtype_name(held.dtype, key),
             held.shape,
-            held.alike,
-            [(box.offsets, tuple(box.values.shape)) for box in held.boxes if box.values.numel()],
+            held.replicated,
+            [(shard.offsets, tuple(shard.values.shape)) for shard in held.shards if shard.values.numel()],
         )
         for key, held in tensors.items()
     }
 
 
-def assign(offers: list[dict[str, Offer]], suffix: str) -> tuple[dict[str, Any], list[Share]]:
+def assign(offers: list[dict[str, ShardMetadata]], suffix: str) -> tuple[dict[str, Any], list[WritePlan]]:
     """The manifest's table of tensors, and each rank's share."""
     table: dict[str, Any] = {}
     holders: dict[tuple[str, bool, tuple[int, ...], tuple[int, ...]], list[int]] = {}
     # State that is not divided is that of the first rank with any of its values, whatever shape the others' has.
     shapes = {key: offer[1] for offered in reversed(offers) for key, offer in offered.items() if offer[3]}
     for rank, offered in enumerate(offers):
-        for key, (dtype, shape, alike, boxes) in offered.items():
+        for key, (dtype, shape, alike, shards) in offered.items():
             if shapes.get(key, shape) != shape:
                 continue
             table.setdefault(key, {"dtype": dtype, "shape": list(shape), "chunks": []})
-            for offsets, sizes in boxes:
+            for offsets, sizes in shards:
                 holders.setdefault((key, alike, offsets, sizes), []).append(rank)
     loads = [0] * len(offers)
-    shares: list[Share] = [[] for _ in offers]
+    shares: list[WritePlan] = [[] for _ in offers]
     written: Counter[tuple[str, int]] = Counter()
     for (key, alike, offsets, sizes), ranks in holders.items():
         writer = min(ranks, key=loads.__getitem__) if alike else ranks[0]
@@ -86,21 +86,27 @@ class Stage:
             self._block[:: mmap.PAGESIZE].zero_()
 
     @torch.no_grad()
-    def copy(self, tensors: Mapping[str, Held], share: Share) -> dict[str, dict[str, Held]]:
+    def copy(self, tensors: Mapping[str, LocalShards], share: WritePlan) -> dict[str, dict[str, LocalShards]]:
         """What this rank is to write, by file."""
         own = [
-            (name, key, next(box for box in tensors[key].boxes if box.offsets == offsets and box.values.numel()))
+            (
+                name,
+                key,
+                next(shard for shard in tensors[key].shards if shard.offsets == offsets and shard.values.numel()),
+            )
             for name, key, offsets in share
         ]
-        sizes = [-(-box.values.numel() * box.values.element_size() // _ALIGNMENT) * _ALIGNMENT for *_, box in own]
-        gpus = {box.values.device for *_, box in own if box.values.is_cuda}
+        sizes = [-(-shard.values.numel() * shard.values.element_size() // _ALIGNMENT) * _ALIGNMENT for *_, shard in own]
+        gpus = {shard.values.device for *_, shard in own if shard.values.is_cuda}
         self.reserve(sum(sizes), pinned=bool(gpus))
-        files: dict[str, dict[str, Held]] = {}
-        for (name, key, box), room in zip(own, self._block[: sum(sizes)].split(sizes) if own else (), strict=True):
-            copy = room.view(box.values.dtype)[: box.values.numel()].view(box.values.shape)
-            copy.copy_(box.values, non_blocking=box.values.is_cuda)
+        files: dict[str, dict[str, LocalShards]] = {}
+        for (name, key, shard), room in zip(own, self._block[: sum(sizes)].split(sizes) if own else (), strict=True):
+            copy = room.view(shard.values.dtype)[: shard.values.numel()].view(shard.values.shape)
+            copy.copy_(shard.values, non_blocking=shard.values.is_cuda)
             held = tensors[key]
-            files.setdefault(name, {})[key] = Held(held.shape, held.dtype, [Box(box.offsets, copy)], held.alike)
+            files.setdefault(name, {})[key] = LocalShards(
+                held.shape, held.dtype, [Shard(shard.offsets, copy)], held.replicated
+            )
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
         return files

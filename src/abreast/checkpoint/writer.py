@@ -11,27 +11,27 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from abreast.checkpoint import manifest as manifests
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.manifest import MANIFEST, UNFINISHED
+from abreast.checkpoint.format import manifest as manifests
+from abreast.checkpoint.format.manifest import MANIFEST, UNFINISHED
+from abreast.checkpoint.format.schema import TENSOR_FILE
+from abreast.checkpoint.format.tensor_file import SLAB_BYTES
 from abreast.checkpoint.ownership import keep_copy_of_manifest, replaceable_files
-from abreast.checkpoint.schema import TENSOR_FILE
-from abreast.checkpoint.staging import Share, Stage, assign, offers_of
-from abreast.checkpoint.tensor_file import SLAB_BYTES
-from abreast.core.communicator import Communicator
-from abreast.core.errors import CheckpointError, listed
-from abreast.core.held import Held
-from abreast.core.pulse import pulse
+from abreast.checkpoint.shards import LocalShards
+from abreast.checkpoint.staging import Stage, WritePlan, assign, metadata_of
+from abreast.distributed.communicator import Communicator
+from abreast.errors import CheckpointError, listed
+from abreast.utils.heartbeat import heartbeat
 
 _POLL_SECONDS = 0.005
 WEIGHTS = "model/"
 
 
 @dataclass
-class Draft:
+class Snapshot:
     """One rank's part of a checkpoint."""
 
-    tensors: dict[str, Held]
+    tensors: dict[str, LocalShards]
     # Sent to rank 0, and given in rank order to `compose`, which makes the manifest's content of them.
     notes: Any
     compose: Callable[[list[Any]], dict[str, Any]]
@@ -64,7 +64,7 @@ class _Write:
     folder: Folder
     key: str
     earlier: _Earlier
-    files: dict[str, dict[str, Held]]
+    files: dict[str, dict[str, LocalShards]]
     trainable: set[str]
     content: dict[str, Any]
     afterwards: Callable[[bool], None] | None
@@ -72,11 +72,11 @@ class _Write:
 
 
 class Writer:
-    def __init__(self, comm: Communicator, board: dist.Store | None) -> None:
-        """The background threads talk through `board`, since the communicator is training's."""
+    def __init__(self, comm: Communicator, store: dist.Store | None) -> None:
+        """The background threads talk through `store`, since the communicator is training's."""
         self._comm = comm
         self._rank, self._size = comm.topology.rank, comm.topology.world_size
-        self._board = board or dist.HashStore()
+        self._store = store or dist.HashStore()
         self._stage = Stage()
         self._write: _Write | None = None
         self._thread: threading.Thread | None = None
@@ -97,28 +97,35 @@ class Writer:
             self._warming.start()
 
     def start(
-        self, folder: Folder, draft: Draft, afterwards: Callable[[bool], None] | None = None, *, in_run: bool = False
+        self,
+        folder: Folder,
+        snapshot: Snapshot,
+        afterwards: Callable[[bool], None] | None = None,
+        *,
+        in_run: bool = False,
     ) -> None:
         """A collective. `afterwards` runs on rank 0 once the checkpoint is durable, and is told if it is finite.
 
         `in_run` says that the folder is one of a run's, where files with a checkpoint's names are never the user's.
         """
         # Here, so that no thread is in the middle of an import when a loader forks its workers.
-        from abreast.checkpoint import dcp
+        from abreast.checkpoint.format import shard_files as dcp
 
         assert self._write is None
-        parts = self._comm.gather_object((offers_of(draft.tensors), draft.notes))
-        with pulse.busy("saving"):
-            earlier, content, orders = _plan(folder, draft, parts, in_run) if self._rank == 0 else (_Earlier(), {}, [])
+        parts = self._comm.gather_object((metadata_of(snapshot.tensors), snapshot.notes))
+        with heartbeat.busy("saving"):
+            earlier, content, orders = (
+                _plan(folder, snapshot, parts, in_run) if self._rank == 0 else (_Earlier(), {}, [])
+            )
         order = self._comm.scatter_object(orders)
         if isinstance(order, str):
             raise CheckpointError(order)
         key, share = order
-        with pulse.busy("saving"):
+        with heartbeat.busy("saving"):
             if self._warming is not None:
                 self._warming.join()
-            files = self._stage.copy(draft.tensors, share)
-        self._write = _Write(folder, key, earlier, files, draft.trainable, content, afterwards)
+            files = self._stage.copy(snapshot.tensors, share)
+        self._write = _Write(folder, key, earlier, files, snapshot.trainable, content, afterwards)
         self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
         self._thread.start()
 
@@ -169,7 +176,7 @@ class Writer:
         if not errors:
             files = {name: entry for part in parts for name, entry in part["files"].items()}
             errors = self._attempt(lambda: _commit(write, files, finite))["errors"]
-        with contextlib.suppress(OSError, CheckpointError), pulse.busy("saving"):
+        with contextlib.suppress(OSError, CheckpointError), heartbeat.busy("saving"):
             if errors:
                 _discard(write)
             elif write.afterwards is not None:
@@ -178,26 +185,26 @@ class Writer:
 
     def _attempt(self, work: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
         try:
-            with pulse.busy("saving"):
+            with heartbeat.busy("saving"):
                 return {"errors": [], **(work() or {})}
         except Exception as error:
             return {"errors": [f"rank {self._rank}: {reason(error)}"]}
 
     def _post(self, write: _Write, name: str, message: Mapping[str, Any]) -> None:
-        self._board.set(f"save/{write.key}/{name}", json.dumps(message))
+        self._store.set(f"save/{write.key}/{name}", json.dumps(message))
 
     def _await(self, write: _Write, name: str) -> dict[str, Any]:
         key, delay = f"save/{write.key}/{name}", _POLL_SECONDS / 8
-        while not self._board.check([key]):
+        while not self._store.check([key]):
             if self._abandoned.wait(delay := min(2 * delay, _POLL_SECONDS * self._size, 0.5)):
                 raise OSError("another rank has left")
-        message: dict[str, Any] = json.loads(self._board.get(key))
+        message: dict[str, Any] = json.loads(self._store.get(key))
         return message
 
 
 def _plan(
-    folder: Folder, draft: Draft, parts: list[Any], in_run: bool
-) -> tuple[_Earlier, dict[str, Any], list[tuple[str, Share] | str]]:
+    folder: Folder, snapshot: Snapshot, parts: list[Any], in_run: bool
+) -> tuple[_Earlier, dict[str, Any], list[tuple[str, WritePlan] | str]]:
     """What is there, the manifest's content, and for each rank what it is to write, or why nothing can be."""
     offers, notes = zip(*parts, strict=True)
     try:
@@ -206,7 +213,7 @@ def _plan(
     except CheckpointError as error:
         return _Earlier(), {}, [str(error)] * len(parts)
     key = str(time.time_ns())
-    return earlier, draft.compose(list(notes)) | {"tensors": table}, [(key, share) for share in shares]
+    return earlier, snapshot.compose(list(notes)) | {"tensors": table}, [(key, share) for share in shares]
 
 
 def _inspect(folder: Folder, in_run: bool) -> _Earlier:
@@ -235,7 +242,7 @@ def _write_files(write: _Write, write_file: Callable[..., dict[str, Any]]) -> di
         for tensors in write.files.values()
         for key, held in tensors.items()
         if key.startswith(WEIGHTS) and held.dtype.is_floating_point and held.dtype.itemsize > 1
-        for slab in held.boxes[0].values.reshape(-1).split(SLAB_BYTES // 4)
+        for slab in held.shards[0].values.reshape(-1).split(SLAB_BYTES // 4)
     )
     finite = all(_is_sound(*weight) for weight in weights)
     files = {name: write_file(write.folder, name, tensors) for name, tensors in write.files.items()}

@@ -7,8 +7,8 @@ from contextlib import nullcontext
 from functools import partial
 
 from abreast.cli.run import restart_if_asked, run_script
-from abreast.core.errors import CheckpointError, ConfigurationError, suggestion
-from abreast.launch import failures, own
+from abreast.errors import CheckpointError, ConfigurationError, suggestion
+from abreast.launch import failures, local_job
 from abreast.launch.output import guard_output
 
 _COMMANDS = {
@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except (ConfigurationError, CheckpointError) as error:
         if isinstance(error, ConfigurationError):
-            own.note_usage_error()
+            local_job.note_usage_error()
         failures.report(partial(print, f"abreast: error: {error}", file=sys.stderr))
         sys.exit(_USAGE_ERROR if isinstance(error, ConfigurationError) else 1)
 

@@ -10,10 +10,10 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 from abreast.cli.parser import Parser, count
-from abreast.core.errors import ConfigurationError
-from abreast.rehearsal.check import rehearse
-from abreast.rehearsal.runs import Fit
-from abreast.trainer import Trainer
+from abreast.errors import ConfigurationError
+from abreast.tools.check.comparison import rehearse
+from abreast.tools.check.runs import Fit
+from abreast.trainer.trainer import Trainer
 
 
 class _Reached(BaseException):

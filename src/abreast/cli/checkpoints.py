@@ -5,17 +5,18 @@ from typing import Any
 
 import torch
 
-from abreast.checkpoint import runs, tree
+from abreast.checkpoint import runs
 from abreast.checkpoint.choice import find_run, open_meant
 from abreast.checkpoint.export import export_weights
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.manifest import DamagedError, damage_in, read_manifest
+from abreast.checkpoint.format import tree
+from abreast.checkpoint.format.manifest import DamagedError, damage_in, read_manifest
 from abreast.checkpoint.reader import Checkpoint
 from abreast.cli.parser import Parser
-from abreast.comm.local import LocalCommunicator
-from abreast.core.errors import CheckpointError
+from abreast.distributed.local import LocalCommunicator
+from abreast.errors import CheckpointError
+from abreast.session.output.terminal import warnings_shown_once
 from abreast.strategies.memory import in_words
-from abreast.trainer.terminal import warnings_shown_once
 
 _WHICH = "A checkpoint's folder, a run's folder, 'last' or 'best'."
 

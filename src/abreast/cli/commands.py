@@ -18,15 +18,15 @@ from abreast.checkpoint.choice import seed_of
 from abreast.checkpoint.folder import Folder
 from abreast.checkpoint.runs import new_run
 from abreast.cli.config import with_files_read
-from abreast.cli.mistakes import explain
+from abreast.cli.errors import explain
 from abreast.cli.plan import add_plan_arguments, print_plan
-from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError
-from abreast.core.module import Module
-from abreast.core.randomness import Seeds
-from abreast.core.watcher import Span
+from abreast.errors import ConfigurationError
 from abreast.loggers import Logger
-from abreast.trainer import Trainer
+from abreast.loggers.base import Span
+from abreast.trainer.datamodule import DataModule
+from abreast.trainer.module import Module
+from abreast.trainer.trainer import Trainer
+from abreast.utils.randomness import Seeds
 
 
 class _ConfigWriter(Logger):

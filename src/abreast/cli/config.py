@@ -2,8 +2,8 @@
 
 import yaml
 
-from abreast.core.errors import ConfigurationError
-from abreast.core.text import read_text
+from abreast.errors import ConfigurationError
+from abreast.utils.text import read_text
 
 
 def with_files_read(arguments: list[str]) -> list[str]:

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 
 from abreast.cli.parser import Parser, count
-from abreast.comm.groups import backend_for
-from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError, listed
-from abreast.launch import clusters, own, slurm
+from abreast.distributed.communicator import Communicator
+from abreast.distributed.groups import backend_for
+from abreast.errors import ConfigurationError, listed
+from abreast.launch import clusters, local_job, slurm
 from abreast.strategies import DDPStrategy, registry
 from abreast.strategies.memory import in_words, memory_per_device
-from abreast.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 _LARGE_BYTES = 16 << 20
 _LIBRARIES = ("numpy", "safetensors", "transformers", "peft", "deepspeed", "horovod", "torch-xla", "ray")
@@ -34,7 +34,7 @@ def run_doctor(summary: str, arguments: list[str]) -> None:
     gpus = torch.cuda.device_count() if options.accelerator in ("auto", "cuda", "gpu") else 0
     devices = options.devices if options.devices is not None else "auto" if cluster or gpus else 2
     trainer = Trainer(accelerator=options.accelerator, devices=devices, strategy=DDPStrategy(), hang_timeout=60)
-    if trainer.is_global_zero and not own.is_catching_up():
+    if trainer.is_global_zero and not local_job.is_replaying_script():
         # First, since it is most needed where the ranks cannot connect.
         _show(versions=[_versions()], devices=_devices(), cluster=[_cluster(cluster)], engines=_engines())
     with trainer._ranks_at_hand("doctor") as comm:
@@ -73,7 +73,7 @@ def _version_of(package: str) -> str | None:
 
 def _devices() -> list[str]:
     memory = in_words(memory_per_device(torch.device("cpu"), 1))
-    lines = [f"cpu: {own.usable_cores()} cores, {memory}, {platform.system()} {platform.machine()}"]
+    lines = [f"cpu: {local_job.usable_cores()} cores, {memory}, {platform.system()} {platform.machine()}"]
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         lines.append(f"cuda:{index}: {gpu.name}, {in_words(gpu.total_memory)}")

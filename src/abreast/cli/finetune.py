@@ -9,12 +9,12 @@ from jsonargparse import ArgumentParser
 
 from abreast.callbacks import ModelCheckpoint
 from abreast.cli.commands import build, parse
-from abreast.core.errors import ConfigurationError, require_choice
+from abreast.errors import ConfigurationError, require_choice
 from abreast.recipes import CausalLM, Classifier, Seq2Seq, TextData
+from abreast.recipes.cache_key import weights_stamp
 from abreast.recipes.job import finetune
-from abreast.recipes.stamps import weights_stamp
 from abreast.recipes.task import Task
-from abreast.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 _TASKS: dict[str, type[Task]] = {"causal-lm": CausalLM, "seq2seq": Seq2Seq, "classification": Classifier}
 _SWITCHES = ("--packing", "--group_by_length", "--freeze_embeddings")

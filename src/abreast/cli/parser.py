@@ -3,7 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 
 
 class Parser(argparse.ArgumentParser):

@@ -12,19 +12,19 @@ import torch
 from jsonargparse import ArgumentParser, Namespace
 from torch import Tensor, nn
 
-from abreast.core.errors import ConfigurationError, require_count
-from abreast.core.module import Module
-from abreast.core.nested import moved
-from abreast.core.optimizers import parameters_of, read_optimization
-from abreast.core.settings import Settings
-from abreast.core.stand_in import Patches
+from abreast.config import Settings
+from abreast.engine.precision import Precision
+from abreast.errors import ConfigurationError, require_count
+from abreast.parallel.blocks import size_of
+from abreast.parallel.transforms import checkpoint_blocks
 from abreast.strategies.auto import simplest_that_fits
-from abreast.strategies.blocks import size_of
 from abreast.strategies.devices import choose_device_type, count_of, default_count, read_devices
 from abreast.strategies.memory import ADAM_STATES, STATE_SHARE, Estimate, Footprint, in_words, memory_per_device
-from abreast.strategies.precision import Precision
-from abreast.strategies.transforms import checkpoint_blocks
-from abreast.trainer import Trainer
+from abreast.trainer.module import Module
+from abreast.trainer.trainer import Trainer
+from abreast.utils.nested import moved
+from abreast.utils.optimizers import parameters_of, read_optimization
+from abreast.utils.patching import Patches
 
 _META = torch.device("meta")
 _CPU = torch.device("cpu")

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from abreast.cli.parser import Parser
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 
 
 def run_report(summary: str, arguments: list[str]) -> None:
@@ -16,8 +16,8 @@ def run_report(summary: str, arguments: list[str]) -> None:
         raise ConfigurationError("The report needs plotly. Run: pip install plotly")
     if not options.out.endswith((".html", ".htm")):
         raise ConfigurationError(f"--out must end in .html, and is {options.out}.")
-    from abreast.report.page import page_for
-    from abreast.report.record import records_in
+    from abreast.tools.report.page import page_for
+    from abreast.tools.report.record import records_in
 
     records = [record for given in options.runs for record in records_in(given)]
     try:

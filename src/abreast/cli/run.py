@@ -9,7 +9,7 @@ import sys
 from typing import TYPE_CHECKING, NoReturn
 
 from abreast.cli.parser import Parser, count
-from abreast.core.errors import ConfigurationError, require_choice
+from abreast.errors import ConfigurationError, require_choice
 from abreast.launch import clusters
 
 if TYPE_CHECKING:
@@ -105,7 +105,7 @@ def _nodes(options: argparse.Namespace, cluster: clusters.Cluster | None) -> "No
         settings.setdefault("is_host", str(cluster.job.rank == 0))
     if endpoint is None:
         raise ConfigurationError("Several nodes need --rdzv-endpoint HOST:PORT, the same on each: a node that stays.")
-    from abreast.comm.interfaces import has_public_name, own_address_towards
+    from abreast.distributed.interfaces import has_public_name, own_address_towards
     from abreast.launch.agent import Nodes
 
     address = options.local_addr

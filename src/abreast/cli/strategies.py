@@ -3,7 +3,7 @@
 import inspect
 import textwrap
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 from abreast.strategies import Strategy, registry
 
 _SHARED = list(inspect.signature(Strategy).parameters)

@@ -44,7 +44,7 @@ class Permutation:
         return numbers
 
 
-class Stretches(Protocol):
+class IndexSequence(Protocol):
     def __getitem__(self, places: slice, /) -> Any: ...
 
 
@@ -52,11 +52,11 @@ class DrawnSampler(Sampler[int], Sized):
     """One of Abreast's own, whose order is a matter of the random state alone, and can be read at any place."""
 
     @abstractmethod
-    def draw(self) -> Stretches: ...
+    def draw(self) -> IndexSequence: ...
 
 
 class DirectOrder:
-    def __init__(self, rows: Stretches, batch_size: int, count: int) -> None:
+    def __init__(self, rows: IndexSequence, batch_size: int, count: int) -> None:
         self._rows, self._batch_size, self._count = rows, batch_size, count
 
     def __len__(self) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
-from abreast.core.nested import leaves
+from abreast.utils.nested import leaves
 
 _VALUES_KEPT = 512
 _INDICES_KEPT = 10_000

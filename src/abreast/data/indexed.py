@@ -9,19 +9,19 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from abreast.core.attributes import Attributes
-from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError, LocalWarning, inform, listed, warn
-from abreast.core.nested import leaves
-from abreast.core.progress import MicroBatch, Update
-from abreast.core.pulse import pulse
-from abreast.core.randomness import Seeds
-from abreast.core.samples import count_present
+from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.data.direct import DirectOrder, direct_order
-from abreast.data.feed import Feed, dealt, groups_of, iterate, length_of, parts_of
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
 from abreast.data.position import has_set_epoch, may_have_hidden_state, set_epoch
+from abreast.data.sharded_loader import ShardedLoader, groups_of, iterate, length_of, parts_of, round_robin
 from abreast.data.workers import Workers, needs_workers
+from abreast.distributed.communicator import Communicator
+from abreast.errors import ConfigurationError, LocalWarning, inform, listed, warn
+from abreast.utils.attributes import Attributes
+from abreast.utils.heartbeat import heartbeat
+from abreast.utils.nested import leaves
+from abreast.utils.randomness import Seeds
+from abreast.utils.samples import count_present
 
 # The sampler is drawn from in runs of this many batches, each under a seed of its own. Changing the number
 # changes the order of samplers that draw as they go.
@@ -65,10 +65,10 @@ class _Reader:
         return batch
 
     def _read(self, request: Request) -> tuple[Any, int | None]:
-        epoch, index, lane, keys = request
+        epoch, index, shard_id, keys = request
         if self.collate is None:
             return self.dataset[keys], None
-        self.seeds.apply("load", epoch, index, lane)
+        self.seeds.apply("load", epoch, index, shard_id)
         if not self.batched:
             return self.collate(self.dataset[keys]), None
         read_many = getattr(self.dataset, "__getitems__", None)
@@ -86,7 +86,7 @@ class _Requests:
         return iter(self.requests)
 
 
-class IndexedFeed(Feed):
+class IndexedLoader(ShardedLoader):
     """A `DataLoader` over a map-style dataset, or a sequence of ready batches."""
 
     def __init__(self, loader: Any, name: str, comm: Communicator, seeds: Seeds, split: bool | None) -> None:
@@ -141,7 +141,7 @@ class IndexedFeed(Feed):
         if any(has_changed or not has_set_epoch(sampler) for sampler in unknown):
             collections.deque(itertools.islice(self._order(epoch), self.limit), maxlen=0)
 
-    def _updates(self, epoch: int, size: int) -> Iterator[Update]:
+    def _updates(self, epoch: int, size: int) -> Iterator[GlobalBatch]:
         if self.keeps_position:
             self._sampler_at_start = self._sampler_attributes.signatures()
         if self._saved_generators:
@@ -171,7 +171,7 @@ class IndexedFeed(Feed):
             return self._split_updates(self._load(epoch, ((epoch, *item) for item in left)), size, self.updates_done)
         return self._dealt_updates(epoch, left, size)
 
-    def _dealt_updates(self, epoch: int, order: Iterator[tuple[int, Any]], size: int) -> Iterator[Update]:
+    def _dealt_updates(self, epoch: int, order: Iterator[tuple[int, Any]], size: int) -> Iterator[GlobalBatch]:
         topology = self.comm.topology
         share = slice(topology.data_rank, None, topology.data_size)
         groups = groups_of(order, size)
@@ -181,9 +181,9 @@ class IndexedFeed(Feed):
             groups, ahead = itertools.tee(groups)
             loaded = self._load(epoch, ((epoch, *item) for group in ahead for item in group[share]))
         for group in groups:
-            yield dealt(list(itertools.islice(loaded, len(group[share]))), len(group), topology)
+            yield round_robin(list(itertools.islice(loaded, len(group[share]))), len(group), topology)
 
-    def _directly_dealt_updates(self, epoch: int, order: DirectOrder, size: int) -> Iterator[Update]:
+    def _directly_dealt_updates(self, epoch: int, order: DirectOrder, size: int) -> Iterator[GlobalBatch]:
         topology, first = self.comm.topology, self.updates_done * size
         ahead, self._ahead = self._ahead, None
         if ahead is not None and ahead[:3] == (epoch, size, len(order)) and not first:
@@ -193,7 +193,7 @@ class IndexedFeed(Feed):
         for start in range(first, len(order), size):
             count = min(size, len(order) - start)
             own = len(range(topology.data_rank, count, topology.data_size))
-            update = dealt(list(itertools.islice(loaded, own)), count, topology)
+            update = round_robin(list(itertools.islice(loaded, own)), count, topology)
             if self._reads_across_epochs and start + size >= len(order):
                 self._ahead = epoch + 1, size, len(order), loaded
             yield update
@@ -229,23 +229,23 @@ class IndexedFeed(Feed):
         for run in itertools.count(1):
             # A copy, since some samplers refill the list that they have just given.
             keys = [list(key) if isinstance(key, list) else key for key in itertools.islice(sampler, _ORDER_RUN)]
-            pulse.beats += 1
+            heartbeat.beats += 1
             yield from keys
             if len(keys) < _ORDER_RUN:
                 return
             self.seeds.apply("order", epoch, run)
 
     def _load(self, epoch: int, wanted: Iterator[Wanted]) -> Iterator[MicroBatch]:
-        lane = self._lane
-        requests: Iterator[Request] = ((when, index, lane, keys) for when, index, keys in wanted)
+        shard_id = self._shard_id
+        requests: Iterator[Request] = ((when, index, shard_id, keys) for when, index, keys in wanted)
         requests, self._requests.requests = itertools.tee(requests)
         if self._workers is None:
             loaded: Iterator[Any] = map(self._reader.__getitem__, self._requests)
         else:
-            loaded = self._workers.start(self.seeds.value("workers", epoch, lane))
+            loaded = self._workers.start(self.seeds.value("workers", epoch, shard_id))
         for request, (batch, samples) in zip(requests, loaded, strict=True):
-            pulse.beats += 1
-            yield MicroBatch(request[1], batch, samples, lane)
+            heartbeat.beats += 1
+            yield MicroBatch(request[1], batch, samples, shard_id)
 
     def _agree_on_order(self, head: list[Any], order: Iterator[Any]) -> Iterator[Any]:
         """Deal with a sampler that differs between ranks, by design or through a generator of its own."""

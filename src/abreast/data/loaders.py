@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError
-from abreast.core.randomness import Seeds
 from abreast.data.declared import Declared
-from abreast.data.feed import Feed, is_plain_loader
-from abreast.data.indexed import IndexedFeed
-from abreast.data.stream import StreamFeed
+from abreast.data.indexed import IndexedLoader
+from abreast.data.sharded_loader import ShardedLoader, is_plain_loader
+from abreast.data.stream import StreamLoader
+from abreast.distributed.communicator import Communicator
+from abreast.errors import ConfigurationError
+from abreast.utils.randomness import Seeds
 
 
 def list_loaders(given: Any, name: str) -> list[Iterable[Any]]:
@@ -34,12 +34,12 @@ def list_loaders(given: Any, name: str) -> list[Iterable[Any]]:
     return loaders
 
 
-def open_feed(loader: Iterable[Any], name: str, comm: Communicator, seeds: Seeds) -> Feed:
+def shard_loader(loader: Iterable[Any], name: str, comm: Communicator, seeds: Seeds) -> ShardedLoader:
     split = None
     if isinstance(loader, Declared):
         split, loader = loader.split, loader.loader
     indexed = is_plain_loader(loader) and not isinstance(getattr(loader, "dataset", None), IterableDataset)
-    kind = IndexedFeed if indexed or isinstance(loader, Sequence) else StreamFeed
+    kind = IndexedLoader if indexed or isinstance(loader, Sequence) else StreamLoader
     return kind(loader, name, comm, seeds, split)
 
 

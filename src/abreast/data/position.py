@@ -6,9 +6,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from abreast.core.attributes import Attributes, is_small_and_plain
-from abreast.core.generators import get_state, is_generator, is_packed, set_state
-from abreast.core.randomness import Seeds
+from abreast.utils.attributes import Attributes, is_small_and_plain
+from abreast.utils.generators import get_state, is_generator, is_packed, set_state
+from abreast.utils.randomness import Seeds
 
 # An attribute with more values than this is not put in checkpoints.
 _MOST_VALUES = 10_000

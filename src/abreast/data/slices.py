@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from abreast.core.errors import ConfigurationError
-from abreast.core.nested import children, leaves, rebuilt
-from abreast.core.progress import MicroBatch, Update
-from abreast.core.samples import count_samples
-from abreast.core.topology import Topology
+from abreast.config import Topology
+from abreast.data.batch import GlobalBatch, MicroBatch
+from abreast.errors import ConfigurationError
+from abreast.utils.nested import children, leaves, rebuilt
+from abreast.utils.samples import count_samples
 
 _PLAIN = (str, bytes, int, float, np.generic, type(None))
 
 
-def slice_update(update: Update, topology: Topology) -> Update:
+def slice_update(update: GlobalBatch, topology: Topology) -> GlobalBatch:
     """This rank's slices. A batch with fewer samples than there are devices runs whole on the first."""
     slots: list[MicroBatch | None] = []
     any_cut = False
@@ -27,8 +27,8 @@ def slice_update(update: Update, topology: Topology) -> Update:
         any_cut = True
         rows = slice_bounds(size, topology.slice_rank, topology.slice_count)
         piece = cut_rows(micro.batch, size, rows)
-        slots.append(MicroBatch(micro.index, piece, rows.stop - rows.start, lane=topology.slice_rank))
-    return Update(slots, lender=None if any_cut else 0)
+        slots.append(MicroBatch(micro.index, piece, rows.stop - rows.start, shard_id=topology.slice_rank))
+    return GlobalBatch(slots, donor_rank=None if any_cut else 0)
 
 
 def slice_bounds(size: int, part: int, parts: int) -> slice:

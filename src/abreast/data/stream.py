@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from abreast.core.attributes import Attributes
-from abreast.core.communicator import Communicator
-from abreast.core.errors import CheckpointError, TrainingError, inform, warn
-from abreast.core.nested import map_leaves
-from abreast.core.progress import MicroBatch, Update
-from abreast.core.pulse import pulse
-from abreast.core.randomness import Seeds, random_state
-from abreast.core.samples import count_present
-from abreast.data.feed import Feed, dealt, groups_of, is_plain_loader, iterate, length_of
+from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.data.fingerprint import differences, fingerprint, rough_digest
 from abreast.data.position import StreamState, has_set_epoch, is_stateful, set_epoch
+from abreast.data.sharded_loader import ShardedLoader, groups_of, is_plain_loader, iterate, length_of, round_robin
 from abreast.data.workers import Workers, needs_workers, signals_held_back
+from abreast.distributed.communicator import Communicator
+from abreast.errors import CheckpointError, TrainingError, inform, warn
+from abreast.utils.attributes import Attributes
+from abreast.utils.heartbeat import heartbeat
+from abreast.utils.nested import map_leaves
+from abreast.utils.randomness import Seeds, random_state
+from abreast.utils.samples import count_present
 
 # How many batches must be alike on all ranks before a stream is taken to be the same on all of them.
 _BATCHES_COMPARED = 3
@@ -74,10 +74,10 @@ class _Reader(IterableDataset[Any]):
     def _batches(self) -> Iterator[_Loaded | None]:
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 1)
-        epoch, lane = self.place.tolist()
+        epoch, shard_id = self.place.tolist()
         cursors = self.resumes[1] if self.resumes[0] == epoch else {}
         first, state = cursors.get(number, (number, None))
-        self.seeds.apply("load", epoch, number, lane)
+        self.seeds.apply("load", epoch, number, shard_id)
         if first is None:
             return
         if state is not None:
@@ -85,7 +85,7 @@ class _Reader(IterableDataset[Any]):
         if cursors and number <= next(reversed(cursors)):
             # Workers take turns from the first on. Those that have had theirs in this round pass.
             yield None
-            self.seeds.apply("load", epoch, number, lane)
+            self.seeds.apply("load", epoch, number, shard_id)
         with signals_held_back(self.dataset):
             items = iterate(self.dataset)
         # This is each batch's place in the epoch until one of the workers runs out.
@@ -110,7 +110,7 @@ class _Reader(IterableDataset[Any]):
                 return
 
 
-class StreamFeed(Feed):
+class StreamLoader(ShardedLoader):
     def __init__(self, loader: Any, name: str, comm: Communicator, seeds: Seeds, split: bool | None) -> None:
         super().__init__(loader, name, comm, seeds, split)
         self._reader = _Reader(loader, seeds)
@@ -192,7 +192,7 @@ class StreamFeed(Feed):
         collections.deque(self.updates(epoch, size), maxlen=0)
         self.end_epoch()
 
-    def _updates(self, epoch: int, size: int) -> Iterator[Update]:
+    def _updates(self, epoch: int, size: int) -> Iterator[GlobalBatch]:
         if self._state is not None:
             self._state.restore(self._saved_attributes)
             self._saved_attributes = {}
@@ -201,7 +201,7 @@ class StreamFeed(Feed):
         holds_several = size > 1 or self.comm.topology.world_size > 1
         self._reader.copies_batches = holds_several and not getattr(self.loader, "num_workers", 0)
         self._reader.tells_state = self.keeps_position and is_stateful(self._reader.dataset)
-        loaded = self._detect(epoch) if self.split is None else self._read(epoch, self._lane)
+        loaded = self._detect(epoch) if self.split is None else self._read(epoch, self._shard_id)
         self._require_same_split()
         if self._state is not None:
             first = list(itertools.islice(loaded, 1))
@@ -212,7 +212,7 @@ class StreamFeed(Feed):
         if self.updates_done and not self._reader.resumes[1]:
             self._replay(loaded, seen, size)
         micro_batches = (
-            MicroBatch(index, batch, samples, self._lane, cursor=cursor)
+            MicroBatch(index, batch, samples, self._shard_id, cursor=cursor)
             for index, (batch, samples, cursor) in enumerate(loaded, start=seen)
         )
         if self.split:
@@ -232,20 +232,20 @@ class StreamFeed(Feed):
                 "Give it the same data, or pass weights_only=True."
             )
 
-    def _read(self, epoch: int, lane: int) -> Iterator[Any]:
-        self._reader.place[0], self._reader.place[1] = epoch, lane
+    def _read(self, epoch: int, shard_id: int) -> Iterator[Any]:
+        self._reader.place[0], self._reader.place[1] = epoch, shard_id
         if self._reader.resumes[0] != epoch:
             self._reader.resumes = -1, {}
         loaded = (
             iter(self._reader)
             if self._workers is None
-            else self._workers.start(self.seeds.value("workers", epoch, lane))
+            else self._workers.start(self.seeds.value("workers", epoch, shard_id))
         )
         if self._may_seem_spent_in == epoch:
             # The state of a stream that had been read to its end gives nothing, once.
             self._may_seem_spent_in = None
             first = list(itertools.islice(loaded, 1))
-            return _without_passes(itertools.chain(first, loaded)) if first else self._read(epoch, lane)
+            return _without_passes(itertools.chain(first, loaded)) if first else self._read(epoch, shard_id)
         return _without_passes(loaded)
 
     def _detect(self, epoch: int) -> Iterator[Any]:
@@ -255,7 +255,7 @@ class StreamFeed(Feed):
             # A loader with an `__iter__` of its own: other rows here are a mistake, not a split.
             self._require_same_rows(dataset)
         attributes = Attributes(self._reader.dataset)
-        loaded = self._read(epoch, lane=0)
+        loaded = self._read(epoch, shard_id=0)
         seen: list[Any] = []
         alike, drew = True, False
         while alike and len(seen) < _BATCHES_COMPARED:
@@ -268,18 +268,18 @@ class StreamFeed(Feed):
             if not newest:
                 break
         self._decide(not alike, f"the ranks' first batches {'match' if alike else 'differ'}")
-        if not self._lane:
+        if not self._shard_id:
             return itertools.chain(seen, loaded)
         # Noise that was drawn for those batches lacks the rank in its seed. Draw it again, if that loses nothing.
         restarts = self._workers is not None and self.loader.num_workers > 0
         if not restarts and drew and self._seems_restartable(attributes):
-            again = list(itertools.islice(self._read(epoch, lane=0), 1))
+            again = list(itertools.islice(self._read(epoch, shard_id=0), 1))
             restarts = not differences(*(fingerprint([item[:2] for item in read[:1]]) for read in (seen, again)))
             seen += [] if restarts else again
         if restarts:
             self.close()
-            return self._read(epoch, self._lane)
-        self._reader.place[1] = self._lane
+            return self._read(epoch, self._shard_id)
+        self._reader.place[1] = self._shard_id
         return itertools.chain(seen, loaded)
 
     def _seems_restartable(self, attributes: Attributes) -> bool:
@@ -291,14 +291,14 @@ class StreamFeed(Feed):
         prints = self.comm.all_gather_object(fingerprint(batches))
         return not any(differences(prints[0], other) for other in prints)
 
-    def _dealt_updates(self, micro_batches: Iterator[MicroBatch], size: int) -> Iterator[Update]:
+    def _dealt_updates(self, micro_batches: Iterator[MicroBatch], size: int) -> Iterator[GlobalBatch]:
         topology = self.comm.topology
         for number, group in enumerate(itertools.chain(groups_of(micro_batches, size), [[]]), start=1):
             if topology.world_size > 1:
                 self._require_same(number, group)
             self._note_cursors(group)
             if group:
-                yield dealt(group[topology.data_rank :: topology.data_size], len(group), topology)
+                yield round_robin(group[topology.data_rank :: topology.data_size], len(group), topology)
 
     def _require_same(self, number: int, group: list[MicroBatch]) -> None:
         most, least = self.comm.reduce_values([len(group), -len(group)], "max")
@@ -322,6 +322,6 @@ def _copied(leaf: Any) -> Any:
 
 def _without_passes(loaded: Iterator[Any]) -> Iterator[Any]:
     for item in loaded:
-        pulse.beats += 1
+        heartbeat.beats += 1
         if item is not None:
             yield item

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from abreast.core.pulse import pulse
-from abreast.core.stand_in import Patches
 from abreast.launch.output import guard_output
 from abreast.launch.supervisor import die_with_parent
+from abreast.utils.heartbeat import heartbeat
+from abreast.utils.patching import Patches
 
 # The ranks save at the next step boundary, for which they need their workers, and then end them.
 _THE_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
@@ -133,7 +133,7 @@ def end_stuck_workers(trace: TracebackType | None) -> None:
 def _end_workers(iterator: Any) -> None:
     if not hasattr(iterator, "_shutdown_workers"):
         return
-    exit_by = time.monotonic() + (0 if pulse.hung else _SECONDS_TO_EXIT)
+    exit_by = time.monotonic() + (0 if heartbeat.hung else _SECONDS_TO_EXIT)
     with closing(Patches()) as patches:
         # torch would wait up to 10 s for each stuck worker in turn.
         for worker in iterator._workers:

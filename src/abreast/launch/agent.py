@@ -20,10 +20,10 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalEx
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
-from abreast.launch import own, restarts, shared_files
+from abreast.launch import local_job, restarts, shared_files
 from abreast.launch.clusters import LOCALHOST, OWN_RANKS
 from abreast.launch.output import print_error
-from abreast.launch.supervisor import Board, remove_files, termination_signals
+from abreast.launch.supervisor import StatusDir, remove_files, termination_signals
 
 # torch's defaults.
 _PORT, _READ_SECONDS = 29400, 60
@@ -79,11 +79,11 @@ class _Agent(LocalElasticAgent):
     def __init__(self, spec: WorkerSpec, board_file: str) -> None:
         # The ranks report their own errors, so torch needs no folder for them.
         super().__init__(spec, DefaultLogsSpecs(os.devnull))
-        self._board_file, self._board = board_file, Board(board_file)
+        self._board_file, self._board = board_file, StatusDir(board_file)
         # Every handler is named, since torch installs its own whenever it starts the ranks, even under nohup.
         self._handlers = {signal.SIGHUP: signal.getsignal(signal.SIGHUP)}
         self._handlers |= dict.fromkeys([signal.SIGINT, *termination_signals()], self._pass_on)
-        self._lives = 0
+        self._attempts = 0
         self._pids: Iterable[int] = ()
         self.signum: int | None = None
         self._looked_at = time.monotonic()
@@ -118,9 +118,9 @@ class _Agent(LocalElasticAgent):
                 os.kill(pid, signum)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        self._lives += 1
-        os.environ[restarts.LIFE] = str(self._lives)
-        if self._lives > 1 and worker_group.group_rank == 0:
+        self._attempts += 1
+        os.environ[restarts.ATTEMPT] = str(self._attempts)
+        if self._attempts > 1 and worker_group.group_rank == 0:
             _say(f"starting again on {worker_group.group_world_size} node(s).")
         pids: dict[int, Any] = super()._start_workers(worker_group)
         self._pids = list(pids.values())
@@ -138,7 +138,7 @@ class _Agent(LocalElasticAgent):
             return result
         self._pids = ()
         allowed = worker_group.spec.max_restarts
-        if self.signum is not None or self._board.has(own.FINAL):
+        if self.signum is not None or self._board.has(local_job.FINAL):
             self._remaining_restarts = 0
             return result
         # The agent itself ends the ranks that outlive the first, with SIGTERM.
@@ -160,12 +160,12 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     if ranks is None:
         os.environ[OWN_RANKS] = "1"
-    elif (threads := own.threads_per_rank(ranks)) is not None:
+    elif (threads := local_job.threads_per_rank(ranks)) is not None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
     try:
         with shared_files.temporary_file() as board_file:
             address = shared_files.address_of(board_file)
-            os.environ.update({restarts.LAUNCH: uuid.uuid4().hex, own.AGENT: f"{os.getpid()}:{address}"})
+            os.environ.update({restarts.LAUNCH: uuid.uuid4().hex, local_job.AGENT: f"{os.getpid()}:{address}"})
             spec = WorkerSpec(
                 role="rank",
                 local_world_size=ranks or 1,

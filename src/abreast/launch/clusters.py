@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from abreast.core.errors import ConfigurationError
-from abreast.core.topology import Job
+from abreast.config import Job
+from abreast.errors import ConfigurationError
 from abreast.launch import slurm
 
 LOCALHOST = "127.0.0.1"

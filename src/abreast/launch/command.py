@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 
 # Read when Abreast is imported, because a script may change both before it trains.
 _IMPORT_FOLDER = os.getcwd()

@@ -2,15 +2,15 @@
 
 import os
 
-from abreast.core.errors import ConfigurationError
-from abreast.core.topology import Job
-from abreast.launch import clusters, own
+from abreast.config import Job
+from abreast.errors import ConfigurationError
+from abreast.launch import clusters, local_job
 from abreast.launch.clusters import variable
 
 
 def find_job(devices: int | None, num_nodes: int | None, default: int, group: tuple[int, int] | None) -> Job:
     """`default` is the device count where none was asked for, and `group` an existing (rank, world size)."""
-    started = own.current()
+    started = local_job.current()
     if started is None and (outside := outside_job(num_nodes, group)) is not None:
         require_match(outside, devices, num_nodes)
         return outside

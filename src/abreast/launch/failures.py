@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 
-from abreast.core.errors import ConfigurationError, RankLostError
+from abreast.errors import ConfigurationError, RankLostError
 from abreast.launch.output import guard_output
 
 # A rank that only lost its peer holds back for this long, so that the cause gets to speak first.

@@ -5,16 +5,17 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 
-from abreast.core.errors import TrainingError
-from abreast.core.progress import Signal
-from abreast.core.topology import Job
+from abreast.config import Job
+from abreast.errors import TrainingError
 from abreast.launch.failures import is_consequence
-from abreast.launch.parcel import File, Parcel, Received
+from abreast.launch.payload import File, Payload, Received
 
+# SIGTERM or SIGUSR1, SIGUSR1 alone, and Ctrl-C.
+Signal = Literal["termination", "warning", "interrupt"]
 # Takes a rank's news to the caller while the work goes on.
 Messenger = Callable[[Any], None]
 
@@ -34,7 +35,7 @@ class Launcher(ABC):
     brings_back = True
 
     @abstractmethod
-    def run(self, parcel: Parcel, job: Job, accelerator: str, hear: Messenger) -> Any:
+    def run(self, parcel: Payload, job: Job, accelerator: str, hear: Messenger) -> Any:
         """Raises what the first rank to fail has raised."""
 
     def place(self, accelerator: str, devices: object, num_nodes: int | None) -> tuple[str, Job] | None:

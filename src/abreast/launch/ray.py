@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from abreast.core.errors import ConfigurationError, TrainingError, inform, require_count
-from abreast.core.topology import Job
+from abreast.config import Job
+from abreast.errors import ConfigurationError, TrainingError, inform, require_count
 from abreast.launch import restarts
 from abreast.launch.clusters import LOCALHOST
 from abreast.launch.launcher import Failure, Launcher, Messenger, Work, raise_first, serve
-from abreast.launch.parcel import Parcel
+from abreast.launch.payload import Payload
 
 _POLL_SECONDS = 0.1
 # How long the rank that is the cause of a failure may take to show, after one that only lost it.
@@ -67,23 +67,23 @@ class RayLauncher(Launcher):
             )
         return accelerator, Job(world_size=devices * (num_nodes or 1), num_nodes=num_nodes or 1, launcher="outside")
 
-    def run(self, parcel: Parcel, job: Job, accelerator: str, hear: Messenger) -> Any:
+    def run(self, parcel: Payload, job: Job, accelerator: str, hear: Messenger) -> Any:
         import ray
 
         parcel.write(file := io.BytesIO())
         content, launch = ray.put(file.getvalue()), uuid.uuid4().hex
         del file
         needs = {"CPU": 1.0, "GPU": float(accelerator == "cuda"), **self.resources}
-        for life in itertools.count():
+        for attempt in itertools.count():
             try:
                 with contextlib.ExitStack() as stack:
                     ranks = self._start(job, {name: amount for name, amount in needs.items() if amount}, stack)
-                    variables = {restarts.LAUNCH: launch, restarts.LIFE: str(life)}
+                    variables = {restarts.LAUNCH: launch, restarts.ATTEMPT: str(attempt)}
                     return _Attempt(ranks, parcel, hear).result(content, job, variables)
             except _WorkerLostError as lost:
-                if life == self.max_restarts:
-                    raise TrainingError(f"{lost} With max_restarts={life}, the call ends here.") from None
-                inform(f"abreast: {lost} Restart {life + 1} of {self.max_restarts}.")
+                if attempt == self.max_restarts:
+                    raise TrainingError(f"{lost} With max_restarts={attempt}, the call ends here.") from None
+                inform(f"abreast: {lost} Restart {attempt + 1} of {self.max_restarts}.")
         raise AssertionError
 
     def _start(self, job: Job, needs: dict[str, float], stack: contextlib.ExitStack) -> list[Any]:
@@ -119,9 +119,9 @@ class RayLauncher(Launcher):
 
 
 class _Attempt:
-    def __init__(self, ranks: list[Any], parcel: Parcel, hear: Messenger) -> None:
+    def __init__(self, ranks: list[Any], payload: Payload, hear: Messenger) -> None:
         self._ranks = ranks
-        self._parcel = parcel
+        self._parcel = payload
         self._hear = hear
         self._failures: dict[int, Failure] = {}
 

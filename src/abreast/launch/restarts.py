@@ -8,15 +8,15 @@ import uuid
 from collections.abc import Mapping
 
 # Set by Abreast's launchers that restart: a name for the launch, and how often it has started its ranks.
-LAUNCH, LIFE = "ABREAST_LAUNCH", "ABREAST_LIFE"
+LAUNCH, ATTEMPT = "ABREAST_LAUNCH", "ABREAST_LIFE"
 _THIS_PROCESS = uuid.uuid4().hex
 
 
-def lives() -> dict[str, str]:
+def attempts() -> dict[str, str]:
     """For each launcher above this process: a name that its restarts keep, and a value that they change."""
     found = {}
     if LAUNCH in os.environ:
-        found[f"launch {os.environ[LAUNCH]}"] = os.environ.get(LIFE, "")
+        found[f"launch {os.environ[LAUNCH]}"] = os.environ.get(ATTEMPT, "")
     elif agent := re.match(r"(.+)/attempt_\d+/", os.environ.get("TORCHELASTIC_ERROR_FILE", "")):
         # Users repeat a rendezvous's id from one launch to the next, but each agent has a folder of its own.
         found[f"torchrun {_digest(agent[1])}"] = _values_of("TORCHELASTIC_RESTART_COUNT", "GROUP_WORLD_SIZE")
@@ -29,8 +29,8 @@ def lives() -> dict[str, str]:
     return found
 
 
-def is_earlier_life(then: Mapping[str, str], now: Mapping[str, str]) -> bool:
-    return any(then.get(launcher, life) != life for launcher, life in now.items())
+def is_earlier_attempt(then: Mapping[str, str], now: Mapping[str, str]) -> bool:
+    return any(then.get(launcher, attempt) != attempt for launcher, attempt in now.items())
 
 
 def _values_of(*names: str) -> str:

@@ -15,13 +15,13 @@ from collections.abc import Callable, Iterator
 from multiprocessing import connection
 from typing import Any
 
-from abreast.core.errors import TrainingError
-from abreast.core.topology import Job
-from abreast.launch import own, shared_files, supervisor
+from abreast.config import Job
+from abreast.errors import TrainingError
+from abreast.launch import local_job, shared_files, supervisor
 from abreast.launch.fork_server import Forked, ForkServer
 from abreast.launch.launcher import Failure, Launcher, Messenger, raise_first, serve
 from abreast.launch.output import drop_stalled_output
-from abreast.launch.parcel import Parcel
+from abreast.launch.payload import Payload
 
 _POLL_SECONDS = 0.05
 # How long the rank that is the cause of a failure may take to end, after one that only lost it.
@@ -34,7 +34,7 @@ class SpawnLauncher(Launcher):
         """For the next rank. None starts a new interpreter."""
         return None
 
-    def run(self, parcel: Parcel, job: Job, accelerator: str, hear: Messenger) -> Any:
+    def run(self, parcel: Payload, job: Job, accelerator: str, hear: Messenger) -> Any:
         with contextlib.ExitStack() as stack:
             ranks = _Ranks(parcel, job.world_size, hear, stack)
             stack.enter_context(ranks.signals_passed_on())
@@ -43,14 +43,14 @@ class SpawnLauncher(Launcher):
 
 
 class _Ranks:
-    def __init__(self, parcel: Parcel, count: int, hear: Messenger, stack: contextlib.ExitStack) -> None:
-        board, store, self._parcel_file, *self._reply_files = (
+    def __init__(self, payload: Payload, count: int, hear: Messenger, stack: contextlib.ExitStack) -> None:
+        status, store, self._payload_file, *self._reply_files = (
             stack.enter_context(shared_files.temporary_file()) for _ in range(3 + count)
         )
-        parcel.write(self._parcel_file)
-        self._job_files = [board, store]
-        self._board = stack.enter_context(contextlib.closing(supervisor.Board(board)))
-        self._parcel = parcel
+        payload.write(self._payload_file)
+        self._job_files = [status, store]
+        self._status = stack.enter_context(contextlib.closing(supervisor.StatusDir(status)))
+        self._parcel = payload
         self._hear = hear
         self._stack = stack
         self._processes: list[subprocess.Popen[bytes] | Forked] = []
@@ -60,8 +60,8 @@ class _Ranks:
 
     def start(self, fork_server: Callable[[], ForkServer | None]) -> None:
         count = len(self._reply_files)
-        environment = os.environ | own.variables_for(count) | {"PYTHONUNBUFFERED": "1"}
-        if (threads := own.threads_per_rank(count)) is not None:
+        environment = os.environ | local_job.variables_for(count) | {"PYTHONUNBUFFERED": "1"}
+        if (threads := local_job.threads_per_rank(count)) is not None:
             environment["OMP_NUM_THREADS"] = str(threads)
         code = _RANK_CODE.format([str(entry) for entry in sys.path])
         with contextlib.ExitStack() as their_ends:
@@ -72,10 +72,10 @@ class _Ranks:
                 ours, theirs = connection.Pipe(duplex=False)
                 self._channels.append(self._stack.enter_context(ours))
                 their_ends.enter_context(theirs)
-                files = [self._parcel_file, self._reply_files[rank]]
+                files = [self._payload_file, self._reply_files[rank]]
                 arguments, server = [str(theirs.fileno()), *files], fork_server()
-                ticket = supervisor.make_ticket(self._job_files, server.pid if server else None)
-                env = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank), supervisor.TICKET: ticket}
+                token = supervisor.make_job_token(self._job_files, server.pid if server else None)
+                env = environment | {"RANK": str(rank), "LOCAL_RANK": str(rank), supervisor.JOB_TOKEN: token}
                 fds = [theirs.fileno(), *shared_files.descriptors_of(self._job_files + files)]
                 self._processes.append(
                     server.start(code, arguments, env, {1: stdout, 2: stderr} | {fd: fd for fd in fds})
@@ -110,7 +110,7 @@ class _Ranks:
     @contextlib.contextmanager
     def signals_passed_on(self) -> Iterator[None]:
         def pass_on(signum: int, frame: object) -> None:
-            is_ready = self._board.has("joined-0") and self._processes[0].poll() is None
+            is_ready = self._status.has("joined-0") and self._processes[0].poll() is None
             if signum == signal.SIGINT:
                 if self._interrupted or not is_ready:
                     raise KeyboardInterrupt
@@ -161,11 +161,11 @@ class _Ranks:
             time.sleep(patience)
 
     def _failure_of(self, rank: int, code: int) -> Failure:
-        if self._board.has(f"failed-{rank}"):
+        if self._status.has(f"failed-{rank}"):
             failure: Failure = self._parcel.read_reply(self._reply_files[rank])
             return failure
         # The watchdog leaves this way, having printed its report.
-        cause = "the job was stuck" if self._board.has(supervisor.QUIT) else supervisor.describe_exit(rank, code)
+        cause = "the job was stuck" if self._status.has(supervisor.QUIT) else supervisor.describe_exit(rank, code)
         return Failure(TrainingError(f"The call has ended, because {cause}."), "", is_consequence=False)
 
     def _end(self) -> None:
@@ -179,7 +179,7 @@ class _Ranks:
 
 def run_rank() -> None:
     supervisor.die_with_parent()
-    job = own.current()
+    job = local_job.current()
     if job is None:
         sys.exit("abreast: the process that started this rank has ended.")
     # It repeats nothing that the caller has done.
@@ -197,6 +197,6 @@ def run_rank() -> None:
                 channel.send(message)
 
     if not serve(parcel_file, reply_file, tell, lambda _: None):
-        job.board.mark(f"failed-{job.rank}")
+        job.status.mark(f"failed-{job.rank}")
         supervisor.flush_output()
         os._exit(1)

@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-TICKET = "ABREAST_JOB"
+JOB_TOKEN = "ABREAST_JOB"
 AGREED_EXIT = "agreed-exit"
 QUIT = "quit"
 # A command was given wrong settings, which its exit code 2 says.
@@ -28,7 +28,7 @@ _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-class Board:
+class StatusDir:
     """The file through which the job's processes tell each other things, one appended line for each mark."""
 
     def __init__(self, path: str) -> None:
@@ -58,7 +58,7 @@ class Board:
         self.mark("reported")
 
 
-def make_ticket(files: list[str], parent: int | None = None) -> str:
+def make_job_token(files: list[str], parent: int | None = None) -> str:
     """Tells a rank who started it, and the paths of the job's board and store."""
     return json.dumps([parent or os.getpid(), files])
 
@@ -128,14 +128,14 @@ class Supervisor:
         self, files: list[str], descriptors: list[int], rank_zero: int, world_size: int, command: list[str], folder: str
     ) -> None:
         self.files = files
-        self.board = Board(files[0])
+        self.status = StatusDir(files[0])
         self.rank_zero = rank_zero
-        ticket = make_ticket(files)
+        token = make_job_token(files)
         self.ranks = {
             rank: subprocess.Popen(
                 command,
                 cwd=folder,
-                env={**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), TICKET: ticket},
+                env={**os.environ, "RANK": str(rank), "LOCAL_RANK": str(rank), JOB_TOKEN: token},
                 pass_fds=descriptors,
                 preexec_fn=die_with_parent,
             )
@@ -147,9 +147,9 @@ class Supervisor:
             # Read before the failures, so that a rank which fails in between is not taken for a finished one.
             finished = not self._running()
             if (failure := self._failure()) is not None:
-                if self.board.claim_failure():
+                if self.status.claim_failure():
                     write_to_stderr(f"abreast: {failure}; ending the job.\n")
-                is_a_mistake = self.board.has(MISTAKE)
+                is_a_mistake = self.status.has(MISTAKE)
                 self._end_job()
                 # A rank that is slow to exit is ended before it can give the code itself.
                 return max(1 + is_a_mistake, *(process.returncode for process in self.ranks.values()))
@@ -162,16 +162,16 @@ class Supervisor:
             return "rank 0 was killed"
         for rank, process in self.ranks.items():
             code = process.poll()
-            if code is None or (code > 0 and self.board.has(AGREED_EXIT)):
+            if code is None or (code > 0 and self.status.has(AGREED_EXIT)):
                 continue
             if code:
                 return describe_exit(rank, code)
-            if not self.board.has(f"joined-{rank}"):
+            if not self.status.has(f"joined-{rank}"):
                 return f"rank {rank} reached the end of the script without calling the Trainer"
-        return "a rank failed" if self.board.has("reported") or self.board.has(QUIT) else None
+        return "a rank failed" if self.status.has("reported") or self.status.has(QUIT) else None
 
     def _end_job(self) -> None:
-        if self.board.has(QUIT):
+        if self.status.has(QUIT):
             _send(self._running(), signal.SIGKILL)
             self._wait_until(self._all_leaving, _UNWIND_SECONDS)
         elif self._rank_zero_lives():
@@ -199,7 +199,7 @@ class Supervisor:
         return os.getppid() == self.rank_zero
 
     def _rank_zero_stays(self) -> bool:
-        return self._rank_zero_lives() and not self.board.has(LEAVING)
+        return self._rank_zero_lives() and not self.status.has(LEAVING)
 
     def _all_leaving(self) -> bool:
         return not self._running() and not self._rank_zero_stays()

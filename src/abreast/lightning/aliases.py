@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import NoReturn
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 
 _HERE = "abreast.lightning"
 # Each module here, and those inside Lightning's that it stands for too.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from abreast.callbacks import Callback, Profiler
-from abreast.core.errors import ConfigurationError, suggestion
+from abreast.errors import ConfigurationError, suggestion
 from abreast.lightning.aliases import refuse_options
 from abreast.strategies import Strategy
 

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-import abreast.trainer
 from abreast.callbacks import EarlyStopping, ModelCheckpoint
-from abreast.core.errors import ConfigurationError
-from abreast.data.feed import length_of
+from abreast.data.sharded_loader import length_of
+from abreast.errors import ConfigurationError
+from abreast.trainer.trainer import Trainer
 
 _STAGES = {"validation": "validate"}
 
@@ -34,7 +34,7 @@ def _setting(name: str, unset: float | None = None) -> Any:
     return property(read, write)
 
 
-class Attributes(abreast.trainer.Trainer):
+class Attributes(Trainer):
     datamodule: Any = None
     train_dataloader: Any = None
     min_epochs: int | None = None

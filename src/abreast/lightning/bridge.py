@@ -9,13 +9,13 @@ import torch
 from torch.optim import Optimizer
 
 from abreast.callbacks import Callback
-from abreast.core.errors import ConfigurationError
-from abreast.core.optimizers import parameters_of, wrap_step
-from abreast.core.pulse import pulse
-from abreast.core.stand_in import Patches
-from abreast.core.watcher import Span
+from abreast.errors import ConfigurationError
 from abreast.lightning.data import DataHooks, defines
-from abreast.lightning.lending import lend_to_strategy
+from abreast.lightning.strategy_shim import lend_to_strategy
+from abreast.loggers.base import Span
+from abreast.utils.heartbeat import heartbeat
+from abreast.utils.optimizers import parameters_of, wrap_step
+from abreast.utils.patching import Patches
 
 
 class Preparation(Callback):
@@ -31,7 +31,7 @@ class Preparation(Callback):
             data.trainer = trainer
         for owner in (owner for owner in (data, module) if defines(owner, DataHooks, "prepare_data")):
             if (trainer.local_rank if getattr(owner, "prepare_data_per_node", True) else trainer.global_rank) == 0:
-                with pulse.busy("in prepare_data"):
+                with heartbeat.busy("in prepare_data"):
                     owner.prepare_data()
             call.comm.reduce_values([0])
         call.reseed("data setup")

@@ -14,11 +14,11 @@ import torch
 
 from abreast.checkpoint.choice import open_meant
 from abreast.checkpoint.folder import Folder, Location, reason
-from abreast.checkpoint.manifest import weights_for_use
-from abreast.comm.local import LocalCommunicator
-from abreast.core.errors import CheckpointError, listed, warn
-from abreast.core.nested import leaves
-from abreast.core.randomness import CPU
+from abreast.checkpoint.format.manifest import weights_for_use
+from abreast.distributed.local import LocalCommunicator
+from abreast.errors import CheckpointError, listed, warn
+from abreast.utils.nested import leaves
+from abreast.utils.randomness import CPU
 
 # Making these runs nothing of the file's choosing.
 _HARMLESS: dict[str, type] = {

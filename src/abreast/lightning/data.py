@@ -8,14 +8,14 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from abreast.checkpoint.folder import Location
-from abreast.core.datamodule import DataModule
-from abreast.core.errors import warn
-from abreast.core.module import overrides
-from abreast.core.nested import leaves, map_leaves, moved
 from abreast.data import split_by_user
-from abreast.data.feed import iterate
+from abreast.data.sharded_loader import iterate
+from abreast.errors import warn
 from abreast.lightning.checkpoints import read_checkpoint
 from abreast.lightning.hyperparameters import HasHyperparameters, rebuilt
+from abreast.trainer.datamodule import DataModule
+from abreast.trainer.module import overrides
+from abreast.utils.nested import leaves, map_leaves, moved
 
 if TYPE_CHECKING:
     from abreast.lightning.trainer import Trainer

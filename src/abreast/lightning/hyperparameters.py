@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
-from abreast.checkpoint import tree
-from abreast.core.errors import ConfigurationError, listed, suggestion, warn
+from abreast.checkpoint.format import tree
+from abreast.errors import ConfigurationError, listed, suggestion, warn
 
 T = TypeVar("T")
 

@@ -10,9 +10,9 @@ from typing import Any
 import yaml
 
 from abreast import loggers as core
-from abreast.core.watcher import Span
 from abreast.lightning.aliases import refuse_options, refusing
 from abreast.lightning.utilities import is_rank_zero, rank_zero_only
+from abreast.loggers.base import Span
 from abreast.loggers.images import Pixels, as_pixels
 
 __getattr__ = refusing(__name__, dict.fromkeys(("CometLogger", "NeptuneLogger"), "Subclass Logger."))

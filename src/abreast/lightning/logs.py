@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from abreast.core.errors import ConfigurationError
-from abreast.loop.run import Run
+from abreast.errors import ConfigurationError
 from abreast.metrics.objects import is_metric
+from abreast.session.run import Run
 
 if TYPE_CHECKING:
     from abreast.lightning.trainer import Trainer

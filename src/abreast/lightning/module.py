@@ -9,16 +9,17 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast.checkpoint.folder import Location
-from abreast.core.errors import CheckpointError, ConfigurationError, require_choice, warn
-from abreast.core.module import Module
-from abreast.core.nested import map_leaves
-from abreast.core.optimizers import parameters_of
-from abreast.core.stand_in import Patches
+from abreast.engine.reduce.base import scale_gradients, values_of
+from abreast.engine.spec import mark_trained
+from abreast.errors import CheckpointError, ConfigurationError, require_choice, warn
 from abreast.lightning import logs
 from abreast.lightning.checkpoints import read_checkpoint
 from abreast.lightning.data import TRANSFER_HOOKS, DataHooks, defines
 from abreast.lightning.hyperparameters import HasHyperparameters, rebuilt
-from abreast.strategies.gradients import scale_gradients, values_of
+from abreast.trainer.module import Module
+from abreast.utils.nested import map_leaves
+from abreast.utils.optimizers import parameters_of
+from abreast.utils.patching import Patches
 
 T = TypeVar("T", bound="LightningModule")
 BACKWARD_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
@@ -199,7 +200,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
             module.load_state_dict(saved["state_dict"], module.strict_loading if strict is None else strict)
         except RuntimeError as error:
             raise CheckpointError(f"{checkpoint_path} does not fit this model. {error}") from None
-        module._trained = True
+        mark_trained(module)
         return module if map_location is None else module.to(map_location)
 
     @property
@@ -227,7 +228,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
             raise ConfigurationError(f"{type(self).__name__} is a LightningModule. Use abreast.lightning.Trainer.")
 
     def _tell(self, hook: str, *args: Any) -> None:
-        if self._services.book.is_muted:
+        if self._services.book.is_suspended:
             return
         for callback in self._trainer.callbacks:
             if hasattr(callback, hook):
@@ -263,7 +264,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
             if tells and cleared_at != trainer.global_step:
                 cleared_at = trainer.global_step
                 self._tell("on_before_zero_grad", trainer.optimizers[0])
-            if tells and isinstance(output, Mapping) and "loss" in output and not self._services.book.is_muted:
+            if tells and isinstance(output, Mapping) and "loss" in output and not self._services.book.is_suspended:
                 self._tell("on_before_backward", output["loss"])
                 trainer._in_backward = True
             return output

@@ -1,11 +1,11 @@
 """The names that strategies had in Lightning 1.x."""
 
+from abreast.backends.horovod.strategy import HorovodStrategy as HorovodPlugin
 from abreast.lightning.aliases import refusing
 from abreast.lightning.strategies import DDPStrategy as DDPPlugin
 from abreast.lightning.strategies import DeepSpeedStrategy as DeepSpeedPlugin
 from abreast.strategies import DDPShardedStrategy as DDPShardedPlugin
 from abreast.strategies import DDPSpawnStrategy as DDPSpawnPlugin
-from abreast.strategies import HorovodStrategy as HorovodPlugin
 
 __all__ = ["DDPPlugin", "DDPShardedPlugin", "DDPSpawnPlugin", "DeepSpeedPlugin", "HorovodPlugin"]
 

@@ -3,10 +3,12 @@
 from typing import Any
 
 from abreast import strategies as core
-from abreast.core.errors import ConfigurationError, require_choice
+from abreast.backends.deepspeed import strategy as deepspeed
+from abreast.backends.xla.strategy import XLAStrategy
+from abreast.errors import ConfigurationError, require_choice
 from abreast.lightning.aliases import refuse_options
-from abreast.strategies import SingleDeviceStrategy, Strategy, XLAStrategy
-from abreast.strategies.mesh.strategy import MeshStrategy
+from abreast.strategies import SingleDeviceStrategy, Strategy
+from abreast.strategies.model_parallel import MeshStrategy
 
 __all__ = [
     "DDPStrategy",
@@ -88,7 +90,7 @@ class ModelParallelStrategy(MeshStrategy):
         )
 
 
-class DeepSpeedStrategy(core.DeepSpeedStrategy):
+class DeepSpeedStrategy(deepspeed.DeepSpeedStrategy):
     def __init__(self, **options: Any) -> None:
         names = "stage", "offload_optimizer", "offload_parameters", "config"
         rest = {name: value for name, value in options.items() if name not in (*names, *_SHARED)}

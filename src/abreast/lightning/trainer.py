@@ -13,17 +13,17 @@ import torch
 
 import abreast.callbacks
 from abreast.checkpoint.folder import Location
-from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError, require_choice, require_count, warn
+from abreast.errors import ConfigurationError, require_choice, require_count, warn
 from abreast.lightning import arguments, bridge, callbacks, loggers
 from abreast.lightning.attributes import Attributes
 from abreast.lightning.checkpoints import followed, is_lightnings
+from abreast.lightning.ckpt_import import Takeover
 from abreast.lightning.data import Sources, defines
-from abreast.lightning.lending import lend_to_strategy
 from abreast.lightning.module import BACKWARD_HOOKS, LightningModule
-from abreast.lightning.takeover import Takeover
+from abreast.lightning.strategy_shim import lend_to_strategy
 from abreast.loggers import JSONLinesLogger, Logger
 from abreast.trainer.arguments import instances, users_module
+from abreast.trainer.datamodule import DataModule
 
 _EPOCHS_BY_DEFAULT = 1000
 _OF_THE_CORE = set(inspect.signature(Attributes.__init__).parameters)

@@ -2,11 +2,11 @@
 
 from typing import Any, NoReturn
 
-from abreast.core.errors import ConfigurationError, inform
+from abreast.errors import ConfigurationError, inform
 from abreast.lightning.data import LightningDataModule
 from abreast.lightning.module import LightningModule
 from abreast.lightning.trainer import Trainer
-from abreast.rehearsal.finders import LearningRates, find_learning_rate
+from abreast.tools.finders import LearningRates, find_learning_rate
 
 
 class Sweep:

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from abreast.comm import groups
-from abreast.core.errors import ConfigurationError, inform, require_count, warn
-from abreast.launch import own
+from abreast._compat.dtensor import is_distributed
+from abreast.distributed import groups
+from abreast.errors import ConfigurationError, inform, require_count, warn
+from abreast.launch import local_job
 from abreast.launch.detect import horovodrun_job, outside_job
 from abreast.lightning.aliases import refusing
-from abreast.strategies.gradients import is_distributed
 
 MisconfigurationException = ConfigurationError
 # For annotations.
@@ -35,7 +35,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
 
 def is_rank_zero() -> bool:
     """Also before there is a Trainer."""
-    job = own.current() or outside_job(None, groups.existing_job()) or horovodrun_job()
+    job = local_job.current() or outside_job(None, groups.existing_job()) or horovodrun_job()
     return job is None or job.rank == 0
 
 

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from abreast.core.errors import warn
+from abreast.errors import warn
 
 # Beyond this many waiting calls, new ones are dropped.
 _MOST_WAITING = 10_000

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from abreast.core.watcher import Span
 from abreast.loggers.images import Pixels
 
+# Which span a set of metrics covers: the steps since the last report, a training epoch, or an evaluation.
+Span = Literal["steps", "epoch", "validation", "test"]
 ExitStatus = Literal["finished", "failed", "stopped"]
 
 

@@ -10,8 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from abreast.core.watcher import Span
-from abreast.loggers.base import Logger
+from abreast.loggers.base import Logger, Span
 from abreast.loggers.images import Pixels, as_png
 
 _FIXED = ["step", "epoch", "span"]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 
 # Height × width × 3 or 4 channels.
 Pixels = NDArray[np.uint8]

@@ -14,10 +14,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from abreast.core.errors import ConfigurationError, warn
-from abreast.core.watcher import Span
+from abreast.errors import ConfigurationError, warn
 from abreast.loggers.background import PATIENCE_SECONDS, Background
-from abreast.loggers.base import Logger
+from abreast.loggers.base import Logger, Span
 from abreast.loggers.files import file_name
 from abreast.loggers.images import Pixels, as_png
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError
-from abreast.core.nested import moved, on_host
-from abreast.core.stand_in import Patches, StandIn
+from abreast.distributed.communicator import Communicator
+from abreast.errors import ConfigurationError
+from abreast.utils.nested import moved, on_host
+from abreast.utils.patching import PatchedMethod, Patches
 
 
 def is_metric(value: object) -> bool:
@@ -28,6 +28,8 @@ class MetricObjects:
         self._module = weakref.proxy(module)
         self._comm = comm
         self._metrics: dict[str, Any] = {}
+        # Metrics that the module does not hold, by a path that no layer has.
+        self.outside: dict[str, Any] = {}
         self._adopted: list[Any] = []
         self._patches = Patches()
         # Inside a step, other ranks may be idle, so `compute()` gives this rank's own value there.
@@ -38,6 +40,7 @@ class MetricObjects:
         if "torchmetrics" not in sys.modules:
             return
         self._metrics = {path: layer for path, layer in self._module.named_modules() if is_metric(layer)}
+        self._metrics |= self.outside
         for metric in self._metrics.values():
             if not any(metric is known for known in self._adopted):
                 self._adopt(metric)
@@ -51,7 +54,8 @@ class MetricObjects:
                 return path
         raise ConfigurationError(
             f"The {type(metric).__name__} logged as {name!r} is not an attribute of the Module. Make it one in "
-            "__init__ (in a ModuleList or ModuleDict if there are several), so that idle ranks have it too."
+            "__init__ (in a ModuleList or ModuleDict if there are several), so that idle ranks have it too. In "
+            "a loop of your own, pass it to track()."
         )
 
     def compute(self, name: str, path: str) -> dict[str, float]:
@@ -121,7 +125,7 @@ class MetricObjects:
         # A rank that has a cached value would not come to the collective.
         self._patches.set(metric, "compute_with_cache", False)
         metric._computed = None
-        joins = StandIn(
+        joins = PatchedMethod(
             lambda: self._comm.topology.world_size > 1 and not self.in_step, metric.distributed_available_fn
         )
         self._patches.set(metric, "distributed_available_fn", joins)

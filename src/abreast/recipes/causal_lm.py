@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.chat import PLAIN_TEMPLATE, answers_in
 from abreast.recipes.columns import Row

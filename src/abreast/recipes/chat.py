@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 
 # For a model that has none. It is exported with the tokenizer, so that the model is later prompted as it was trained.
 PLAIN_TEMPLATE = (

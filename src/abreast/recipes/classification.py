@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 from abreast.recipes.columns import Row
 from abreast.recipes.task import Task, token_loss
 from abreast.recipes.token_store import Example

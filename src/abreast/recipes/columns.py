@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from abreast.core.errors import ConfigurationError, listed, suggestion
+from abreast.errors import ConfigurationError, listed, suggestion
 from abreast.recipes.files.records import ROW_LIMIT, Place
 from abreast.recipes.files.sources import Source
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from abreast.core.errors import CheckpointError
-from abreast.core.pulse import pulse
+from abreast.errors import CheckpointError
 from abreast.recipes.pretrained import quietly
+from abreast.utils.heartbeat import heartbeat
 
 if TYPE_CHECKING:
     from abreast.recipes.task import Task
@@ -20,7 +20,7 @@ def export_model(task: "Task", weights: dict[str, Tensor], folder: Path, *, adap
     if folder.exists() and any(folder.iterdir()) and not any(folder.glob("*config.json")):
         raise CheckpointError(f"{folder} holds other files than a model's, and would be replaced. Choose another.")
     unfinished, old = (folder.with_name(f".{folder.name}.{word}") for word in ("unfinished", "old"))
-    with pulse.busy("saving"), quietly():
+    with heartbeat.busy("saving"), quietly():
         net = _plain_copy(task, weights)
         net = net.merge_and_unload() if task.lora_rank and not adapter else net
         try:

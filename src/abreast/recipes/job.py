@@ -8,13 +8,13 @@ from typing import Any
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder
-from abreast.core.errors import CheckpointError, ConfigurationError, listed
-from abreast.core.module import overrides
-from abreast.launch import clusters, own
+from abreast.errors import CheckpointError, ConfigurationError, listed
+from abreast.launch import clusters, local_job
 from abreast.recipes.task import Task
 from abreast.recipes.text_data import TextData
-from abreast.trainer import Trainer
-from abreast.trainer.saving.weights import WEIGHTS_ONLY
+from abreast.session.checkpointing.weights import WEIGHTS_ONLY
+from abreast.trainer.module import overrides
+from abreast.trainer.trainer import Trainer
 
 _RECORD = "finetune.json"
 
@@ -22,7 +22,7 @@ _RECORD = "finetune.json"
 def finetune(trainer: Trainer, task: Task, data: TextData, settings: Mapping[str, Any], *, adapter: bool) -> None:
     """`settings` are those that a resumed job must not change. The folder is the Trainer's `default_root_dir`."""
     out = Path(trainer.default_root_dir)
-    if not own.is_catching_up() and clusters.detect() is None:
+    if not local_job.is_replaying_script() and clusters.detect() is None:
         # A mistake in a file then shows before any rank is started.
         data.prepare_data()
     with trainer.one_rank_first(on_each_node=True):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from abreast.core.errors import ConfigurationError, listed, suggestion
+from abreast.errors import ConfigurationError, listed, suggestion
 from abreast.recipes.columns import Columns, Row
 from abreast.recipes.files.records import ROW_LIMIT, Place
 from abreast.recipes.files.sources import Source

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from abreast.core.environment import environment
-from abreast.core.errors import ConfigurationError
-from abreast.strategies.blocks import holders_of
+from abreast.errors import ConfigurationError
+from abreast.parallel.blocks import holders_of
+from abreast.utils.environment import environment
 
 # What the extra brings, by the names that they are imported under.
 _NEEDED = ("transformers", "datasets", "peft", "sacrebleu", "rouge_score", "torchmetrics")

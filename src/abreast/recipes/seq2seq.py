@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from abreast.core.errors import ConfigurationError, require_count, warn
+from abreast.errors import ConfigurationError, require_count, warn
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.columns import Row
 from abreast.recipes.task import Task, token_loss

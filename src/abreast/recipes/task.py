@@ -10,17 +10,17 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from abreast.core.environment import environment
-from abreast.core.errors import ConfigurationError, inform, listed, require_choice, require_count
-from abreast.core.module import Module
+from abreast.errors import ConfigurationError, inform, listed, require_choice, require_count
+from abreast.parallel.blocks import size_of
+from abreast.parallel.zero3 import shape_of
 from abreast.recipes import pretrained
 from abreast.recipes.batching import IGNORED
+from abreast.recipes.cache_key import ingredients_of
 from abreast.recipes.columns import Form, Row
 from abreast.recipes.export import export_model
-from abreast.recipes.stamps import ingredients_of
 from abreast.recipes.token_store import Example
-from abreast.strategies.blocks import size_of
-from abreast.strategies.deepspeed.partitions import shape_of
+from abreast.trainer.module import Module
+from abreast.utils.environment import environment
 
 _LONGEST_BY_DEFAULT = 4096
 

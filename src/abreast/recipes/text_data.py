@@ -12,14 +12,14 @@ from typing import Any
 from filelock import FileLock
 from torch.utils.data import DataLoader
 
-from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError, inform, require_count
+from abreast.errors import ConfigurationError, inform, require_count
 from abreast.recipes.batching import LengthGroupedSampler, Packs, pad
 from abreast.recipes.columns import Columns
 from abreast.recipes.files.sources import find_sources
 from abreast.recipes.preparation import Survey, tokenise
 from abreast.recipes.task import Task
 from abreast.recipes.token_store import TokenStore
+from abreast.trainer.datamodule import DataModule
 
 _SUMMARY = "summary.json"
 # Raised when the same files and settings would give other tokens than before.

@@ -1,23 +1,23 @@
 """How a run is laid out on devices."""
 
-from abreast.core.communicator import Communicator
+from typing import Any
+
+from abreast.config import Job, Settings, Topology
+from abreast.distributed.communicator import Communicator
+from abreast.engine.base import Engine
+from abreast.parallel.layout import is_sharded
 from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
-from abreast.strategies.ddp import DataParallelStrategy, DDPSpawnStrategy, DDPStrategy
-from abreast.strategies.deepspeed.strategy import DeepSpeedStrategy
-from abreast.strategies.horovod import HorovodStrategy
-from abreast.strategies.mesh.layout import is_sharded
-from abreast.strategies.mesh.strategy import (
+from abreast.strategies.ddp import DataParallelStrategy, DDPShardedStrategy, DDPSpawnStrategy, DDPStrategy
+from abreast.strategies.model_parallel import (
     FSDPStrategy,
     HSDPStrategy,
     MeshStrategy,
     PipelineStrategy,
     TensorParallelStrategy,
 )
-from abreast.strategies.registry import register
+from abreast.strategies.registry import import_backend, register
 from abreast.strategies.single import SingleDeviceStrategy
-from abreast.strategies.xla.strategy import XLAStrategy
-from abreast.strategies.zero import DDPShardedStrategy
 
 __all__ = [
     "AutoStrategy",
@@ -27,15 +27,27 @@ __all__ = [
     "DDPStrategy",
     "DataParallelStrategy",
     "DeepSpeedStrategy",
+    "Engine",
     "FSDPStrategy",
     "HSDPStrategy",
     "HorovodStrategy",
+    "Job",
     "MeshStrategy",
     "PipelineStrategy",
+    "Settings",
     "SingleDeviceStrategy",
     "Strategy",
     "TensorParallelStrategy",
+    "Topology",
     "XLAStrategy",
     "is_sharded",
     "register",
 ]
+
+_IN_BACKENDS = {"DeepSpeedStrategy": "deepspeed", "HorovodStrategy": "horovod", "XLAStrategy": "xla"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _IN_BACKENDS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_backend(_IN_BACKENDS[name]), name)

@@ -4,27 +4,27 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+from torch import nn
 
-from abreast.comm import groups
-from abreast.core.communicator import Communicator
-from abreast.core.engine import Engine
-from abreast.core.errors import ConfigurationError, warn
-from abreast.core.module import Module, builds_layers
-from abreast.core.settings import Settings
-from abreast.core.topology import Job
+from abreast.config import Job, Settings
+from abreast.distributed import groups
+from abreast.distributed.communicator import Communicator
+from abreast.engine.base import Engine
+from abreast.engine.precision import Precision
+from abreast.engine.replicated import ReplicatedEngine
+from abreast.engine.spec import builds_layers
+from abreast.engine.zero1 import ShardedOptimizerEngine
+from abreast.errors import ConfigurationError, warn
 from abreast.launch.detect import find_job
+from abreast.parallel.blocks import sparse_weights
+from abreast.parallel.layout import is_sharded, layout_of
+from abreast.parallel.mesh import ParallelDims, ParallelMesh
+from abreast.parallel.parallelize import ParallelPlan
+from abreast.parallel.placement import how_spread
+from abreast.parallel.sharded_init import sharded_init
 from abreast.strategies.ddp import DDPStrategy
 from abreast.strategies.devices import count_of
-from abreast.strategies.gradients import sparse_weights
 from abreast.strategies.memory import STATE_SHARE, Footprint, in_words, memory_per_device
-from abreast.strategies.mesh.grid import Grid, Shape
-from abreast.strategies.mesh.lay_out import Recipe
-from abreast.strategies.mesh.layout import is_sharded, layout_of
-from abreast.strategies.mesh.paging import never_whole
-from abreast.strategies.placement import how_spread
-from abreast.strategies.precision import Precision
-from abreast.strategies.replicated import ReplicatedEngine
-from abreast.strategies.zero import ShardedOptimizerEngine
 
 
 def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[str, str, bool]:
@@ -53,7 +53,7 @@ class AutoStrategy(DDPStrategy):
             raise ConfigurationError(f"memory_gb must be above 0, not {memory_gb!r}.")
         self.memory_gb = memory_gb
 
-    def locate(self, settings: Settings, module: Module | None) -> Job:
+    def locate(self, settings: Settings, module: nn.Module | None) -> Job:
         if module is not None and how_spread(module):
             # The model already uses the GPUs, so their number does not decide that of the ranks.
             job = find_job(count_of(self._asked.get("devices")), self._asked.get("num_nodes"), 1, groups.existing_job())
@@ -63,14 +63,14 @@ class AutoStrategy(DDPStrategy):
         self.name, self.reason = "ddp" if job.world_size > 1 else "single", None
         return job
 
-    def construction(self, module: Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
+    def construction(self, module: nn.Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
         if comm.topology.world_size == 1 or not builds_layers(module):
             return super().construction(module, comm, settings)
         # A model that DDP can hold is built in the ordinary way: its weights are a quarter of its state.
         host = memory_per_device(torch.device("cpu"), self._job.devices_per_node)
-        return never_whole(module, comm, int(min(self._room(comm) / 4, comm.reduce_values([host], "min")[0] / 2)))
+        return sharded_init(module, comm, int(min(self._room(comm) / 4, comm.reduce_values([host], "min")[0] / 2)))
 
-    def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
+    def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
         ranks = comm.topology.world_size
         if ranks > 1 and is_sharded(module):
             self.name, self.reason = "fsdp", "auto: the model is sharded already"
@@ -81,18 +81,18 @@ class AutoStrategy(DDPStrategy):
         if self.name != "fsdp":
             self.engine_class = ShardedOptimizerEngine if self.name == "ddp_sharded" else ReplicatedEngine
             return super().build_engine(module, comm, settings)
-        from abreast.strategies.mesh.engine import MeshEngine
+        from abreast.engine.mesh import MeshEngine
 
-        shape, recipe = Shape(shard=ranks), Recipe()
+        shape, recipe = ParallelDims(shard=ranks), ParallelPlan()
         if (layout := layout_of(module)) is not None and layout.grid.shape.data == ranks:
             shape, recipe = layout.grid.shape, layout.recipe
-        grid = Grid(shape, comm, settings.hang_timeout)
+        grid = ParallelMesh(shape, comm, settings.hang_timeout)
         self.device_mesh = grid.mesh
         return MeshEngine(
             module, grid, settings, recipe, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
         )
 
-    def _choose_by_size(self, module: Module, comm: Communicator, settings: Settings) -> None:
+    def _choose_by_size(self, module: nn.Module, comm: Communicator, settings: Settings) -> None:
         ranks = comm.topology.world_size
         footprint = Footprint(
             module,

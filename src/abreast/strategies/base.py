@@ -7,25 +7,25 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import nn
 
-from abreast.comm import groups
-from abreast.comm.distributed import DistributedCommunicator
-from abreast.comm.local import LocalCommunicator
-from abreast.comm.noticeboard import is_first_to
-from abreast.core.communicator import Communicator
-from abreast.core.engine import Engine
-from abreast.core.errors import ConfigurationError
-from abreast.core.module import Module, overrides
-from abreast.core.optimizers import Optimization, read_optimization
-from abreast.core.settings import Settings
-from abreast.core.topology import Job, Topology
-from abreast.launch import failures, own
+from abreast.config import Job, Settings, Topology
+from abreast.distributed import groups
+from abreast.distributed.communicator import Communicator
+from abreast.distributed.local import LocalCommunicator
+from abreast.distributed.store import is_first_to
+from abreast.distributed.torch_communicator import DistributedCommunicator
+from abreast.engine.base import Engine
+from abreast.engine.construction import configure
+from abreast.engine.precision import Precision
+from abreast.engine.replicated import ReplicatedEngine
+from abreast.engine.spec import spec_of
+from abreast.errors import ConfigurationError
+from abreast.launch import failures, local_job
 from abreast.launch.detect import find_job
-from abreast.strategies.construction import configure
+from abreast.parallel.placement import refuse_to_replicate
 from abreast.strategies.devices import Devices, choose_device_type, claim_device, count_of, default_count, read_devices
-from abreast.strategies.placement import refuse_to_replicate
-from abreast.strategies.precision import Precision
-from abreast.strategies.replicated import ReplicatedEngine
+from abreast.utils.optimizers import Optimization, read_optimization
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -83,7 +83,7 @@ class Strategy:
         """Refuse the Trainer's settings, or add to them, as soon as the Trainer is made."""
         return settings
 
-    def locate(self, settings: Settings, module: Module | None) -> Job:
+    def locate(self, settings: Settings, module: nn.Module | None) -> Job:
         """This process's place in the job. Starts nothing. `module` is None until a call brings one."""
         devices, num_nodes = count_of(self._asked.get("devices")), self._asked.get("num_nodes")
         return find_job(devices, num_nodes, default_count(settings.accelerator), groups.existing_job())
@@ -96,10 +96,10 @@ class Strategy:
         device = claim_device(settings.accelerator, self.devices, job.local_rank)
         if job.launcher == "none":
             return LocalCommunicator(device)
-        store_file = own.ensure_started(job.world_size).store_file if job.launcher == "own" else None
+        store_file = local_job.ensure_started(job.world_size).store_file if job.launcher == "own" else None
         # A scheduler that has bound this rank to some of the cores has shared them out already.
-        is_bound = job.launcher == "outside" and own.usable_cores() < (os.cpu_count() or 1)
-        if (threads := own.threads_per_rank(1 if is_bound else job.ranks_here)) is not None:
+        is_bound = job.launcher == "outside" and local_job.usable_cores() < (os.cpu_count() or 1)
+        if (threads := local_job.threads_per_rank(1 if is_bound else job.ranks_here)) is not None:
             torch.set_num_threads(min(threads, torch.get_num_threads()))
         groups.join(job, device, settings.hang_timeout, store_file)
         if job.world_size == 1:
@@ -111,30 +111,32 @@ class Strategy:
         """The context of a whole Trainer call."""
         return nullcontext()
 
-    def construction(self, module: Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
+    def construction(self, module: nn.Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
         """The context of `configure_model` and `build_engine`."""
         return nullcontext()
 
-    def configure_model(self, module: Module, comm: Communicator, settings: Settings) -> None:
+    def configure_model(self, module: nn.Module, comm: Communicator, settings: Settings) -> None:
         with Precision(settings.precision, comm.device).default_dtype():
             configure(module, comm)
 
-    def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
+    def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
         return ReplicatedEngine(
             module, comm, settings, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
         )
 
-    def has_optimizer_for(self, module: Module) -> bool:
+    def has_optimizer_for(self, module: nn.Module) -> bool:
         """Asked before a fit starts any rank."""
-        return overrides(module, "configure_optimizers")
+        return spec_of(module).configure_optimizers is not None
 
-    def optimization_for(self, module: Module, batch_size: int | None, update_size: int) -> Optimization:
+    def optimization_for(self, module: nn.Module, batch_size: int | None, update_size: int) -> Optimization:
         """Called once the engine has laid the model out. `update_size` counts micro-batches of `batch_size`."""
-        return read_optimization(module._optimization(), manual=not module.automatic_optimization)
+        spec = spec_of(module)
+        assert spec.configure_optimizers is not None
+        return read_optimization(spec.configure_optimizers(), manual=spec.manual_optimization)
 
-    def is_strict(self, module: Module) -> bool:
+    def is_strict(self, module: nn.Module) -> bool:
         """Whether a parameter that a whole update left unused is an error."""
-        of_module, asked = module.find_unused_parameters, self._asked.get("find_unused_parameters")
+        of_module, asked = spec_of(module).find_unused_parameters, self._asked.get("find_unused_parameters")
         if of_module is not None and asked is not None and of_module != asked:
             by_trainer = "find_unused_parameters" in self._filled
             other = (
@@ -154,7 +156,11 @@ class Strategy:
         return read_devices(value) if name == "devices" else value
 
     def adopt(
-        self, from_trainer: Mapping[str, Any], settings: Settings, module: Module | None, elsewhere: Job | None = None
+        self,
+        from_trainer: Mapping[str, Any],
+        settings: Settings,
+        module: nn.Module | None,
+        elsewhere: Job | None = None,
     ) -> Job:
         """Take the Trainer's settings where this object has none of its own, and find the job unless it is given."""
         owned = {name: self.own_setting(name) for name in from_trainer}

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from abreast.core.communicator import Communicator
-from abreast.core.engine import Engine
-from abreast.core.errors import ConfigurationError
-from abreast.core.module import Module
-from abreast.core.settings import Settings
-from abreast.core.topology import Job, Topology
+from torch import nn
+
+from abreast.config import Job, Settings, Topology
+from abreast.distributed.communicator import Communicator
+from abreast.engine.base import Engine
+from abreast.engine.reduce.buckets import Bucketing
+from abreast.engine.replicated import ReplicatedEngine
+from abreast.engine.zero1 import ShardedOptimizerEngine
+from abreast.errors import ConfigurationError
 from abreast.strategies.base import Strategy
-from abreast.strategies.buckets import Bucketing
-from abreast.strategies.replicated import ReplicatedEngine
 
 
 class DDPStrategy(Strategy):
@@ -54,7 +55,7 @@ class DDPStrategy(Strategy):
             raise ConfigurationError("ddp_comm_state is given, but no ddp_comm_hook to pass it to. Add the hook.")
         self.bucketing = Bucketing(bucket_cap_mb, ddp_comm_hook, ddp_comm_state)
 
-    def build_engine(self, module: Module, comm: Communicator, settings: Settings) -> Engine:
+    def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
         return self.engine_class(
             module,
             comm,
@@ -79,3 +80,10 @@ class DataParallelStrategy(DDPStrategy):
 
     def topology(self, job: Job) -> Topology:
         return Topology(job.rank, job.world_size, slice_rank=job.rank, slice_count=job.world_size)
+
+
+class DDPShardedStrategy(DDPStrategy):
+    """DDP with the optimizer state divided among the ranks."""
+
+    name = "ddp_sharded"
+    engine_class = ShardedOptimizerEngine

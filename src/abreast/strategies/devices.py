@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from abreast.comm import groups
-from abreast.core.errors import ConfigurationError, require_choice
-from abreast.launch import own
+from abreast.distributed import groups
+from abreast.errors import ConfigurationError, require_choice
+from abreast.launch import local_job
 from abreast.launch.detect import horovodrun_job, outside_job
 
 ACCELERATORS = ("auto", "cpu", "cuda", "gpu", "mps", "tpu", "xla")
@@ -71,7 +71,7 @@ def choose_device_type(accelerator: str, devices: Devices | None) -> str:
 
 
 def _is_one_of_a_launchers_ranks() -> bool:
-    return own.current() is None and bool(horovodrun_job() or outside_job(None, groups.existing_job()))
+    return local_job.current() is None and bool(horovodrun_job() or outside_job(None, groups.existing_job()))
 
 
 def claim_device(device_type: str, devices: Devices | None, local_rank: int) -> torch.device:

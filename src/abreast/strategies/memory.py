@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from abreast.core.errors import ConfigurationError
-from abreast.strategies.blocks import repeated_blocks
-from abreast.strategies.mesh.chain import divide
-from abreast.strategies.mesh.tensor_plan import PARTIAL, resolve_plan
-from abreast.strategies.mesh.wrapping import choose_units
-from abreast.strategies.precision import CAN_GATHER_IN_16_BITS, Precision, is_cast_by_autocast
-from abreast.strategies.zero import largest_share
+from abreast.engine.precision import Precision
+from abreast.engine.zero1 import largest_share
+from abreast.errors import ConfigurationError
+from abreast.parallel.blocks import repeated_blocks
+from abreast.parallel.fsdp.wrapping import CAN_GATHER_IN_16_BITS, choose_units, is_cast_by_autocast
+from abreast.parallel.pipeline.partition import divide
+from abreast.parallel.tensor import PARTIAL, resolve_plan
 
 # The share of a device that weights, gradients and optimizer state may take where activations are unknown.
 STATE_SHARE = 0.75

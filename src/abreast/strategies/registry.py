@@ -2,20 +2,18 @@
 
 import inspect
 from collections.abc import Mapping
+from importlib import import_module
 from importlib.metadata import EntryPoint, entry_points
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from abreast.core.errors import ConfigurationError, require_choice
+from abreast.errors import ConfigurationError, require_choice
 from abreast.launch.detect import horovodrun_job
 from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
-from abreast.strategies.ddp import DataParallelStrategy, DDPSpawnStrategy, DDPStrategy
-from abreast.strategies.deepspeed.strategy import DeepSpeedStrategy
-from abreast.strategies.horovod import HorovodStrategy
-from abreast.strategies.mesh.strategy import FSDPStrategy, HSDPStrategy, PipelineStrategy, TensorParallelStrategy
+from abreast.strategies.ddp import DataParallelStrategy, DDPShardedStrategy, DDPSpawnStrategy, DDPStrategy
+from abreast.strategies.model_parallel import FSDPStrategy, HSDPStrategy, PipelineStrategy, TensorParallelStrategy
 from abreast.strategies.single import SingleDeviceStrategy
-from abreast.strategies.xla.strategy import XLAStrategy
-from abreast.strategies.zero import DDPShardedStrategy
 
 ENTRY_POINTS = "abreast.strategies"
 
@@ -26,6 +24,13 @@ class Entry(NamedTuple):
 
 
 _registered: dict[str, Entry] = {}
+# The package in `abreast.backends` that registers each of these names when it is imported.
+_BACKENDS = {
+    **{f"deepspeed_stage_{stage}{offload}": "deepspeed" for stage in (1, 2, 3) for offload in ("", "_offload")},
+    "horovod": "horovod",
+    "xla": "xla",
+    "xla_fsdp": "xla",
+}
 # What these names mean on XLA's devices, which one process drives.
 _ON_XLA = {"auto": "xla", "ddp": "xla", "ddp_spawn": "xla", "dp": "xla", "fsdp": "xla_fsdp"}
 
@@ -34,6 +39,8 @@ def register(name: str, cls: type[Strategy], **preset: Any) -> None:
     """Make `strategy=name` mean `cls(**preset)`."""
     if not (isinstance(cls, type) and issubclass(cls, Strategy)):
         raise ConfigurationError(f"register needs a subclass of Strategy, not {cls!r}.")
+    if name in _BACKENDS:
+        import_backend(_BACKENDS[name])
     if _registered.get(name, (cls, preset)) != (cls, preset):
         raise ConfigurationError(f"The strategy name {name!r} is taken. Choose another.")
     try:
@@ -43,12 +50,18 @@ def register(name: str, cls: type[Strategy], **preset: Any) -> None:
     _registered[name] = Entry(cls, preset)
 
 
+def import_backend(package: str) -> ModuleType:
+    return import_module(f"abreast.backends.{package}.strategy")
+
+
 def names() -> list[str]:
     """Those of installed plug-ins too, which are not imported for this."""
-    return list(dict.fromkeys([*_registered, *(point.name for point in entry_points(group=ENTRY_POINTS))]))
+    return list(dict.fromkeys([*_registered, *_BACKENDS, *(point.name for point in entry_points(group=ENTRY_POINTS))]))
 
 
 def look_up(name: str) -> Entry:
+    if name in _BACKENDS:
+        import_backend(_BACKENDS[name])
     if name not in _registered:
         require_choice("strategy", name, names())
         _load(name, list(entry_points(group=ENTRY_POINTS, name=name)))
@@ -72,7 +85,7 @@ def resolve(name: object, accelerator: str = "auto") -> Strategy:
 def _named(name: str, accelerator: str) -> Strategy:
     if accelerator in ("tpu", "xla"):
         if name == "single":
-            return XLAStrategy(devices=1)
+            return look_up("xla").cls(devices=1)
         name = _ON_XLA.get(name, name)
     elif name == "auto" and horovodrun_job() is not None:
         name = "horovod"
@@ -110,15 +123,3 @@ register("fsdp", FSDPStrategy)
 register("hsdp", HSDPStrategy)
 register("tensor_parallel", TensorParallelStrategy)
 register("pipeline", PipelineStrategy)
-for _stage in 1, 2, 3:
-    register(f"deepspeed_stage_{_stage}", DeepSpeedStrategy, stage=_stage)
-    register(
-        f"deepspeed_stage_{_stage}_offload",
-        DeepSpeedStrategy,
-        stage=_stage,
-        offload_optimizer=True,
-        **({"offload_parameters": True} if _stage == 3 else {}),
-    )
-register("horovod", HorovodStrategy)
-register("xla", XLAStrategy)
-register("xla_fsdp", XLAStrategy, shard=True)

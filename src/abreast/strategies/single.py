@@ -1,12 +1,12 @@
 """One process on one device."""
 
-from abreast.comm import groups
-from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError, warn
-from abreast.core.module import Module
-from abreast.core.settings import Settings
-from abreast.core.topology import Job
-from abreast.launch import own
+from torch import nn
+
+from abreast.config import Job, Settings
+from abreast.distributed import groups
+from abreast.distributed.communicator import Communicator
+from abreast.errors import ConfigurationError, warn
+from abreast.launch import local_job
 from abreast.launch.detect import outside_job
 from abreast.strategies.base import Strategy
 from abreast.strategies.devices import count_of
@@ -17,7 +17,7 @@ class SingleDeviceStrategy(Strategy):
 
     name = "single"
 
-    def locate(self, settings: Settings, module: Module | None) -> Job:
+    def locate(self, settings: Settings, module: nn.Module | None) -> Job:
         for name in "devices", "num_nodes":
             if count_of(self._asked.get(name)) not in (None, 1):
                 raise ConfigurationError(
@@ -30,6 +30,6 @@ class SingleDeviceStrategy(Strategy):
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
         around = outside_job(None, groups.existing_job())
-        if around is not None and around.world_size > 1 and around.rank == 0 and own.current() is None:
+        if around is not None and around.world_size > 1 and around.rank == 0 and local_job.current() is None:
             warn(f"strategy='single' inside a job of {around.world_size} ranks: each of them runs by itself.")
         return super().connect(job, settings)

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from abreast.core.errors import AbreastWarning
+from abreast.errors import AbreastWarning
 from abreast.strategies import Strategy
 from abreast.testing.cases import BATCH_SIZE, CASES, Case
 from abreast.testing.ranks import run_ranks
 from abreast.testing.reference import Result, plain_run
 from abreast.testing.tasks import Regression
-from abreast.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 _EPOCHS = 2
 

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from abreast.core.environment import LOOPBACK
 from abreast.launch.supervisor import die_with_parent, flush_output
+from abreast.utils.environment import LOOPBACK
 
 T = TypeVar("T")
 
@@ -28,9 +28,9 @@ T = TypeVar("T")
 _PRELOADED = [
     "abreast.testing",
     "torch._dynamo",
-    "abreast.checkpoint.dcp",
-    "abreast.strategies.mesh.pipeline",
-    "abreast.strategies.mesh.units",
+    "abreast.checkpoint.format.shard_files",
+    "abreast.engine.pipeline",
+    "abreast.parallel.fsdp.units",
     "torch.distributed.tensor.parallel",
 ]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from abreast.core.module import Module
+from abreast.trainer.module import Module
 
 FEATURES = 6
 WIDTH = 8

@@ -1,5 +1,9 @@
-"""Turning a user's arguments into a run."""
+"""The Trainer: a Session's client, which runs a Module and its callbacks."""
 
-from abreast.trainer.trainer import Trainer
 
-__all__ = ["Trainer"]
+def __getattr__(name: str) -> object:
+    if name != "Trainer":
+        raise AttributeError(name)
+    from abreast.trainer.trainer import Trainer
+
+    return Trainer

@@ -7,16 +7,18 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from abreast.callbacks import Callback, EarlyStopping, ModelCheckpoint, Profiler, TimeLimit
-from abreast.core.communicator import Communicator
-from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError, require_choice, require_count
-from abreast.core.module import Module
-from abreast.core.settings import LIMITS, Settings
+from abreast.callbacks import EarlyStopping, Profiler, TimeLimit
+from abreast.config import LIMITS, Settings
 from abreast.data.loaders import list_loaders
+from abreast.distributed.communicator import Communicator
+from abreast.errors import ConfigurationError, require_choice, require_count
 from abreast.launch.launcher import Launcher
 from abreast.launch.ray import RayLauncher
 from abreast.launch.spawn import SpawnLauncher
+from abreast.trainer.callback import Callback
+from abreast.trainer.datamodule import DataModule
+from abreast.trainer.model_checkpoint import ModelCheckpoint
+from abreast.trainer.module import Module
 
 T = TypeVar("T")
 

@@ -5,15 +5,15 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from abreast.callbacks import Callback, ModelCheckpoint
 from abreast.checkpoint.folder import Folder
-from abreast.core.engine import Engine
-from abreast.core.module import Module
-from abreast.core.progress import Progress
-from abreast.core.settings import Settings
-from abreast.core.topology import Job
+from abreast.config import Job, Settings
+from abreast.engine.base import Engine
 from abreast.loggers import Logger
+from abreast.session.state import RunState
 from abreast.strategies import Strategy
+from abreast.trainer.callback import Callback
+from abreast.trainer.model_checkpoint import ModelCheckpoint
+from abreast.trainer.module import Module
 
 
 class Attributes:
@@ -23,7 +23,7 @@ class Attributes:
     model: Module | None = None
 
     _settings: Settings
-    _progress: Progress
+    _progress: RunState
     _job: Job
     _root: Folder
     _optimizers: list[Optimizer]

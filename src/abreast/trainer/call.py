@@ -9,42 +9,42 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from abreast.callbacks.dispatch import collect_hooks, warn_of_unknown_hooks
-from abreast.callbacks.model_checkpoint import ModelCheckpoint
-from abreast.callbacks.progress import ProgressDisplay
-from abreast.callbacks.screens import screen_here
+from abreast._compat.versions import warn_of_untested_torch
 from abreast.checkpoint.choice import open_meant
 from abreast.checkpoint.folder import Location
 from abreast.checkpoint.reader import Checkpoint
 from abreast.checkpoint.writer import Writer
-from abreast.comm.noticeboard import ensure_noticeboard, noticeboard
-from abreast.core.communicator import Communicator
-from abreast.core.datamodule import DataModule
-from abreast.core.errors import TrainingError
-from abreast.core.hooks import Hooks
-from abreast.core.module import Module
-from abreast.core.progress import Progress
-from abreast.core.pulse import pulse
-from abreast.core.randomness import Seeds, preserved_random_state
-from abreast.core.settings import LIMITS
-from abreast.core.versions import warn_of_untested_torch
-from abreast.data.feed import Feed
-from abreast.data.loaders import open_feed
+from abreast.config import LIMITS
+from abreast.data.loaders import shard_loader
+from abreast.data.sharded_loader import ShardedLoader
 from abreast.data.workers import end_stuck_workers, sockets_off_the_disk
-from abreast.launch import own
+from abreast.distributed.communicator import Communicator
+from abreast.distributed.store import ensure_job_store, job_store
+from abreast.distributed.watchdog.watch import Watchdog
+from abreast.engine.construction import gradient_hooks_kept
+from abreast.errors import TrainingError
+from abreast.launch import local_job
 from abreast.launch.output import guard_output
-from abreast.loggers.watcher import LoggerWatcher
-from abreast.loop.run import Run
-from abreast.metrics.book import MetricBook
-from abreast.strategies.construction import gradient_hooks_kept
+from abreast.metrics.logger import MetricLogger
+from abreast.session.checkpointing.manager import CheckpointManager
+from abreast.session.checkpointing.weights import load_weights
+from abreast.session.explanations import explain_divided_weights, explain_out_of_memory, is_out_of_memory
+from abreast.session.output.loggers import LoggerObserver
+from abreast.session.output.progress import ProgressDisplay
+from abreast.session.output.screens import screen_here
+from abreast.session.output.terminal import notices_shown, warnings_shown_once
+from abreast.session.run import Run
+from abreast.session.run_folder import RunFolder
+from abreast.session.signals import Interrupted, Preempted
+from abreast.session.state import RunState
 from abreast.trainer.arguments import require_agreement
-from abreast.trainer.explanations import explain_divided_weights, explain_out_of_memory, is_out_of_memory
-from abreast.trainer.run_folder import RunFolder
-from abreast.trainer.saving.keeper import RunKeeper
-from abreast.trainer.saving.weights import load_weights
-from abreast.trainer.signals import Interrupted, Preempted
-from abreast.trainer.terminal import notices_shown, warnings_shown_once
-from abreast.trainer.watchdog.watch import Watchdog
+from abreast.trainer.datamodule import DataModule
+from abreast.trainer.dispatch import collect_hooks, warn_of_unknown_hooks
+from abreast.trainer.hooks import Hooks
+from abreast.trainer.model_checkpoint import ModelCheckpoint
+from abreast.trainer.module import Module
+from abreast.utils.heartbeat import heartbeat
+from abreast.utils.randomness import Seeds, preserved_random_state
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
@@ -54,9 +54,9 @@ _WRITE_GRACE_SECONDS = 1.0
 
 
 @contextmanager
-def watched(comm: Communicator, timeout: float, progress: Progress) -> Iterator[None]:
-    ensure_noticeboard(comm)
-    with closing(Watchdog(comm.topology, comm.device, timeout, progress)) as watchdog:
+def watched(comm: Communicator, timeout: float, progress: RunState) -> Iterator[None]:
+    ensure_job_store(comm)
+    with closing(Watchdog(comm.topology, comm.device, timeout, lambda: progress.global_step)) as watchdog:
         try:
             yield
         except KeyboardInterrupt:
@@ -73,13 +73,13 @@ class Call:
         self.comm = comm
         self.settings = trainer._settings
         self._progress = trainer._progress
-        self._speaks = comm.topology.rank == 0 and not own.is_catching_up()
+        self._speaks = comm.topology.rank == 0 and not local_job.is_replaying_script()
         self._hooks = Hooks({})
         self._initial_seed = torch.initial_seed()
         self.stack = ExitStack()
         self.display: ProgressDisplay | None = None
-        self.loggers: LoggerWatcher | None = None
-        self.keeper: RunKeeper | None = None
+        self.loggers: LoggerObserver | None = None
+        self.keeper: CheckpointManager | None = None
 
     def __enter__(self) -> "Call":
         with self.stack:
@@ -87,7 +87,7 @@ class Call:
             self.stack.enter_context(sockets_off_the_disk())
             self.stack.push(self._after_error)
             self.stack.enter_context(notices_shown(self._speaks))
-            self.stack.enter_context(warnings_shown_once(self.comm, not own.is_catching_up()))
+            self.stack.enter_context(warnings_shown_once(self.comm, not local_job.is_replaying_script()))
             self.stack.enter_context(watched(self.comm, self.settings.hang_timeout, self._progress))
             self.stack.enter_context(preserved_random_state(self.comm.device))
             warn_of_untested_torch()
@@ -113,9 +113,9 @@ class Call:
             self.stack.callback(self._hooks, "teardown", self.name)
         else:
             if isinstance(error, SystemExit):
-                own.note_exit(error.code)
+                local_job.note_exit(error.code)
             self.stack.callback(self._hooks, "on_exception", error)
-            if pulse.hung:
+            if heartbeat.hung:
                 self.stack.callback(end_stuck_workers, trace)
         self.stack.__exit__(kind, error, trace)
 
@@ -135,7 +135,7 @@ class Call:
 
     @cached_property
     def writer(self) -> Writer:
-        writer = Writer(self.comm, noticeboard() if self.comm.topology.world_size > 1 else None)
+        writer = Writer(self.comm, job_store() if self.comm.topology.world_size > 1 else None)
         self.stack.callback(writer.close, _WRITE_GRACE_SECONDS)
         return writer
 
@@ -169,19 +169,19 @@ class Call:
         for data in {id(item): item for item in given if isinstance(item, DataModule)}.values():
             warn_of_unknown_hooks(data, ["prepare_data", "setup"])
             if self._trainer.local_rank == 0 or self.comm.topology.world_size == 1:
-                with pulse.busy("in prepare_data"):
+                with heartbeat.busy("in prepare_data"):
                     data.prepare_data()
             self.comm.reduce_values([0])
             self.reseed("data setup")
             data.setup(self.name)
         self.reseed("data")
 
-    def open_feeds(self, loaders: Sequence[Iterable[Any]], name: str) -> list[Feed]:
+    def open_feeds(self, loaders: Sequence[Iterable[Any]], name: str) -> list[ShardedLoader]:
         feeds = []
         for index, loader in enumerate(loaders):
             label = name if len(loaders) == 1 else f"{name} {index}"
             again = "'" * self._trainer._prediction_round if name == "prediction" else ""
-            feed = open_feed(loader, label, self.comm, Seeds(self._seed, f"{name}/{index}{again}"))
+            feed = shard_loader(loader, label, self.comm, Seeds(self._seed, f"{name}/{index}{again}"))
             feeds.append(self.stack.enter_context(closing(feed)))
             feed.limit_to(getattr(self.settings, LIMITS[name]))
         self._trainer._feeds[name] = feeds
@@ -198,7 +198,7 @@ class Call:
                 engine = self.stack.enter_context(closing(strategy.build_engine(module, self.comm, self.settings)))
         if self.name != "fit":
             engine.start_evaluating()
-        book = MetricBook(module, self.comm, self._trainer._metrics, self._trainer.metric_names)
+        book = MetricLogger(module, self.comm, self._trainer._metrics, self._trainer.metric_names)
         self.stack.enter_context(closing(book.objects)).find()
         run = Run(engine, self.comm, self.settings, self._seed, self._progress, self._hooks, book)
         module._services, self._trainer._engine = run, engine
@@ -212,7 +212,7 @@ class Call:
 
     def start_loggers(self, run: Run, folder: RunFolder | None, **extras: object) -> None:
         if self._speaks and folder is not None and self._trainer._keeps_logs:
-            watcher = self.loggers = LoggerWatcher(self._trainer._loggers_in_use, self._progress)
+            watcher = self.loggers = LoggerObserver(self._trainer._loggers_in_use, self._progress)
             watcher.start(folder.for_loggers(), {"call": self.name, **self._description(), **extras})
             self.stack.push(lambda _, error, __: watcher.finish(error))
             run.watchers.append(watcher)

@@ -5,30 +5,31 @@ from collections.abc import Iterable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from abreast.callbacks.model_checkpoint import ModelCheckpoint
 from abreast.checkpoint import runs
 from abreast.checkpoint.choice import best_of, find_run, newest_intact
 from abreast.checkpoint.folder import Location
 from abreast.checkpoint.reader import Checkpoint
-from abreast.core.datamodule import DataModule
-from abreast.core.errors import ConfigurationError, inform
-from abreast.core.module import Module
-from abreast.core.settings import Settings
+from abreast.config import Settings
 from abreast.data.loaders import batch_size_of
-from abreast.launch import own, restarts, slurm
-from abreast.loop.fit import FitLoop
-from abreast.loop.modes import enter_training
-from abreast.loop.steps import bound_step
-from abreast.strategies.optimizers.agreement import require_same_optimization
+from abreast.engine.spec import specified
+from abreast.errors import ConfigurationError, inform
+from abreast.launch import local_job, restarts, slurm
+from abreast.parallel.optimizers.agreement import require_same_optimization
+from abreast.session.checkpointing.manager import CheckpointManager
+from abreast.session.checkpointing.restore import Restorer, seed_to_resume, update_size_to_resume
+from abreast.session.checkpointing.snapshot import Fit
+from abreast.session.checkpointing.weights import load_weights
+from abreast.session.output.plan import describe_plan
+from abreast.session.run_folder import RunFolder
+from abreast.session.signals import leaving_for, signals_noted
+from abreast.session.steps import bound_step
 from abreast.trainer import arguments
 from abreast.trainer.call import Call
-from abreast.trainer.plan import describe_plan
-from abreast.trainer.run_folder import RunFolder
-from abreast.trainer.saving.keeper import RunKeeper
-from abreast.trainer.saving.restore import Restorer, seed_to_resume, update_size_to_resume
-from abreast.trainer.saving.snapshot import Fit
-from abreast.trainer.saving.weights import load_weights
-from abreast.trainer.signals import leaving_for, signals_noted
+from abreast.trainer.datamodule import DataModule
+from abreast.trainer.fit_loop import FitLoop
+from abreast.trainer.model_checkpoint import ModelCheckpoint
+from abreast.trainer.module import Module
+from abreast.utils.modes import enter_training
 
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
@@ -65,11 +66,11 @@ class Fitting:
         self._call = call
         self._started = time.monotonic()
         # A rank that is repeating what rank 0 did before it started the others writes nothing.
-        policies = [] if own.is_catching_up() else trainer.callbacks
+        policies = [] if local_job.is_replaying_script() else trainer.callbacks
         self._policies = [callback for callback in policies if isinstance(callback, ModelCheckpoint)]
-        self._writes = not own.is_catching_up() and bool(self._policies or trainer._keeps_logs)
+        self._writes = not local_job.is_replaying_script() and bool(self._policies or trainer._keeps_logs)
         self._folder: RunFolder | None = None
-        self._lives: dict[str, str] = {}
+        self._attempts: dict[str, str] = {}
         # That of an earlier life of this job which ended before its first checkpoint.
         self._first_update_size: int | None = None
 
@@ -88,7 +89,7 @@ class Fitting:
         continues, trainer._run_folder = self._folder is not None, None
         if self._writes:
             self._open_folder(fit.facts["update_size"])
-        keeper = fit.run.keeper = RunKeeper(
+        keeper = fit.run.keeper = CheckpointManager(
             fit,
             call.writer,
             self._folder.folder if self._folder else None,
@@ -111,9 +112,13 @@ class Fitting:
         comm, root = self._call.comm, self._trainer._root
         if not self._writes:
             return None
-        lives = {name: life for each in reversed(comm.gather_object(restarts.lives())) for name, life in each.items()}
-        self._lives = lives
-        run = comm.on_first_rank(lambda: runs.run_of_an_earlier_life(root, lives) if lives else None)
+        attempts = {
+            name: attempt
+            for each in reversed(comm.gather_object(restarts.attempts()))
+            for name, attempt in each.items()
+        }
+        self._attempts = attempts
+        run = comm.on_first_rank(lambda: runs.run_of_an_earlier_attempt(root, attempts) if attempts else None)
         if run is None:
             return None
         self._folder = RunFolder(run, comm, self._call.stack)
@@ -169,7 +174,8 @@ class Fitting:
         if start_from is not None:
             load_weights(start_from, run.engine, strict=False)
         call.reseed("configure_optimizers")
-        run.optimization = trainer.strategy.optimization_for(module, batch_size, update_size)
+        with specified(module, trainer._spec(module)), run.engine.optimizer_construction():
+            run.optimization = trainer.strategy.optimization_for(module, batch_size, update_size)
         trainer._optimizers = run.optimization.optimizers
         require_same_optimization(run.optimization, run.engine.state.names(), call.comm)
         run.engine.start_training(run.optimization, update_size)
@@ -193,11 +199,11 @@ class Fitting:
             self._folder = RunFolder(RunFolder.make(self._trainer._root, call.comm), call.comm, call.stack)
             self._folder.lock()
         self._trainer._run_folder = self._folder.folder
-        self._folder.adopt(self._lives, update_size)
+        self._folder.adopt(self._attempts, update_size)
         if self._policies:
             self._folder.require_writable_by_all()
 
-    def _conclude(self, fit: Fit, keeper: RunKeeper) -> None:
+    def _conclude(self, fit: Fit, keeper: CheckpointManager) -> None:
         trainer, loop = self._trainer, fit.loop
         if loop.signal is not None:
             newest = keeper.newest
@@ -205,7 +211,7 @@ class Fitting:
             cause = "Ctrl-C" if loop.signal == "interrupt" else "a signal"
             inform(f"abreast: stopped by {cause} after step {trainer.global_step}. {saved}")
             self._requeue_if_warned(has_saved=newest is not None)
-            own.allow_exit_codes()
+            local_job.allow_exit_codes()
             raise leaving_for(loop.signal)
         if self._call.display is not None:
             dropped = f", {loop.dropped_updates} of them dropped" if loop.dropped_updates else ""
@@ -221,7 +227,7 @@ class Fitting:
         warned = comm.reduce_values(["warning" in self._trainer._progress.signals])[0]
         if not warned or (job := slurm.job_name()) is None:
             return
-        own.refuse_restart()
+        local_job.refuse_restart()
         # All ranks wait for it, since the first to exit may end the step.
         refusal = f"Slurm job {job} is not requeued, since it would start from the beginning."
         inform(f"abreast: {comm.on_first_rank(lambda: slurm.requeue(job)) if has_saved else refusal}")

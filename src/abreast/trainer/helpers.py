@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from abreast.comm.local import LocalCommunicator
-from abreast.core.communicator import Communicator
-from abreast.core.errors import ConfigurationError, RankLostError
-from abreast.core.module import Module
-from abreast.core.pulse import pulse
-from abreast.core.randomness import CPU
+from abreast.distributed.communicator import Communicator
+from abreast.distributed.local import LocalCommunicator
+from abreast.errors import ConfigurationError, RankLostError
 from abreast.loggers.images import as_pixels
 from abreast.trainer.attributes import Attributes
 from abreast.trainer.call import watched
+from abreast.trainer.module import Module
+from abreast.utils.heartbeat import heartbeat
+from abreast.utils.randomness import CPU
 
 if TYPE_CHECKING:
     from abreast.launch.launcher import Launcher
@@ -51,7 +51,7 @@ class Helpers(Attributes):
                 yield
                 return
             try:
-                with pulse.busy("running a block first"):
+                with heartbeat.busy("running a block first"):
                     yield
             except Exception as error:
                 comm.all_gather_object(f"{type(error).__name__}: {error}")

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from abreast.core.module import Module
-from abreast.strategies.mesh.layout import is_sharded
+from abreast.parallel.layout import is_sharded
+from abreast.trainer.module import Module
 
 # A smaller model is not worth a full collection, which takes a good part of a second.
 _SMALLEST_BYTES = 8 << 20

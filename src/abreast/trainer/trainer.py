@@ -7,38 +7,39 @@ from typing import Any, Literal
 
 import torch
 
-from abreast.callbacks.base import Callback
 from abreast.callbacks.prediction_writer import PredictionWriter
-from abreast.callbacks.screens import Screen
 from abreast.checkpoint.folder import Folder, Location
-from abreast.comm.local import LocalCommunicator
-from abreast.core.datamodule import DataModule
-from abreast.core.engine import Engine
-from abreast.core.errors import ConfigurationError, require_count
-from abreast.core.module import Module
-from abreast.core.progress import Progress
-from abreast.core.settings import Settings
-from abreast.data.feed import Feed
-from abreast.launch import own
+from abreast.config import Settings
+from abreast.data.sharded_loader import ShardedLoader
+from abreast.distributed.local import LocalCommunicator
+from abreast.engine.base import Engine
+from abreast.engine.spec import ModelSpec, specified
+from abreast.errors import ConfigurationError, require_count
+from abreast.launch import local_job
 from abreast.launch.command import can_rerun
 from abreast.launch.launcher import Launcher
 from abreast.launch.spawn import SpawnLauncher
 from abreast.loggers import JSONLinesLogger, Logger
-from abreast.loop.evaluate import evaluate, predict
-from abreast.loop.run import Run
-from abreast.loop.steps import bound_step
+from abreast.parallel.full_state import full_state_dict_of
+from abreast.session.checkpointing.manager import save_now
+from abreast.session.checkpointing.outside import save_from_outside
+from abreast.session.checkpointing.snapshot import Fit
+from abreast.session.output.screens import Screen
+from abreast.session.run import Run
+from abreast.session.run_folder import RunFolder
+from abreast.session.state import RunState
+from abreast.session.steps import bound_step
 from abreast.strategies import Strategy, registry
 from abreast.strategies.devices import read_devices
-from abreast.strategies.mesh.whole import whole_state_dict
 from abreast.trainer import arguments, lifetime
-from abreast.trainer.away import run_away
 from abreast.trainer.call import Call, watched
+from abreast.trainer.callback import Callback
+from abreast.trainer.datamodule import DataModule
+from abreast.trainer.evaluation_loop import evaluate, predict
 from abreast.trainer.fitting import Fitting, training_data
 from abreast.trainer.helpers import Helpers
-from abreast.trainer.run_folder import RunFolder
-from abreast.trainer.saving.keeper import save_now
-from abreast.trainer.saving.outside import save_from_outside
-from abreast.trainer.saving.snapshot import Fit
+from abreast.trainer.module import Module, overrides
+from abreast.trainer.remote_call import run_away
 
 Loaders = Iterable[Any] | DataModule | None
 
@@ -176,13 +177,13 @@ class Trainer(Helpers):
         # The seed in use, once the ranks are connected.
         self.seed = seed
         self._metrics = {}
-        self._feeds: dict[str, list[Feed]] = {}
+        self._feeds: dict[str, list[ShardedLoader]] = {}
         self.metric_names: set[str] = set()
         self._optimizers = []
         self.val_dataloaders: list[Iterable[Any]] = []
         # How many updates the current fit will take, for schedules. None where the data has no length.
         self.estimated_stepping_batches: int | None = None
-        self._progress = Progress()
+        self._progress = RunState()
         self._screen: Screen | None = None
         self._fit: Fit | None = None
         self._locate(None)
@@ -211,7 +212,9 @@ class Trainer(Helpers):
         bound_step(model, "train")
         if weights_only and ckpt_path is None:
             raise ConfigurationError("weights_only=True needs a ckpt_path to take the weights from.")
-        if not self.strategy.has_optimizer_for(model):
+        with specified(model, self._spec(model)):
+            has_optimizer = self.strategy.has_optimizer_for(model)
+        if not has_optimizer:
             raise ConfigurationError(f"{type(model).__name__} has no configure_optimizers(self). Define it.")
         if not arguments.makes_loaders(train_dataloaders):
             # Before the ranks are started, so that a mistake shows at once.
@@ -222,7 +225,7 @@ class Trainer(Helpers):
             return
         if val_dataloaders is None and isinstance(train_dataloaders, DataModule):
             val_dataloaders = train_dataloaders
-        self._progress, self._metrics, self.metric_names, self._fit = Progress(), {}, set(), None
+        self._progress, self._metrics, self.metric_names, self._fit = RunState(), {}, set(), None
         with self._calling(model, "fit") as call:
             Fitting(self, call).run(train_dataloaders, val_dataloaders, ckpt_path, weights_only=weights_only)
 
@@ -270,7 +273,7 @@ class Trainer(Helpers):
             return
         engine = self._require_engine()
         self._refuse_in_a_step("save_checkpoint", "Call it in on_update_end, or use ModelCheckpoint.")
-        if own.is_catching_up():
+        if local_job.is_replaying_script():
             return
         with nullcontext(self._call) if self._call else self._calling(engine.module, "save_checkpoint") as call:
             if call.keeper is not None:
@@ -282,7 +285,7 @@ class Trainer(Helpers):
     def full_state_dict(self) -> dict[str, Any]:
         """Call on all ranks. Rank 0 gets a copy of the plain `state_dict()`, whole and on the CPU; others get `{}`."""
         if self._engine is None and self.model is not None and self._launcher_of_calls() is not None:
-            return whole_state_dict(self.model, LocalCommunicator(self.model.device))
+            return full_state_dict_of(self.model, LocalCommunicator(self.model.device))
         engine = self._require_engine()
         with nullcontext() if self._call else watched(self._comm, self._settings.hang_timeout, self._progress):
             return engine.full_state_dict()
@@ -295,6 +298,18 @@ class Trainer(Helpers):
         if self.seed is None:
             self.seed = self.broadcast(torch.initial_seed())
 
+    def _spec(self, model: Module) -> ModelSpec:
+        builds = overrides(model, "configure_model") or overrides(model, "configure_sharded_model")
+        return ModelSpec(
+            model.configure_model if builds else None,
+            model._optimization if overrides(model, "configure_optimizers") else None,
+            not model.automatic_optimization,
+            model.find_unused_parameters,
+            model.gathers_across_ranks,
+            model._compiler,
+            self.estimated_stepping_batches,
+        )
+
     def _locate(self, model: Module | None) -> None:
         # Again for each call: a process group may have appeared, or another Trainer may share the strategy.
         self._job = self.strategy.adopt(self._for_strategy, self._settings, model, self._job_elsewhere)
@@ -303,7 +318,7 @@ class Trainer(Helpers):
         """None where this process is one of the ranks."""
         if self._job_elsewhere is not None:
             return self._launcher
-        if self._job.launcher != "own" or own.current() is not None:
+        if self._job.launcher != "own" or local_job.current() is not None:
             return None
         return self._launcher or (SpawnLauncher() if self.strategy.spawns or not can_rerun() else None)
 
@@ -319,7 +334,8 @@ class Trainer(Helpers):
         model._require_trainer(self)
         arguments.require_location("ckpt_path", ckpt_path)
         self._locate(model)
-        self.strategy.is_strict(model)
+        with specified(model, self._spec(model)):
+            self.strategy.is_strict(model)
         return model
 
     @contextmanager
@@ -330,7 +346,7 @@ class Trainer(Helpers):
         lifetime.collect_earlier_models(model)
         self._call = Call(self, model, name, self._comm)
         try:
-            with self._call as call:
+            with specified(model, self._spec(model)), self._call as call:
                 yield call
         finally:
             self._call = None
@@ -338,7 +354,7 @@ class Trainer(Helpers):
 
     def _prepare(
         self, call: Call, given: Loaders, method: str, purpose: str, ckpt_path: Location | None
-    ) -> tuple[Run, list[Feed]]:
+    ) -> tuple[Run, list[ShardedLoader]]:
         checkpoint = None if ckpt_path is None else call.open_checkpoint(ckpt_path)
         # With its run's seed, data that is made under the seed is split as it was for training.
         saved_seed = None if checkpoint is None else checkpoint.manifest.get("settings", {}).get("seed")
@@ -362,7 +378,7 @@ class Trainer(Helpers):
             )
         with self._calling(model, name) as call:
             run, feeds = self._prepare(call, given, method, stage, ckpt_path)
-            if self._keeps_logs and not own.is_catching_up():
+            if self._keeps_logs and not local_job.is_replaying_script():
                 folder = RunFolder(self._run_folder or RunFolder.make(self._root, call.comm), call.comm, call.stack)
                 self._run_folder = folder.folder
                 call.start_loggers(run, folder)

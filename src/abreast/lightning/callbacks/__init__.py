@@ -2,9 +2,7 @@
 
 from abreast.lightning.aliases import refusing
 from abreast.lightning.callbacks.base import Callback, LambdaCallback
-from abreast.lightning.callbacks.checkpoint import ModelCheckpoint
-from abreast.lightning.callbacks.staged import BackboneFinetuning, BaseFinetuning
-from abreast.lightning.callbacks.usual import (
+from abreast.lightning.callbacks.builtin import (
     EarlyStopping,
     EMAWeightAveraging,
     LearningRateMonitor,
@@ -12,6 +10,8 @@ from abreast.lightning.callbacks.usual import (
     Timer,
     TQDMProgressBar,
 )
+from abreast.lightning.callbacks.checkpoint import ModelCheckpoint
+from abreast.lightning.callbacks.finetuning import BackboneFinetuning, BaseFinetuning
 
 RichModelSummary, RichProgressBar = ModelSummary, TQDMProgressBar
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast import callbacks
-from abreast.core.errors import require_choice
+from abreast.errors import require_choice
 
 
 class Callback(callbacks.Callback):

@@ -11,9 +11,9 @@ from typing import Any, Literal
 import torch
 
 from abreast import callbacks as core
-from abreast.callbacks.saved import Ranking
-from abreast.core.errors import ConfigurationError, inform, warn
+from abreast.errors import ConfigurationError, inform, warn
 from abreast.lightning.callbacks.base import Callback
+from abreast.session.checkpointing.ranking import Ranking
 
 
 class ModelCheckpoint(Callback, core.ModelCheckpoint):

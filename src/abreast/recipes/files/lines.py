@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO, cast
 
-from abreast.core.errors import ConfigurationError
-from abreast.core.text import marked_encoding
+from abreast.errors import ConfigurationError
 from abreast.recipes.files.records import ROW_LIMIT, Place
+from abreast.utils.text import marked_encoding
 
 _CHUNK_BYTES = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 
 # In characters. A longer row is more likely a file with no line ends, or a quote that is never closed.
 ROW_LIMIT = 1_000_000

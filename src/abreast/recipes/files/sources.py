@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from abreast.core.errors import ConfigurationError, listed, suggestion
+from abreast.errors import ConfigurationError, listed, suggestion
 from abreast.recipes.files.json_rows import read_json
 from abreast.recipes.files.lines import lines_of, opened
 from abreast.recipes.files.records import IsHeader, Place, Records

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
 
-from abreast.core.errors import ConfigurationError
+from abreast.errors import ConfigurationError
 from abreast.recipes.files.lines import lines_of, opened
 from abreast.recipes.files.records import ROW_LIMIT, IsHeader, Place, Records
 

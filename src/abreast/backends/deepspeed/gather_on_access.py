@@ -1,0 +1,120 @@
+"""Letting the user's code read and write partitioned weights as if they were whole.
+
+At stage 3 a parameter is an empty tensor outside its layer's forward pass, so code that initialises, averages or
+clamps it would do nothing and raise no error. Here one that is touched is gathered, and written back later.
+"""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
+from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from abreast.errors import TrainingError
+from abreast.parallel import write_tracking, zero3
+from abreast.parallel.sharded_init import RESIDENT_BYTES
+from abreast.parallel.zero3 import is_partitioned, piece_within
+from abreast.utils.nested import leaves
+
+# Their answers are the same for a partitioned weight.
+_NEEDS_NO_VALUES = ("__hash__", "requires_grad_", "requires_grad", "dtype", "device", "is_meta", "grad", "is_leaf")
+_GO_BETWEENS = ("torch.", f"{write_tracking.__name__}.")
+_MACHINERY = ("deepspeed.", "abreast.backends.deepspeed.", zero3.__name__)
+
+
+class _Gatherer(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._whole: OrderedDict[int, Any] = OrderedDict()
+        # Whole values that the code still has a view of, as `state_dict()` and `.data` give, and may yet write to.
+        self._viewed: dict[int, tuple[Any, Tensor]] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # An attribute comes as its descriptor's `__get__` or `__set__`.
+        name = getattr(getattr(func, "__self__", None), "__name__", None) or getattr(func, "__name__", "")
+        if name not in _NEEDS_NO_VALUES:
+            touched = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, Tensor) and is_partitioned(leaf)]
+            if touched and not _is_deepspeeds_own(sys._getframe(1)):
+                self._gather(touched)
+        return func(*args, **kwargs)
+
+    def put_all_away(self, *_: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            self._put_away(0, 0)
+            for parameter, values in self._viewed.values():
+                _write_back(parameter, values)
+
+    def _gather(self, parameters: list[Any]) -> None:
+        # DeepSpeed looks after those of a layer that is running.
+        parameters = [parameter for parameter in parameters if not parameter.ds_active_sub_modules]
+        for parameter in parameters:
+            if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+                _, values = self._viewed.pop(parameter.ds_id, (None, None))
+                if values is not None:
+                    _write_back(parameter, values)
+                parameter.all_gather()
+                if values is not None:
+                    parameter.data = values.copy_(parameter.data)
+            self._whole[parameter.ds_id] = parameter
+            self._whole.move_to_end(parameter.ds_id)
+        self._put_away(len(parameters), RESIDENT_BYTES)
+
+    def _put_away(self, keep: int, budget: int) -> None:
+        while len(self._whole) > keep and sum(p.ds_numel * p.element_size() for p in self._whole.values()) >= budget:
+            key, parameter = self._whole.popitem(last=False)
+            if parameter.ds_status == ZeroParamStatus.AVAILABLE and not parameter.ds_active_sub_modules:
+                values = parameter.data
+                parameter.partition(has_been_updated=True)
+                # `values` is one user, and the storage's own Python object another.
+                if torch._C._storage_Use_Count(values.untyped_storage()._cdata) > 2:
+                    self._viewed[key] = parameter, values
+
+
+def _write_back(parameter: Any, values: Tensor) -> None:
+    start, own = piece_within(parameter, parameter.ds_tensor)
+    own.copy_(values.reshape(-1)[start : start + len(own)])
+
+
+def _is_deepspeeds_own(frame: FrameType | None) -> bool:
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(_MACHINERY)
+
+
+@contextmanager
+def gathered_when_touched() -> Iterator[None]:
+    gatherer = _Gatherer()
+    # Running a layer ends with DeepSpeed dropping its whole weights, and with them what was written.
+    handle = register_module_forward_pre_hook(gatherer.put_all_away)
+    try:
+        with gatherer:
+            yield
+    finally:
+        handle.remove()
+        gatherer.put_all_away()
+
+
+class GradientsRefused(TorchFunctionMode):
+    """These parameters have none, so a hook that goes through their gradients would silently do nothing."""
+
+    def __init__(self, parameters: Collection[Tensor]) -> None:
+        super().__init__()
+        self._parameters = parameters
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        reads_gradient = getattr(getattr(func, "__self__", None), "__name__", None) == "grad"
+        if reads_gradient and args[0] in self._parameters and not _is_deepspeeds_own(sys._getframe(1)):
+            raise TrainingError(
+                "on_before_optimizer_step reads the .grad of the Module's parameters, or your loop does before "
+                "optimizer_step, but ZeRO keeps the gradients in pieces, on the optimizer's. "
+                "To change or measure them one parameter at a time, use strategy='fsdp'."
+            )
+        return func(*args, **(kwargs or {}))

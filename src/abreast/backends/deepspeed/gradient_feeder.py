@@ -1,0 +1,148 @@
+"""Handing gradients to ZeRO in one fixed order, whichever parameters each rank used.
+
+ZeRO fills its buckets as gradients arrive, so ranks that took different branches would sum unrelated numbers or
+wait for ever. Its hooks are replaced by these, which keep a gradient back until its turn and send zeros for one
+that does not come. All use of the private state of ZeRO's optimizers is in this file.
+"""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from abreast.errors import TrainingError
+from abreast.parallel.negotiator import CollectiveNegotiator, Kind, Request
+from abreast.parallel.zero3 import Piece, piece_within, shape_of
+from abreast.utils.patching import Patches
+
+# How torch's operators complain of a partitioned weight, which has no elements.
+_EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|x0\b|must be a matrix")
+
+
+class GradientFeeder:
+    def __init__(
+        self, engine: Any, parameters: list[Tensor], negotiator: CollectiveNegotiator, patches: Patches
+    ) -> None:
+        """`parameters` come in the model's order, whose reverse foretells backward's."""
+        self._engine = engine
+        self._zero = zero = engine.optimizer
+        self._stage: int = engine.zero_optimization_stage()
+        self._negotiator = negotiator
+        self._order = parameters[::-1]
+        self._done: set[Tensor] = set()
+        self._sending = False
+        self._held: dict[Tensor, Tensor] = {}
+        self._absent: set[Tensor] = set()
+        self._expects_absences = True
+        self.used: set[Tensor] = set()
+        for hook in [*zero._grad_acc_hooks, *getattr(zero, "_leaf_module_hooks", ())]:
+            hook.remove()
+        self._handles = [parameter.register_post_accumulate_grad_hook(self._take) for parameter in parameters]
+        self._feed: dict[Tensor, Callable[[], None]]
+        if self._stage == 3:
+            self._feed = {p: partial(zero.reduce_ready_partitions_and_remove_grads, p) for p in parameters}
+            patches.wrap(zero, f"_{type(zero).__name__}__reduce_and_partition_ipg_grads", self._in_turn)
+        else:
+            groups = enumerate(zero.bit16_groups)
+            self._feed = {p: partial(zero.process_gradients, p, index) for index, group in groups for p in group}
+            patches.wrap(zero, "reduce_ipg_grads", self._in_turn)
+        patches.wrap(engine, "allreduce_gradients", self._send_the_rest)
+
+    def backward(self, loss: Tensor | None, *, last: bool) -> None:
+        """Every rank calls this for every round of an update, with or without a loss."""
+        if loss is None:
+            loss = self._engine(lambda: torch.zeros((), device=self._engine.device, requires_grad=True).clone())
+        assert loss is not None
+        self._absent = self._not_reached_by(loss) if self._expects_absences and self._stage > 1 else set()
+        # Stage 1 reduces once, after the last round.
+        self._sending, self._done = last or self._stage > 1, set()
+        self._engine.set_gradient_accumulation_boundary(last)
+        try:
+            self._engine.backward(loss, scale_wrt_gas=False)
+        except RuntimeError as error:
+            if self._stage < 3 or not _EMPTY_WEIGHT.search(str(error)):
+                raise
+            raise TrainingError(
+                "The backward pass needs a weight that stage 3 has released. Use stage 2; or strategy='fsdp' for a "
+                "gradient penalty, and the optimizer's weight_decay for a penalty on self.parameters()."
+            ) from error
+        finally:
+            self._sending = False
+
+    def master_of(self, parameter: Any) -> Piece:
+        """This rank's piece of the float32 weights that ZeRO's step copies into the model."""
+        if self._stage == 3:
+            return piece_within(parameter, self._zero._get_fp32_opt_state_partition(parameter, True)[0])
+        mapping = parameter._hp_mapping
+        if mapping is None:
+            return Piece(0, self._zero.single_partition_of_fp32_groups[0].detach()[:0])
+        return Piece(mapping.lp_fragment_address.start, mapping.hp_fragment.detach())
+
+    def gradient_of(self, parameter: Any) -> Tensor:
+        """The mean over the ranks, for a piece that is not empty."""
+        if self._stage == 3:
+            return piece_within(parameter, self._zero._get_fp32_grad_state_partition(parameter, True)[0]).values
+        gradient: Tensor = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
+        return gradient.detach().view(-1)
+
+    def close(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+        self._held.clear()
+
+    def _take(self, parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        assert gradient is not None
+        if self._sending and parameter in self._done:
+            raise TrainingError(
+                "A parameter got a second gradient after ZeRO had reduced its first. Reentrant checkpointing of a "
+                "shared layer does that: pass use_reentrant=False, or use Trainer(activation_checkpointing=True)."
+            )
+        self.used.add(parameter)
+        self._held[parameter] = self._held[parameter].add_(gradient) if parameter in self._held else gradient
+        # At stage 1, earlier rounds have left gradients here to which this one may still add.
+        while self._sending and self._stage > 1 and len(self._done) < len(self._order):
+            if (due := self._order[len(self._done)]) not in self._held and due not in self._absent:
+                break
+            self._send_next()
+
+    def _send_next(self) -> None:
+        parameter = self._order[len(self._done)]
+        self._done.add(parameter)
+        gradient = self._held.pop(parameter, None)
+        if gradient is None:
+            self._expects_absences = True
+            gradient = torch.zeros(shape_of(parameter), dtype=parameter.dtype, device=self._engine.device)
+        # In two steps, since at stage 3 the parameter may be empty again.
+        parameter.grad = torch.empty_like(parameter)
+        parameter.grad.data = gradient.contiguous()
+        self._feed[parameter]()
+
+    def _send_the_rest(self, finish: Callable[..., None], *args: Any) -> None:
+        while self._sending and len(self._done) < len(self._order):
+            self._send_next()
+        finish(*args)
+
+    def _in_turn(self, reduce: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        # All ranks come to the same reductions, but some may first need others' help with a gather or a BatchNorm.
+        if self._negotiator.servers:
+            self._negotiator.negotiate(Request(Kind.GRADIENTS))
+        reduce(*args, **kwargs)
+
+    def _not_reached_by(self, loss: Tensor) -> set[Tensor]:
+        """Without this, one unused parameter would hold back every gradient after it, whole, on every rank."""
+        self._expects_absences = False
+        absent, nodes, seen = set(self._order), [loss.grad_fn], set()
+        while nodes:
+            node: Any = nodes.pop()
+            if node is not None and node not in seen:
+                if "Checkpoint" in type(node).__name__:
+                    # Reentrant checkpointing hides its part of the graph.
+                    return set()
+                seen.add(node)
+                absent.discard(getattr(node, "variable", None))
+                nodes += (earlier for earlier, _ in node.next_functions)
+        return absent

@@ -1,0 +1,1 @@
+"""Horovod. `horovod` is imported only once it is chosen."""

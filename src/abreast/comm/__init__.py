@@ -1,1 +1,0 @@
-"""Communicators: for one process, and on `torch.distributed`."""

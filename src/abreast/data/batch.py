@@ -1,0 +1,37 @@
+"""The units of work: a micro-batch, and one rank's share of a global batch."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    """One batch of the user's loader."""
+
+    index: int
+    batch: Any
+    # How many samples the loader collated, where it knows.
+    samples: int | None = None
+    # Tells apart micro-batches that share an `index`: slices, and data that the user split.
+    shard_id: int = 0
+    weight: float = 0.0
+    # A padding batch only keeps this rank in step with the others. It leaves no trace.
+    is_padding: bool = False
+    # For a stream that can be restored: which worker read this batch, and the stream's state afterwards.
+    cursor: tuple[int, Any] | None = None
+
+
+@dataclass(slots=True)
+class GlobalBatch:
+    """This rank's share of one optimizer step, or of one round of evaluation."""
+
+    # The same length on every rank, with `None` where this rank has nothing to run.
+    slots: list[MicroBatch | None]
+    # If some rank has no micro-batch at all: a rank that has one.
+    donor_rank: int | None = None
+    # The updates before this one.
+    step: int = 0
+
+    @property
+    def micro_batches(self) -> list[MicroBatch]:
+        return [micro for micro in self.slots if micro is not None]

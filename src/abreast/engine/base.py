@@ -1,0 +1,183 @@
+"""The seam between the loop, which says what happens, and a strategy's engine, which says how."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast.checkpoint.shards import OptimizerState
+from abreast.data.batch import GlobalBatch, MicroBatch
+from abreast.errors import ConfigurationError
+from abreast.utils.optimizers import Optimization
+
+
+class Status(Enum):
+    STEPPED = "stepped"
+    # Every micro-batch was skipped.
+    EMPTY = "empty"
+    NON_FINITE = "non-finite"
+    # The loss scale was too large; the data is not to blame.
+    OVERFLOW = "overflow"
+
+
+@dataclass(slots=True)
+class StepResult:
+    """What became of an update. All but `local_losses` is the same on every rank."""
+
+    status: Status
+    # The sum of the ranks' `Steps.votes()`.
+    votes: list[float]
+    # The weighted mean. A tensor is left on its device until someone wants to read it.
+    loss: Tensor | float | None = None
+    local_losses: list[tuple[MicroBatch, Tensor]] = field(default_factory=list)
+    # From an engine that does not wait for its device: true there if the update was non-finite after all.
+    dropped: Tensor | None = None
+    # Likewise, if its loss scale was too large.
+    overflowed: Tensor | None = None
+    # What `loss` is a mean over: the sum of the weights of the micro-batches that were not skipped.
+    weight: float = 0.0
+
+
+class Steps(Protocol):
+    """The loop's side of a pass over a micro-batch."""
+
+    def run(self, micro: MicroBatch) -> Tensor | None:
+        """Seed, call the hooks and the user's step. In training, gives the loss, or `None` for a skip."""
+
+
+class TrainingSteps(Steps, Protocol):
+    # Whether `before_optimizer_step` may look at them.
+    reads_gradients: bool
+
+    def votes(self) -> list[float]:
+        """Numbers to sum over the ranks along with the gradients. Asked for after the last pass."""
+
+    def before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Called with the whole update's unclipped gradient in place."""
+
+
+class EngineState(OptimizerState):
+    """Gives and takes an engine's state in terms that every other engine shares. Works after `close` too."""
+
+    @abstractmethod
+    def weights(self) -> dict[str, Any]:
+        """The module's `state_dict`, with parameters and buffers as `LocalShards`. Tied ones share an object."""
+
+    def weights_loaded(self) -> None:
+        """The shards that `weights` gave have been written to. A collective."""
+
+    @abstractmethod
+    def names(self) -> dict[Tensor, str]:
+        """The user's name for each tensor that an optimizer may hold."""
+
+    def state_of(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerState]:
+        """The context in which an optimizer is saved or loaded. It may hold other tensors in there."""
+        return nullcontext(self)
+
+    @abstractmethod
+    def numbers(self) -> dict[str, Any]:
+        """The loss scale and the like."""
+
+    @abstractmethod
+    def load_numbers(self, numbers: Mapping[str, Any]) -> None: ...
+
+
+class Engine(ABC):
+    """Runs a module on a strategy's devices for the length of one Trainer call."""
+
+    module: nn.Module
+    # The outermost object that runs the forward pass: `module` itself unless the engine wraps it.
+    wrapped: nn.Module
+    state: EngineState
+    # Where batches go.
+    device: torch.device
+    # Whether the user has spread the model over devices.
+    is_model_parallel = False
+    # Of the latest update's whole gradient, before clipping.
+    gradient_norm: Tensor | float | None = None
+    # The mean over all ranks in the latest automatic update, from before its optimizer steps.
+    loss: Tensor | float | None = None
+    # If True, check the gradient for NaN on the host before `optimizer.step()`. This costs one device sync per step.
+    # Set it before training if you wrap that method, and must not see the call for an update that is dropped.
+    judges_before_stepping = False
+    # Set by the Session around code that only the ranks with a micro-batch run.
+    in_step = False
+    # Set by the Session: which of its calls this rank is making. `rejoin` may compare it with the other ranks'.
+    call_id = 0
+
+    @abstractmethod
+    def prepare_batch(self, batch: Any) -> Any:
+        """The batch on the engine's device and in its precision."""
+
+    @abstractmethod
+    def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        """Call a user's step, with the weights at hand and in the engine's precision."""
+
+    @abstractmethod
+    def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        """Take over the optimizers. Refuse here what the engine cannot do."""
+
+    def start_evaluating(self) -> None:  # noqa: B027 (optional)
+        """Called in place of `start_training` by a call that does not train."""
+
+    @abstractmethod
+    def train(self, update: GlobalBatch, steps: TrainingSteps) -> StepResult:
+        """Run a whole update: its passes, the reduction, clipping and the optimizer step."""
+
+    def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
+        """The first half of `train`: leave the gradient of the global batch in `.grad`, or add it to what is there."""
+        raise self._no_own_loops()
+
+    def optimizer_step(
+        self, optimizers: Sequence[Optimizer], steps: TrainingSteps, loss: Tensor | float, max_norm: float | None
+    ) -> StepResult:
+        """The second half of `train`, for some of the optimizers. It clears their gradients."""
+        raise self._no_own_loops()
+
+    def _no_own_loops(self) -> ConfigurationError:
+        return ConfigurationError(
+            f"{type(self).__name__} runs only whole updates, so it cannot serve a loop of your own. Use the Trainer, "
+            "or give it forward_backward and optimizer_step."
+        )
+
+    def optimizer_construction(self) -> AbstractContextManager[Any]:
+        """The context in which the user's code builds optimizers from the module's parameters."""
+        return nullcontext()
+
+    @abstractmethod
+    def manual_backward(self, loss: Tensor, **options: Any) -> None:
+        """Backward from inside `training_step`, leaving the gradient of all ranks in place."""
+
+    @abstractmethod
+    def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
+        """Run one round of validation, test or prediction."""
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """The rows of all ranks that run other micro-batches than this one, in rank order and with gradients."""
+        raise ConfigurationError(f"{type(self).__name__} has no all_gather.")
+
+    def hook_context(self) -> AbstractContextManager[Any]:
+        """The context of a hook that all ranks run."""
+        return nullcontext()
+
+    @abstractmethod
+    def rejoin(self) -> None:
+        """Called on every rank after hooks, in which some of them may have run the model."""
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Make the ranks hold one model, buffers included. Called when training pauses or ends."""
+
+    @abstractmethod
+    def full_state_dict(self) -> dict[str, Any]:
+        """On rank 0 the module's whole state on the CPU, elsewhere nothing. Works after `close` too."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Undo what was done to the module. No collectives: this also runs after an error."""

@@ -1,0 +1,168 @@
+"""Torch's fused optimizers, wherever their user has left the choice of kernel open."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import increment_version
+from torch.optim import SGD, Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from abreast._compat.dtensor import is_distributed, local
+from abreast.utils.optimizers import is_schedulers_wrapper, parameters_of
+
+# A plain 1 would be made into a tensor for each parameter.
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+
+class FusedOptimizers:
+    def __init__(self) -> None:
+        self._hooks: dict[Optimizer, list[Any]] = {}
+        # Those whose parameters are whole, on the CPU and of one type. A GPU's host has time to spare.
+        self._plain: set[Optimizer] = set()
+
+    def apply(self, optimizer: Optimizer, *, to_judge: bool) -> None:
+        """Again whenever it has got more parameters.
+
+        Args:
+            to_judge: A device is to call bad steps off, so SGD and Adam's bfloat16 weights are fused as well. SGD gains
+                no speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each term.
+        """
+        is_sgd = to_judge and type(optimizer) is SGD and _starts_from_zero(optimizer)
+        # torch's fused SGD is wrong in bfloat16 on the CPU, and unchecked on a GPU.
+        dtypes = (torch.float32, torch.float64, *([torch.bfloat16] if to_judge and not is_sgd else []))
+        if not is_sgd and type(optimizer) not in (Adam, AdamW):
+            return
+        for group in optimizer.param_groups:
+            if _is_open(group) and all(
+                p.dtype in dtypes and _suits(p, optimizer.state.get(p, {})) for p in group["params"]
+            ):
+                group["fused"] = True
+                for parameter in filter(optimizer.state.get, () if is_sgd else group["params"]):
+                    state = optimizer.state[parameter]
+                    state["step"] = state["step"].to(local(parameter).device, torch.float32)
+        if optimizer not in self._hooks and any(group["fused"] for group in optimizer.param_groups):
+            before, after = optimizer.register_step_pre_hook, optimizer.register_step_post_hook
+            self._hooks[optimizer] = [before(_align_gradients), after(_mark_as_changed)]
+            self._hooks[optimizer] += [before(_prepare_sgd)] if is_sgd else []
+        parameters = parameters_of(optimizer)
+        are_plain = all(p.is_cpu and not is_distributed(p) and p.dtype == parameters[0].dtype for p in parameters)
+        (self._plain.add if are_plain and not is_sgd and self.is_fused(optimizer) else self._plain.discard)(optimizer)
+
+    def is_fused(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._hooks and all(group["fused"] for group in optimizer.param_groups)
+
+    def step(self, optimizer: Optimizer) -> None:
+        """`optimizer.step()`. Where nothing could tell, without the Python that takes most of a small model's."""
+        batches = self._arguments(optimizer) if optimizer in self._plain and _is_unwatched(optimizer) else None
+        if batches is None:
+            optimizer.step()
+            return
+        with torch.no_grad():
+            for group, (parameters, gradients, means, squares, steps) in batches:
+                torch._foreach_add_(steps, _ONE, alpha=1.0)
+                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                kernel(
+                    *(parameters, gradients, means, squares, [], steps),
+                    lr=group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    weight_decay=group["weight_decay"],
+                    eps=group["eps"],
+                    amsgrad=False,
+                    maximize=group["maximize"],
+                )
+                increment_version(parameters)
+
+    def _arguments(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
+        """None where the optimizer has something to see to first."""
+        batches, state = [], optimizer.state
+        for group in optimizer.param_groups:
+            rows = []
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is not None:
+                    if (
+                        not (own := state.get(parameter))
+                        or gradient.is_sparse
+                        or gradient.stride() != parameter.stride()
+                    ):
+                        return None
+                    rows.append((parameter, gradient, own["exp_avg"], own["exp_avg_sq"], own["step"]))
+            if group["amsgrad"] or not group["fused"]:
+                return None
+            if rows:
+                batches.append((group, list(zip(*rows, strict=True))))
+        return batches
+
+    def close(self) -> None:
+        for handles in self._hooks.values():
+            for handle in handles:
+                handle.remove()
+        self._hooks.clear()
+        self._plain.clear()
+
+
+def is_wrapped(optimizer: Optimizer) -> bool:
+    """Whether something other than a scheduler has replaced its `step`."""
+    wrapper = vars(optimizer).get("step")
+    return wrapper is not None and not is_schedulers_wrapper(wrapper)
+
+
+def _is_unwatched(optimizer: Optimizer) -> bool:
+    """By hooks other than this file's two, by a profiler, or by a wrapper."""
+    hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    of_all = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
+    return hooks == 2 and not of_all and not is_wrapped(optimizer)
+
+
+def _is_open(group: dict[str, Any]) -> bool:
+    is_chosen = group["fused"] is not None or group["foreach"] is not None or group.get("capturable")
+    return not (is_chosen or group["differentiable"] or isinstance(group.get("betas", [0])[0], Tensor))
+
+
+def _starts_from_zero(sgd: Optimizer) -> bool:
+    """With dampening its first step is another formula. And torch has no fused one for shards."""
+    return not any(group["dampening"] for group in sgd.param_groups) and not any(
+        map(is_distributed, parameters_of(sgd))
+    )
+
+
+def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
+    """The kernel walks all its tensors in the order of their memory."""
+    values = local(parameter)
+    is_dense = values.layout == torch.strided and (
+        values.is_contiguous() or values.is_contiguous(memory_format=torch.channels_last)
+    )
+    moments = [local(value) for name, value in state.items() if name != "step"]
+    return (
+        (values.is_meta or (type(values) in (Tensor, torch.nn.Parameter) and values.device.type in ("cpu", "cuda")))
+        and is_dense
+        and not any(each.is_sparse for each in moments)
+        and all((each.stride(), each.dtype) == (values.stride(), values.dtype) for each in moments)
+    )
+
+
+def _align_gradients(optimizer: Optimizer, *_: Any) -> None:
+    # Autograd lays a gradient out like its parameter, but a hook may have put another in its place.
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            gradient = parameter.grad
+            if gradient is not None and not gradient.is_sparse and gradient.stride() != parameter.stride():
+                parameter.grad = torch.empty_like(parameter).copy_(gradient)
+
+
+def _prepare_sgd(optimizer: Optimizer, *_: Any) -> None:
+    for group in optimizer.param_groups:
+        for parameter in (parameter for parameter in group["params"] if parameter.grad is not None):
+            # The kernel takes no sparse one, which a functional embedding gives unannounced.
+            if parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+            # torch makes all the buffers in the first step, and leaves them unwritten if that is called off.
+            if group["momentum"] and "momentum_buffer" not in optimizer.state[parameter]:
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _mark_as_changed(optimizer: Optimizer, *_: Any) -> None:
+    # The kernel does not, and autograd would then miss a backward pass through weights that have since been stepped.
+    for group in optimizer.param_groups:
+        increment_version([p for p in group["params"] if p.grad is not None])

@@ -1,0 +1,190 @@
+"""The engine for a model that is laid out on a mesh."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+
+from abreast._compat.dtensor import is_distributed
+from abreast.checkpoint.shards import LocalShards
+from abreast.config import Settings
+from abreast.data.batch import GlobalBatch
+from abreast.engine.base import StepResult, TrainingSteps
+from abreast.engine.reduce.base import Gradients
+from abreast.engine.reduce.sharded import MeshGradients
+from abreast.engine.state import TorchState
+from abreast.engine.torch_engine import TorchEngine
+from abreast.engine.updates import stray_backward
+from abreast.errors import ConfigurationError
+from abreast.parallel import replicas
+from abreast.parallel.fsdp.weight_writes import WeightWrites
+from abreast.parallel.full_state import full_state_dict_of
+from abreast.parallel.mesh import ParallelMesh
+from abreast.parallel.noise import FullSizeNoise
+from abreast.parallel.optimizers.full import FullParameters
+from abreast.parallel.optimizers.traits import traits_of
+from abreast.parallel.parallelize import ParallelPlan, parallelize
+from abreast.parallel.tensor import refuse_second_derivatives
+from abreast.utils.optimizers import Optimization, wrap_step
+
+
+class _MeshState(TorchState):
+    engine: "MeshEngine"
+
+    def weights(self) -> dict[str, Any]:
+        self.engine.layout.rest()
+        return super().weights()
+
+    def held_weight(self, name: str, tensor: Tensor) -> LocalShards:
+        held = super().held_weight(name, tensor)
+        layout, grid = self.engine.layout, self.engine.grid
+        stages = (stage for layer, stage in layout.chain.items() if name.startswith(f"{layer}."))
+        # A buffer is right only on the stage that runs its layer. Only the last runs all those outside the chain.
+        if not isinstance(tensor, nn.Parameter) and next(stages, grid.shape.pipeline - 1) != grid.stage:
+            held.shards = []
+        return held
+
+    def weights_loaded(self) -> None:
+        self.engine.share_among_stages()
+
+
+class MeshEngine(TorchEngine):
+    def __init__(
+        self,
+        module: nn.Module,
+        grid: ParallelMesh,
+        settings: Settings,
+        recipe: ParallelPlan,
+        *,
+        sync_batchnorm: bool,
+        strict: bool,
+    ) -> None:
+        super().__init__(module, grid.world, settings, sync_batchnorm=sync_batchnorm, strict=strict, peers=grid.data)
+        self.grid = grid
+        self._in_hook = False
+        self.layout = parallelize(module, grid, recipe, self.precision.dtype)
+        self.units = self.layout.units
+        self.state = _MeshState(self)
+        self.transform()
+        if self.units is not None:
+            self.wrapped = self.units.root
+            negotiator = self.negotiator if grid.shape.pipeline == 1 else None
+            self.units.start(negotiator, self.patches, self.precision.autocast_dtype)
+        self._handles = refuse_second_derivatives(module)
+        self.writes = WeightWrites(module, self.units, grid.data, self.patches)
+        self.negotiator.writes = self.writes if self.units else None
+
+    @property
+    def may_overlap(self) -> bool:
+        return self.units is None and super().may_overlap
+
+    def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        call = partial(super().call_step, step, batch, index)
+        if self.units is None:
+            return call()
+        self.writes.begin_step()
+        return self.units.call(call)
+
+    def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        for optimizer in optimization.optimizers:
+            if isinstance(optimizer, torch.optim.LBFGS):
+                raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
+            self._take_over(optimizer)
+        super().start_training(optimization, micro_batches_per_update)
+
+    def _take_over(self, optimizer: Optimizer) -> None:
+        traits = traits_of(optimizer, self.comm)
+        is_cut = self.grid.shape.shard > 1 or self.grid.shape.tensor > 1
+        if traits.elementwise or not (is_cut or traits.coupling):
+            wrap_step(optimizer, self.patches, _step_mixed)
+            return
+        full = self.state.full_parameters[optimizer] = FullParameters(optimizer, traits, self.comm, self.state.held)
+        self.patches.set(full, "prepare", self.layout.rest)
+        self.patches.set(full, "is_on_all_ranks", self._is_on_all_ranks)
+
+    def _is_on_all_ranks(self) -> bool:
+        """Under manual optimization, ranks with no micro-batch run the step too."""
+        return not self.in_step or self._in_hook or self.is_manual
+
+    @contextmanager
+    def hook_context(self) -> Iterator[None]:
+        self._in_hook = True
+        try:
+            with FullSizeNoise(self.comm.device):
+                yield
+        finally:
+            self._in_hook = False
+
+    def track_gradients(self, parameters: list[Tensor]) -> Gradients:
+        known = set(self.module.parameters())
+        if any(parameter not in known and parameter.ndim for parameter in parameters):
+            raise ConfigurationError(
+                "An optimizer holds a parameter that is not the Module's, or that was taken from it before it was "
+                "sharded. Build optimizers in configure_optimizers, from self.parameters()."
+            )
+        return MeshGradients(parameters, self.layout)
+
+    def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
+        result = super().forward_backward(update, steps, accumulate=accumulate)
+        if self.units is not None:
+            self.units.used.clear()
+        return result
+
+    def optimizer_step(
+        self, optimizers: Sequence[Optimizer], steps: TrainingSteps, loss: Tensor | float, max_norm: float | None
+    ) -> StepResult:
+        if self.units is not None and self.units.used:
+            raise stray_backward()
+        return super().optimizer_step(optimizers, steps, loss, max_norm)
+
+    def _after_step(self, result: StepResult) -> StepResult:
+        super()._after_step(result)
+        self.layout.rest()
+        self.writes.count_shard_writes()
+        return result
+
+    def rejoin(self) -> None:
+        if self.units is None:
+            super().rejoin()
+        else:
+            self.negotiator.finish_round(self.call_id)
+            self.units.rest()
+
+    def settle(self) -> None:
+        whole = {
+            n: p
+            for n, p in self.module.named_parameters()
+            if p.is_floating_point() and not (p.is_meta or is_distributed(p))
+        }
+        staged = {name: whole.pop(name) for name, p in list(whole.items()) if p in self.layout.stage_of}
+        replicas.repair_drift(staged, self.grid.data)
+        # Only the last stage runs all of a step.
+        replicas.repair_drift(whole, self.comm, source=self.grid.shape.first_of_last_stage)
+        self.writes.warn_of_uneven_writes()
+        replicas.share_buffers(self.module.named_buffers(), self.grid.data)
+
+    def share_among_stages(self) -> None:
+        """Give every pipeline stage the buffers of the others."""
+
+    def full_state_dict(self) -> dict[str, Any]:
+        return full_state_dict_of(self.module, self.comm)
+
+    def close(self) -> None:
+        self.negotiator.servers.clear()
+        self.layout.rest()
+        while self._handles:
+            self._handles.pop().remove()
+        self.writes.close()
+        self.negotiator.writes = None
+        super().close()
+
+
+def _step_mixed(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    # Fused and foreach optimizers put sharded and whole parameters in one call.
+    with implicit_replication():
+        return step(*args, **kwargs)

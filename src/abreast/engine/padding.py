@@ -1,0 +1,77 @@
+"""What surrounds a rank's passes: muted ones that keep it in step, and the undoing of their traces."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.parameter import is_lazy
+
+from abreast.data.batch import GlobalBatch, MicroBatch
+from abreast.distributed.communicator import Communicator
+from abreast.utils.nested import on_host
+
+
+def filled(update: GlobalBatch, comm: Communicator) -> list[MicroBatch]:
+    """A micro-batch for every slot: where this rank has none, a muted copy of its own or of the lender's."""
+    own = update.micro_batches
+    model = own[0] if own else None
+    if update.donor_rank is not None:
+        offer = None
+        if model is not None and comm.topology.rank == update.donor_rank:
+            offer = dataclasses.replace(model, batch=on_host(model.batch))
+        lent = comm.broadcast_object(offer, update.donor_rank)
+        model = model or lent
+    assert model is not None
+    return [micro or dataclasses.replace(model, weight=0.0, is_padding=True) for micro in update.slots]
+
+
+class BufferSnapshot:
+    """The values of some buffers, to go back to."""
+
+    def __init__(self, buffers: Iterable[Tensor]) -> None:
+        self._buffers = [buffer for buffer in buffers if not is_lazy(buffer) and 0 not in buffer.stride()]
+        self._values = [buffer.detach().clone() for buffer in self._buffers]
+
+    @torch.no_grad()
+    def retake(self) -> None:
+        if self._buffers:
+            torch._foreach_copy_(self._values, self._buffers)
+
+    def restore(self) -> None:
+        for buffer, value in zip(self._buffers, self._values, strict=True):
+            # Through `.data`, so that a graph which saved the buffer stays usable.
+            buffer.data.copy_(value)
+
+    def restore_if(self, condition: Tensor) -> None:
+        """Decided on the device."""
+        for buffer, value in zip(self._buffers, self._values, strict=True):
+            torch.where(condition, value, buffer.data, out=buffer.data)
+
+
+def running_statistics(module: nn.Module) -> list[Tensor]:
+    layers = (layer for layer in module.modules() if isinstance(layer, _NormBase))
+    return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+
+
+@contextmanager
+def buffers_kept(module: nn.Module, exempt: Iterable[nn.Module]) -> Iterator[None]:
+    """Undo what a muted pass writes to buffers, or assigns to them."""
+    layers = set(module.modules()).difference(exempt)
+    tables = [(layer, dict(layer._buffers)) for layer in layers if layer._buffers]
+    # Caches stay as the pass leaves them: their layers track their sizes in plain attributes.
+    kept = [
+        (layer, name, buffer)
+        for layer, table in tables
+        for name, buffer in table.items()
+        if buffer is not None and name not in layer._non_persistent_buffers_set
+    ]
+    snapshot = BufferSnapshot(buffer for *_, buffer in kept)
+    try:
+        yield
+    finally:
+        snapshot.restore()
+        for layer, name, buffer in kept:
+            layer._buffers[name] = buffer

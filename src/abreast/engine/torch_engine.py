@@ -1,0 +1,239 @@
+"""Engines that run the user's module with torch's autograd and optimizers."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from abreast._compat.dtensor import local
+from abreast.config import Settings
+from abreast.data.batch import GlobalBatch, MicroBatch
+from abreast.distributed.communicator import Communicator
+from abreast.engine.base import Engine, Status, StepResult, Steps, TrainingSteps
+from abreast.engine.fused_optimizers import FusedOptimizers
+from abreast.engine.manual import ManualUpdates
+from abreast.engine.padding import BufferSnapshot, buffers_kept, running_statistics
+from abreast.engine.precision import Precision
+from abreast.engine.prefetch import DevicePrefetcher
+from abreast.engine.reduce.base import Gradients
+from abreast.engine.spec import spec_of
+from abreast.engine.state import TorchState
+from abreast.engine.updates import AutomaticUpdates, Updates
+from abreast.errors import ConfigurationError
+from abreast.parallel.all_gather import GatheredRows, gathers
+from abreast.parallel.blocks import sparse_weights
+from abreast.parallel.negotiator import CollectiveNegotiator
+from abreast.parallel.sync_batchnorm import SyncedBatchNorm
+from abreast.parallel.transforms import checkpoint_blocks, compile_blocks, compiler_for, refuse_cuda_graphs
+from abreast.utils.nested import moved
+from abreast.utils.optimizers import Optimization, parameters_of
+from abreast.utils.patching import Patches
+
+_NOTHING = nullcontext()
+_RUN_BEHIND_THE_HOST = ("cuda",)
+
+
+class TorchEngine(Engine):
+    """A subclass says where the weights live and how their gradients are summed."""
+
+    state: TorchState
+    # Whether the ranks run a round's micro-batches at the same time, and so can exchange values in a step.
+    runs_side_by_side = True
+
+    def __init__(
+        self,
+        module: nn.Module,
+        comm: Communicator,
+        settings: Settings,
+        *,
+        sync_batchnorm: bool,
+        strict: bool,
+        peers: Communicator | None = None,
+    ) -> None:
+        self.module = self.wrapped = module
+        self.comm = comm
+        self.settings = settings
+        self.strict = strict
+        spec = spec_of(module)
+        self.is_manual = spec.manual_optimization
+        self.device = comm.device
+        self.precision = Precision(settings.precision, comm.device)
+        # The ranks that hold the same layers as this one, and run other micro-batches through them.
+        self.peers = peers or comm
+        self.negotiator = CollectiveNegotiator(self.peers)
+        self.patches = Patches()
+        self.gradients = Gradients([])
+        self.state = TorchState(self)
+        # What weights are divided by before backward, once the ranks have agreed on it.
+        self.loss_normalizer: float | None = None
+        self._sync_batchnorm = sync_batchnorm
+        self._norms: SyncedBatchNorm | None = None
+        self._updates: Updates | None = None
+        self._optimized_count = 0
+        self._statistics = BufferSnapshot([])
+        self.fusion = FusedOptimizers()
+        self._compiler = spec.compiler or (compiler_for(settings.compile) if settings.compile else None)
+        self._prefetcher: DevicePrefetcher | None = None
+        # Whether the device drops non-finite updates by itself, so that the host need not wait to see the norm.
+        self.judges_on_device = False
+        is_needed = (
+            self.peers.topology.world_size > 1 and self.runs_side_by_side and gathers(module, spec.gathers_across_ranks)
+        )
+        self._rows = GatheredRows(self.peers, self.negotiator) if is_needed else None
+
+    @abstractmethod
+    def track_gradients(self, parameters: list[Tensor]) -> Gradients: ...
+
+    @property
+    def may_overlap(self) -> bool:
+        """Synchronised BatchNorm and gathers have collectives in backward, whose order buckets would upset."""
+        return not (self._norms and self._norms.layers) and self._rows is None
+
+    def prepare_batch(self, batch: Any) -> Any:
+        if self.device.type == "cuda":
+            self._prefetcher = self._prefetcher or DevicePrefetcher(self.device)
+            batch = self._prefetcher(batch)
+        return moved(batch, self.device, self.precision.dtype)
+
+    def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        with self.precision.forward_context():
+            return step(batch, index)
+
+    def transform(self) -> None:
+        """Apply activation checkpointing and compilation. A subclass calls this once the weights are in place."""
+        if self._compiler is not None:
+            compile_blocks(self.module, self.patches, self._compiler)
+        # Outside the compiled code, which cannot trace the context of the second pass.
+        if self.settings.activation_checkpointing:
+            checkpoint_blocks(self.module, self.patches, self._repeated_pass)
+
+    def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
+        if self._compiler is not None and self.device.type == "cuda":
+            refuse_cuda_graphs(self._compiler)
+        if self.is_manual:
+            self._updates = ManualUpdates(self, optimization.optimizers, micro_batches_per_update)
+        else:
+            self._updates = AutomaticUpdates(self, optimization.optimizers)
+        self._norms = SyncedBatchNorm(
+            self.module, self.peers, self.negotiator, self.patches, everywhere=self._sync_batchnorm
+        )
+        self._statistics = BufferSnapshot(running_statistics(self.module))
+
+    def train(self, update: GlobalBatch, steps: TrainingSteps) -> StepResult:
+        assert self._updates is not None
+        self._before_passes()
+        self._statistics.retake()
+        return self._after_step(self._updates.run(update, steps))
+
+    def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
+        assert isinstance(self._updates, AutomaticUpdates)
+        self._before_passes()
+        if not accumulate:
+            self._statistics.retake()
+        return self._updates.forward_backward(update, steps, accumulate=accumulate)
+
+    def optimizer_step(
+        self, optimizers: Sequence[Optimizer], steps: TrainingSteps, loss: Tensor | float, max_norm: float | None
+    ) -> StepResult:
+        assert isinstance(self._updates, AutomaticUpdates)
+        return self._after_step(self._updates.optimizer_step(optimizers, steps, loss, max_norm))
+
+    def _before_passes(self) -> None:
+        assert self._updates is not None
+        optimizers = self._updates.optimizers
+        # A callback may add a parameter group at any time.
+        count = sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups)
+        if count != self._optimized_count:
+            self.gradients.close()
+            self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count
+            for optimizer in optimizers:
+                self.fusion.apply(optimizer, to_judge=self._would_judge_on_device and not sparse_weights(self.module))
+            self.precision.loss_scale.fetch()
+            self.judges_on_device = self._can_judge_on_device(optimizers)
+
+    def _after_step(self, result: StepResult) -> StepResult:
+        if result.status is Status.NON_FINITE:
+            self._statistics.restore()
+        elif result.dropped is not None:
+            self._statistics.restore_if(result.dropped)
+        return result
+
+    def training_pass(self, micro: MicroBatch) -> AbstractContextManager[Any]:
+        """The context of one micro-batch's forward and backward passes."""
+        return self._watched_pass(micro) if micro.is_padding or not self.may_overlap else _NOTHING
+
+    def manual_backward(self, loss: Tensor, **options: Any) -> None:
+        if self._updates is None:
+            raise ConfigurationError("manual_backward can only be called during fit.")
+        self._updates.manual_backward(loss, **options)
+
+    def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
+        for micro in update.micro_batches:
+            steps.run(micro)
+        self.rejoin()
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        if self.peers.topology.world_size == 1:
+            return rows
+        if self._rows is not None:
+            return self._rows.gather(rows)
+        if not self.runs_side_by_side:
+            raise ConfigurationError("Pipelines do not run their micro-batches side by side, so cannot all_gather.")
+        raise ConfigurationError(
+            "Ranks with no micro-batch must know beforehand that all_gather will need them, and this call is not in "
+            f"a method of {type(self.module).__name__}. Set gathers_across_ranks = True on that class."
+        )
+
+    def rejoin(self) -> None:
+        if self._rows is not None:
+            self.negotiator.finish_round(self.call_id)
+
+    def close(self) -> None:
+        self.gradients.close()
+        self.patches.close()
+        self.fusion.close()
+        self._updates = self._norms = None
+        self.gradients = Gradients([])
+        self.negotiator.servers.clear()
+
+    @property
+    def _would_judge_on_device(self) -> bool:
+        return (
+            self.device.type in _RUN_BEHIND_THE_HOST
+            and not self.is_manual
+            and not self.judges_before_stepping
+            and self.gradients.has_norm_on_device
+        )
+
+    def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
+        """Only a fused step can be called off there. The ranks must agree, and may hold different parameters."""
+        if not self._would_judge_on_device:
+            return False
+        devices = {local(parameter).device for parameter in parameters_of(*optimizers) if not parameter.is_meta}
+        can = all(map(self.fusion.is_fused, optimizers)) and devices <= {self.device}
+        return bool(self.comm.reduce_values([can], "min")[0])
+
+    @contextmanager
+    def _watched_pass(self, micro: MicroBatch) -> Iterator[None]:
+        norms = self._norms
+        assert norms is not None
+        norms.active, norms.is_padding = True, micro.is_padding
+        try:
+            with buffers_kept(self.module, exempt=norms.layers) if micro.is_padding else _NOTHING:
+                yield
+        finally:
+            norms.active = False
+
+    @contextmanager
+    def _repeated_pass(self, block: nn.Module) -> Iterator[None]:
+        """The context in which activation checkpointing runs a block again."""
+        assert self._norms is not None
+        self._norms.repeating = True
+        try:
+            with buffers_kept(block, exempt=()):
+                yield
+        finally:
+            self._norms.repeating = False

@@ -1,1 +1,0 @@
-"""What happens in a run. How it happens on the devices is left to an engine."""

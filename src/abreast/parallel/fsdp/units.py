@@ -1,0 +1,338 @@
+"""FSDP's units, driven so that ranks need not run the same ones.
+
+FSDP assumes that all ranks gather and reduce the same units in the same order. Here each of those collectives
+is announced first, and a rank that has no use for it serves it: with its shard of the weights, or with zeros for
+the gradients. Idle ranks, skipped batches, branches and `generate` then need no filler passes.
+
+torch has no public hook at those points. All use of FSDP's private state is here, in `autocast.py`
+and in `weight_writes.py`.
+"""
+
+import dataclasses
+import inspect
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+
+from abreast.errors import ConfigurationError
+from abreast.parallel.blocks import class_of
+from abreast.parallel.fsdp.autocast import MixedWeight, gather_in_float32
+from abreast.parallel.fsdp.wrapping import CAN_GATHER_IN_16_BITS, is_cast_by_autocast
+from abreast.parallel.mesh import ParallelMesh
+from abreast.parallel.negotiator import CollectiveNegotiator, Decision, Kind, Request, let_generate_run_alone
+from abreast.utils.nested import map_leaves
+from abreast.utils.patching import Patches
+from abreast.utils.tensors import has_inner_tensors
+
+
+class Root(nn.Module):
+    """The unit of all weights that are in no other. A step runs as its forward, so they are whole throughout."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, step: Callable[[], Any]) -> Any:
+        return step()
+
+
+class Units:
+    def __init__(
+        self,
+        module: nn.Module,
+        chosen: list[nn.Module],
+        grid: ParallelMesh,
+        *,
+        cpu_offload: bool,
+        reshard_after_forward: bool,
+    ) -> None:
+        """Shard `chosen`, and then the rest. Layers that the user has sharded stay as they are."""
+        if isinstance(module, FSDPModule):
+            raise ConfigurationError(
+                "configure_model calls fully_shard on the Module itself, whose steps do not go through its "
+                "forward. Shard only the layers in it; Abreast shards the rest."
+            )
+        ignored = _left_whole(module)
+        offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
+        shard = partial(fully_shard, mesh=grid.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
+        users = {inner for layer in module.modules() if isinstance(layer, FSDPModule) for inner in layer.modules()}
+        self._blocks = [b for b in chosen if b not in users and not any(p.is_meta for p in b.parameters())]
+        for layer in self._blocks:
+            shard(layer, reshard_after_forward=reshard_after_forward)
+        self.root: Any = Root(module)
+        shard(self.root, reshard_after_forward=False)
+        for layer in module.modules():
+            # transformers takes this for a sign that all ranks must run the same layers, and turns layerdrop off.
+            vars(layer).pop("_is_fsdp_managed_module", None)
+        self._layers: list[Any] = [layer for layer in self.root.modules() if isinstance(layer, FSDPModule)]
+        self.groups = list(dict.fromkeys(group for layer in self._layers for group in _groups_of(layer)))
+        for group in self.groups:
+            if group.mesh_info.mesh.size() != grid.shape.data:
+                raise ConfigurationError(
+                    f"A {class_of(group.modules[0]).__name__} is sharded over {group.mesh_info.mesh.size()} ranks, "
+                    f"but {grid.shape.data} run different batches. Pass mesh=self.device_mesh['replicate', 'shard']."
+                )
+            # Micro-batches are already weighted, so their gradients are summed and not averaged.
+            group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
+        in_root = {member.sharded_param for group in _groups_of(self.root) for member in group.fsdp_params}
+        self._users_of_root = [layer for layer in module.modules() if not in_root.isdisjoint(layer.parameters())]
+        self._started = False
+        # The weights that are gathered in autocast's type, by FSDP's record of each.
+        self.mixed: dict[Any, MixedWeight] = {}
+        self._autocast_dtype: torch.dtype | None = None
+        self._autocast_patches = Patches()
+        self._negotiator: CollectiveNegotiator | None = None
+        self._in_step = False
+        # Set by a backward pass that builds a graph, as a gradient penalty's does. That graph needs the weights too.
+        self._stays_gathered = False
+        # The sharded parameters that this rank has had a gradient for.
+        self.used: set[Tensor] = set()
+
+    def parameters(self) -> set[Tensor]:
+        return {member.sharded_param for group in self.groups for member in group.fsdp_params}
+
+    def add_lasting_hooks(self) -> list[Any]:
+        """Let the model be called outside a step too, and let the output of a unit be changed in place."""
+        gather = torch.compiler.disable(lambda *_: self.gather_root())
+        return [layer.register_forward_pre_hook(gather, prepend=True) for layer in self._users_of_root] + [
+            layer.register_forward_hook(_copy_views, prepend=True) for layer in self._layers[1:]
+        ]
+
+    def start(
+        self, negotiator: CollectiveNegotiator | None, patches: Patches, autocast_dtype: torch.dtype | None
+    ) -> None:
+        """Prepare for a Trainer call. With no `negotiator`, the caller uses `gather_all` and `scatter_all`."""
+        autocast_dtype = autocast_dtype if negotiator is not None and CAN_GATHER_IN_16_BITS else None
+        if not self._started or autocast_dtype != self._autocast_dtype:
+            self._make_gathered_parameters(autocast_dtype)
+        patches.set(self, "_negotiator", negotiator)
+        for number, group in enumerate(self.groups):
+            if negotiator is None:
+                patches.set(group, "post_forward_mesh_info", None)
+                patches.set(group, "reshard_after_backward", False)
+                patches.set(group, "reduce_grads", False)
+            else:
+                patches.wrap(group, "unshard", partial(self._gather, number))
+                patches.wrap(group, "post_backward", partial(self._scatter, number))
+                patches.wrap(group, "pre_backward", self._note_backward)
+                patches.wrap(group, "reshard", self._reshard)
+        if negotiator is not None:
+            negotiator.servers[Kind.GATHER_WEIGHTS] = self._serve_weights
+            negotiator.servers[Kind.GATHER_IN_FLOAT32] = self._serve_in_float32
+            negotiator.servers[Kind.SCATTER_GRADIENTS] = self._serve_gradients
+            let_generate_run_alone(self.root, patches)
+            for layer in self._layers[1:]:
+                for name in _own_methods(layer):
+                    patches.wrap(layer, name, partial(self._call_whole, layer))
+            for layer in self._users_of_root:
+                patches.wrap(layer, "state_dict", self._keep_root_whole)
+                patches.wrap(layer, "load_state_dict", self._keep_root_whole)
+
+    def call(self, step: Callable[[], Any]) -> Any:
+        self._in_step = True
+        try:
+            return self.root(step)
+        finally:
+            self._in_step = False
+
+    def gather_root(self) -> None:
+        if not all(group.is_unsharded for group in _groups_of(self.root)):
+            self.root.unshard()
+
+    def gather_all(self) -> None:
+        for layer in self._layers:
+            layer.unshard()
+
+    def scatter_all(self) -> None:
+        for group in self.groups:
+            self._reduce(group)
+
+    def end_backward(self) -> None:
+        """Reduce what is left. FSDP does so by itself only if the backward pass ran through a unit's output."""
+        self._stays_gathered = False
+        state = self.root._get_fsdp_state()
+        state._root_post_backward_final_callback()
+        state._state_ctx.iter_forward_root = None
+
+    def has_unsent_gradients(self) -> bool:
+        return any(_gradient_of(member) is not None for group in self.groups for member in group.fsdp_params)
+
+    def rest(self) -> None:
+        """Back to shards alone, whatever a pass has left behind. Sends nothing."""
+        if not self._started:
+            return
+        for group in self.groups:
+            for member in group.fsdp_params:
+                member.unsharded_accumulated_grad = member.unsharded_param.grad = None
+        self.end_backward()
+        for group in self.groups:
+            group.reshard()
+
+    def close(self) -> None:
+        """Take back what mixed precision has put on the layers."""
+        self._autocast_patches.close()
+        while self.mixed:
+            self.mixed.popitem()[1].close()
+
+    def _make_gathered_parameters(self, autocast_dtype: torch.dtype | None) -> None:
+        """FSDP makes a unit's when it first gathers them, and a serving rank needs them."""
+        with torch.no_grad():
+            self.root(lambda: None)
+        self._started, self._autocast_dtype = True, autocast_dtype
+        self.close()
+        matrices = {
+            member
+            for block in self._blocks
+            for group in _groups_of(block)
+            for member in group.fsdp_params
+            if is_cast_by_autocast(member._module_info.module, member.sharded_param)
+        }
+        for member in matrices:
+            self._autocast_patches.wrap(member, "init_dtype_attrs", partial(_with_param_dtype, autocast_dtype))
+            member.all_gather_outputs = []
+            vars(member).pop("_unsharded_param", None)
+        for layer in self._layers:
+            layer.unshard()
+            for member in (member for group in _groups_of(layer) for member in group.fsdp_params):
+                own = vars(member.sharded_param).items()
+                vars(member.unsharded_param).update({k: v for k, v in own if not hasattr(member.unsharded_param, k)})
+                if autocast_dtype is not None and member in matrices:
+                    gather = partial(self._gather_in_float32, len(self.mixed))
+                    self.mixed[member] = MixedWeight(member, gather, self._autocast_patches)
+            layer.reshard()
+        self.rest()
+
+    def _gather_in_float32(self, number: int) -> Tensor:
+        if self._negotiator is not None:
+            self._negotiator.negotiate(Request(Kind.GATHER_IN_FLOAT32, subject=number))
+        return gather_in_float32(list(self.mixed)[number])
+
+    def _serve_in_float32(self, decision: Decision) -> None:
+        gather_in_float32(list(self.mixed)[decision.request.subject])
+
+    def _gather(self, number: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        group = self.groups[number]
+        if self._negotiator is not None and not group.is_unsharded and group._all_gather_result is None:
+            self._negotiator.negotiate(Request(Kind.GATHER_WEIGHTS, subject=number))
+        unshard(*args, **kwargs)
+
+    def _note_backward(self, pre_backward: Callable[..., None], *args: Any) -> None:
+        self._stays_gathered = self._stays_gathered or torch.is_grad_enabled()
+        pre_backward(*args)
+
+    def _reshard(self, reshard: Callable[[], None]) -> None:
+        if not self._stays_gathered:
+            reshard()
+
+    def _scatter(self, number: int, post_backward: Callable[..., None], *args: Any) -> None:
+        if self._stays_gathered:
+            return
+        group = self.groups[number]
+        if self._negotiator is not None and any(_gradient_of(member) is not None for member in group.fsdp_params):
+            # Later units first, which is backward's order.
+            self._negotiator.negotiate(Request(Kind.SCATTER_GRADIENTS, len(self.groups) - number, number))
+            self._fill_gradients(group)
+        post_backward(*args)
+
+    def _serve_weights(self, decision: Decision) -> None:
+        """Send what FSDP would, without changing a unit that this rank may be in the middle of."""
+        group = self.groups[decision.request.subject]
+        ranks = group.mesh_info.shard_process_group
+        shards = [member._sharded_param_data.to(group.device, member.param_dtype) for member in group.fsdp_params]
+        mixed = len({shard.dtype for shard in shards}) > 1
+        own = torch.cat([shard.detach().view(torch.uint8) if mixed else shard.detach() for shard in shards])
+        if ranks.size() > 1:
+            group._all_gather_comm(own.new_empty(len(own) * ranks.size()), own, ranks, False)
+
+    def _serve_gradients(self, decision: Decision) -> None:
+        self._reduce(self.groups[decision.request.subject])
+
+    def _reduce(self, group: Any) -> None:
+        self._fill_gradients(group)
+        before = group._training_state, group.reshard_after_backward, group.reduce_grads
+        group.reshard_after_backward, group.reduce_grads = False, True
+        type(group).post_backward(group)
+        group._training_state, group.reshard_after_backward, group.reduce_grads = before
+
+    def _fill_gradients(self, group: Any) -> None:
+        """All ranks must send the same parameters, so unused ones go as zeros."""
+        for member in group.fsdp_params:
+            if _gradient_of(member) is not None:
+                self.used.add(member.sharded_param)
+            if not member.sharded_param.requires_grad:
+                member.unsharded_accumulated_grad = member.unsharded_param.grad = None
+            elif _gradient_of(member) is None:
+                dtype = torch.float32 if member in self.mixed else None
+                member.unsharded_accumulated_grad = torch.zeros_like(member.unsharded_param, dtype=dtype)
+
+    def _keep_root_whole(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """FSDP reshards for a state dict, in the middle of a step too, which may go on to use those weights."""
+        in_step, self._in_step = self._in_step, False
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._in_step = in_step
+        if in_step:
+            self.gather_root()
+        return result
+
+    def _call_whole(self, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run one of a unit's methods that was not called through the unit, and so not through FSDP's hooks."""
+        if not self._in_step or all(group.is_unsharded for group in _groups_of(layer)):
+            return method(*args, **kwargs)
+        layer.unshard()
+        kept = Patches()
+        for group in _groups_of(layer):
+            # The method may call the unit, and go on to use its weights.
+            kept.set(group, "post_forward_mesh_info", None)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            kept.close()
+            # A backward pass would need the weights again, with no hook to gather them.
+            if not torch.is_grad_enabled():
+                layer.reshard()
+
+
+def _left_whole(module: nn.Module) -> set[nn.Parameter]:
+    """What FSDP cannot shard, and another pipeline stage's weights, which are not here."""
+    plain = [p for p in module.parameters() if p.ndim and not p.is_complex() and not has_inner_tensors(p)]
+    # A unit's gradients travel in one buffer, so its trainable weights must have one type: the commonest.
+    sizes: Counter[tuple[bool, torch.dtype]] = Counter()
+    for parameter in (p for p in plain if p.is_floating_point()):
+        sizes[parameter.requires_grad, parameter.dtype] += parameter.numel()
+    _, usual = max(sizes, key=lambda kind: (kind[0], sizes[kind]), default=(True, None))
+    sharded = {p for p in plain if not p.is_meta and (p.dtype == usual or not p.requires_grad)}
+    return set(module.parameters()) - sharded
+
+
+def _with_param_dtype(dtype: torch.dtype | None, init_dtype_attrs: Callable[..., None], policy: Any) -> None:
+    """FSDP has one policy for a whole unit, and applies it again at each `unshard()`."""
+    init_dtype_attrs(dataclasses.replace(policy, param_dtype=dtype))
+
+
+def _groups_of(layer: Any) -> list[Any]:
+    state = layer._get_fsdp_state()
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _gradient_of(member: Any) -> Tensor | None:
+    accumulated: Tensor | None = member.unsharded_accumulated_grad
+    return member.unsharded_param.grad if accumulated is None else accumulated
+
+
+def _own_methods(layer: nn.Module) -> list[str]:
+    kind = class_of(layer)
+    names = (name for name in dir(kind) if name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name)))
+    return [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name))]
+
+
+def _copy_views(layer: nn.Module, inputs: Any, output: Any) -> Any:
+    # Changing a view in place would drop the hook that gathers the weights for backward.
+    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) and x.requires_grad and x._is_view() else x, output)

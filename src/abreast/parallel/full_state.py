@@ -1,0 +1,142 @@
+"""Between a sharded model and its whole weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from abreast._compat.dtensor import is_distributed
+from abreast.distributed.communicator import Communicator
+from abreast.errors import ConfigurationError
+from abreast.parallel.blocks import class_of, holders_of
+from abreast.parallel.layout import ATTRIBUTE, Layout, is_sharded, layout_of, owners
+from abreast.parallel.placement import offloaded_value
+from abreast.parallel.zero3 import is_partitioned, unpartition, whole_value
+from abreast.utils.tensors import map_inner_tensors
+
+_HOOK_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_state_dict_pre_hooks",
+    "_load_state_dict_pre_hooks",
+    "_load_state_dict_post_hooks",
+)
+_TORCHS_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied")
+
+
+def full_state_dict_of(module: nn.Module, comm: Communicator) -> dict[str, Any]:
+    layout = layout_of(module)
+    if layout is not None:
+        layout.rest()
+    elif comm.topology.rank and not is_sharded(module):
+        return {}
+    return copied_state_dict(module, comm, lambda tensor: _whole(tensor, layout, comm))
+
+
+def copied_state_dict(module: nn.Module, comm: Communicator, whole_of: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """On rank 0, a copy on the CPU. Other ranks hold one whole tensor at a time."""
+    copies: dict[int, Tensor | None] = {}
+    state = module.state_dict(keep_vars=True)
+    # Held, so that no id is used again while they are being replaced.
+    for key, value in list(state.items()):
+        if isinstance(value, Tensor):
+            # One copy of a tied weight, under each of its names.
+            if id(value) not in copies:
+                whole = whole_of(value)
+                copies[id(value)] = None if comm.topology.rank else _on_host(whole, module, key)
+            state[key] = copies[id(value)]
+    return {} if comm.topology.rank else state
+
+
+def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: bool = False) -> None:
+    """Undo any sharding, so that another strategy can take the model. Does nothing to a whole one."""
+    layout = layout_of(module)
+    partitioned = any(map(is_partitioned, module.parameters()))
+    if (layout is None and not is_sharded(module)) or (partitioned and keep_partitions):
+        return
+    if comm.topology.world_size == 1:
+        raise ConfigurationError(
+            "This model is sharded over several ranks, so one of them cannot run it alone. Use a Trainer on "
+            "all of them, or load trainer.full_state_dict() into a new model."
+        )
+    unpartition(module, comm)
+    if layout is not None:
+        layout.rest()
+        layout.patches.close()
+        if layout.units is not None:
+            layout.units.close()
+        for handle in layout.hooks:
+            handle.remove()
+    for parameter, holders in holders_of(module).items():
+        if is_distributed(parameter) or (layout is not None and parameter in layout.stage_of):
+            whole = nn.Parameter(_whole(parameter, layout, comm), parameter.requires_grad)
+            vars(whole).update({k: v for k, v in vars(parameter).items() if not k.startswith("_")})
+            for layer, name in holders:
+                # Registered, so that `sharded_init` keeps the ranks from holding all of them at once.
+                layer.register_parameter(name, whole)
+        vars(parameter).pop("_abreast_stage", None)
+    vars(module).pop(ATTRIBUTE, None)
+    for layer in module.modules():
+        owners.pop(layer, None)
+        _remove_torchs_traces(layer)
+
+
+def accept_full_weights(module: nn.Module, layout: Layout) -> list[RemovableHandle]:
+    """Let `load_state_dict` of any layer take a plain model's weights, of which each rank keeps its own part."""
+    from torch.distributed.tensor import distribute_tensor
+
+    def divide(layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
+        if options.pop("assign_to_params_buffers", False):
+            raise ConfigurationError("A divided model must keep its own parameters. Leave assign=True out.")
+        if layout.chain and layout.units is not None and layout.units.has_unsent_gradients():
+            raise ConfigurationError(
+                "Under a pipeline with FSDP, load_state_dict between micro-batches would lose their gradients. "
+                "Call it in on_before_optimizer_step or in an epoch's hook."
+            )
+        layout.rest()
+        own: Any
+        for name, own in layer.named_parameters(prefix.removesuffix("."), recurse=False, remove_duplicate=False):
+            given = state.get(name)
+            if not isinstance(given, Tensor) or is_distributed(given) or given.shape != own.shape:
+                continue
+            if is_distributed(own):
+                state[name] = distribute_tensor(given.detach(), own.device_mesh, own.placements, src_data_rank=None)
+            elif own.is_meta:
+                state[name] = own
+
+    return [layer.register_load_state_dict_pre_hook(divide) for layer in module.modules() if layer._parameters]
+
+
+def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
+    value: Any = whole_value(tensor, comm)
+    if is_distributed(value):
+        # An offloaded shard must be on the mesh's device to travel.
+        value = value.to(comm.device).full_tensor()
+    if layout is not None and tensor in layout.stage_of:
+        value = (
+            torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device) if value.is_meta else value.contiguous()
+        )
+        layout.grid.stages.broadcast(value, layout.stage_of[tensor])
+    whole: Tensor = value
+    return whole
+
+
+def _on_host(tensor: Tensor, module: nn.Module, key: str) -> Tensor:
+    offloaded = offloaded_value(module, key) if tensor.is_meta else None
+    return map_inner_tensors(lambda part: part.to("cpu", copy=True), tensor if offloaded is None else offloaded)
+
+
+def _remove_torchs_traces(layer: nn.Module) -> None:
+    """torch has no call that undoes `fully_shard` or `parallelize_module`."""
+    from torch.distributed._composable_state import _module_state_mapping
+
+    layer.__class__ = class_of(layer)
+    _module_state_mapping.pop(layer, None)
+    for name in [name for name in vars(layer) if name.startswith(_TORCHS_MARKS)]:
+        del vars(layer)[name]
+    for table in (getattr(layer, name) for name in _HOOK_TABLES):
+        for key, hook in list(table.items()):
+            if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed."):
+                del table[key]

@@ -1,0 +1,115 @@
+"""Random numbers for a divided weight, drawn as one process draws them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
+
+from abreast._compat.dtensor import local
+from abreast.utils.nested import leaves, map_leaves
+
+_OPTIONS = {"alpha", "value"}
+
+
+class FullSizeNoise(TorchDispatchMode):
+    """For code that all ranks run from one random state. Each draws for the full tensor, and keeps its own part."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._device = device
+
+    # It stays beneath the user's modes, since one hook may enter a FlopCounterMode that another exits.
+    def __enter__(self) -> None:
+        with _without_modes_above(None):
+            super().__enter__()  # type: ignore[no-untyped-call]
+
+    def __exit__(self, *error: Any) -> None:
+        with _without_modes_above(self):
+            super().__exit__(*error)  # type: ignore[no-untyped-call]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tags = getattr(func, "tags", ())
+        if torch.Tag.nondeterministic_seeded in tags:
+            divided = [leaf for leaf in leaves([args, kwargs]) if _is_divided(leaf)]
+            if divided and "scaled_dot_product" not in func.__name__:
+                return self._draw(func, args, kwargs, divided[0])
+        elif DTensor in types and torch.Tag.pointwise in tags and (_is_divided(args[0]) or not _writes(func)):
+            like = next(arg for arg in leaves([args, kwargs]) if isinstance(arg, DTensor))
+            if not kwargs.keys() - _OPTIONS and all(_goes_with(arg, like) for arg in args):
+                return _on_shards(func, args, kwargs, like)
+        return func(*args, **kwargs)
+
+    def _draw(self, func: Any, args: Any, kwargs: Any, like: Any) -> Any:
+        # These read nothing of their first argument but its shape, so it need not be gathered.
+        is_blank = _writes(func) or func.__name__.partition(".")[0].endswith("_like")
+
+        def full(leaf: Any) -> Any:
+            if not _is_divided(leaf):
+                return leaf
+            if leaf.is_meta or (is_blank and leaf is args[0]):
+                return torch.zeros(leaf.shape, dtype=leaf.dtype, device=self._device)
+            return leaf.to(self._device).full_tensor()
+
+        def own_part(drawn: Any) -> Any:
+            if not isinstance(drawn, Tensor) or drawn.shape != like.shape:
+                return drawn
+            if like.is_meta:
+                return drawn.to("meta")
+            placements = [Replicate() if each.is_partial() else each for each in like.placements]
+            return distribute_tensor(drawn, like.device_mesh, placements, src_data_rank=None).to(like.device)
+
+        result = map_leaves(own_part, func(*map_leaves(full, args), **map_leaves(full, kwargs)))
+        if not _writes(func):
+            return result
+        local(args[0]).copy_(local(result))
+        return args[0]
+
+
+@contextmanager
+def _without_modes_above(mode: TorchDispatchMode | None) -> Iterator[None]:
+    above = []
+    while _get_current_dispatch_mode() is not mode:
+        above.append(_pop_mode())
+    try:
+        yield
+    finally:
+        for each in reversed(above):
+            _push_mode(each)
+
+
+def _goes_with(value: Any, like: DTensor) -> bool:
+    if isinstance(value, DTensor):
+        is_alike = (value.shape, value.placements, value.device_mesh) == (like.shape, like.placements, like.device_mesh)
+        return is_alike and not any(placement.is_partial() for placement in value.placements)
+    return not isinstance(value, Tensor) or value.shape == like.shape or not value.ndim
+
+
+def _on_shards(func: Any, args: Any, kwargs: Any, like: DTensor) -> Any:
+    """As `p.grad + torch.randn(p.shape)`, whose second term is full and the same on every rank."""
+
+    def own_part(value: Any) -> Any:
+        if isinstance(value, Tensor) and not isinstance(value, DTensor) and value.ndim:
+            value = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+        return local(value) if isinstance(value, Tensor) else value
+
+    def divided(part: Any) -> Any:
+        return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+    result = func(*map(own_part, args), **kwargs)
+    return args[0] if _writes(func) else map_leaves(divided, result)
+
+
+def _is_divided(value: object) -> bool:
+    """A shard, or a weight of another pipeline stage."""
+    return isinstance(value, DTensor) or (isinstance(value, Tensor) and value.is_meta)
+
+
+def _writes(func: Any) -> bool:
+    return bool(func._schema.is_mutable)

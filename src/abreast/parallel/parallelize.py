@@ -1,0 +1,155 @@
+"""Laying a whole model out on the mesh: pipeline stages first, then tensor cuts, then FSDP's shards."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from abreast._compat.dtensor import is_distributed
+from abreast.errors import ConfigurationError, TrainingError, listed
+from abreast.parallel import replicas
+from abreast.parallel.blocks import holders_of, sparse_weights
+from abreast.parallel.fsdp.wrapping import WrapPolicy, choose_units
+from abreast.parallel.full_state import accept_full_weights, unshard_model
+from abreast.parallel.layout import ATTRIBUTE, Layout, layout_of, owners
+from abreast.parallel.mesh import ParallelMesh
+from abreast.parallel.pipeline.absent import AbsentWeight
+from abreast.parallel.pipeline.partition import divide
+from abreast.parallel.placement import move_all_but, refuse_to_replicate
+from abreast.parallel.sharded_init import RESIDENT_BYTES, release
+from abreast.parallel.tensor import PARTIAL, is_cut, resolve_plan, torch_style
+from abreast.parallel.zero3 import unpartition
+from abreast.utils.malloc import return_freed_memory
+
+
+@dataclass(frozen=True)
+class ParallelPlan:
+    wrap_policy: WrapPolicy | None = None
+    cpu_offload: bool = False
+    reshard_after_forward: bool = True
+    tensor_plan: Mapping[str, Any] | None = None
+    split_points: Sequence[str] | None = None
+
+
+def parallelize(module: nn.Module, grid: ParallelMesh, recipe: ParallelPlan, dtype: torch.dtype | None) -> Layout:
+    """Does nothing to a model that already lies this way."""
+    world = grid.world
+    layout = layout_of(module)
+    if layout is not None and _still_fits(layout, grid, recipe, dtype) and layout.holds(module):
+        layout.grid = grid
+        return layout
+    unpartition(module, world)
+    users_shards = layout is None and grid.shape.shard > 1 and grid.shape.pipeline == 1
+    if not users_shards and (layout is not None or grid.shape.tensor == 1):
+        unshard_model(module, world)
+    refuse_to_replicate(module, world.topology.world_size)
+    if sparse := sparse_weights(module):
+        raise ConfigurationError(
+            f"Sparse gradients cannot be sharded, and these layers have them: {listed(sparse)}. "
+            "Set sparse=False, or use strategy='ddp_sharded'."
+        )
+    replicas.require_same_layout(dict(module.named_parameters()), world)
+    # Everything that can be refused is worked out before the model is changed.
+    chain = divide(module, grid.shape.pipeline, recipe.split_points) if grid.shape.pipeline > 1 else {}
+    cut_by_user = recipe.tensor_plan is None and any(is_cut(p) for p in module.parameters())
+    styles = (
+        resolve_plan(module, recipe.tensor_plan, grid.shape.tensor) if grid.shape.tensor > 1 and not cut_by_user else {}
+    )
+    sharding = grid.shape.shard > 1
+    units = choose_units(module, recipe.wrap_policy) if sharding else {}
+    layout = Layout(grid, recipe, dtype, chain=chain)
+    if sum(parameter.nbytes for parameter in module.parameters()) > RESIDENT_BYTES:
+        return_freed_memory()
+    _start_from_rank_zero(module, grid)
+    # Such as a flag that an optimizer reads, or bitsandbytes' quantisation state. Dividing replaces the parameters.
+    attributes = {name: dict(vars(p)) for name, p in module.named_parameters() if not is_distributed(p)}
+    stages = _drop_other_stages(module, layout)
+    if dtype is not None:
+        module.to(dtype)
+    _cut(module, layout, styles)
+    if sharding:
+        from abreast.parallel.fsdp.units import Units
+
+        layout.units = Units(
+            module,
+            list(units.values()),
+            grid,
+            cpu_offload=recipe.cpu_offload,
+            reshard_after_forward=recipe.reshard_after_forward,
+        )
+        layout.hooks += layout.units.add_lasting_hooks()
+    move_all_but(module, world.device, lambda tensor: tensor.is_meta or is_distributed(tensor))
+    for name, parameter in module.named_parameters():
+        vars(parameter).update(attributes.get(name, {}) | vars(parameter))
+    for name, stage in stages.items():
+        parameter = module.get_parameter(name)
+        layout.stage_of[parameter] = vars(parameter)["_abreast_stage"] = stage
+    layout.hooks += accept_full_weights(module, layout)
+    layout.parameters = set(module.parameters())
+    vars(module)[ATTRIBUTE] = layout
+    owners.update(dict.fromkeys(module.modules(), weakref.ref(module)))
+    return layout
+
+
+def _still_fits(layout: Layout, grid: ParallelMesh, recipe: ParallelPlan, dtype: torch.dtype | None) -> bool:
+    same_place = (layout.grid.shape, layout.grid.world.device) == (grid.shape, grid.world.device)
+    return same_place and layout.recipe == recipe and dtype in (None, layout.dtype)
+
+
+def _start_from_rank_zero(module: nn.Module, grid: ParallelMesh) -> None:
+    whole: list[torch.Tensor] = [parameter for parameter in module.parameters() if not is_distributed(parameter)]
+    replicas.copy_from_rank(whole, grid.world)
+    replicas.share_buffers(module.named_buffers(), grid.world)
+    for parameter in whole:
+        if not parameter.is_contiguous():
+            parameter.data = parameter.data.contiguous()
+
+
+def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
+    """Returns the stage of each parameter that only one has. Those outside the chain stay on all."""
+    stage_of_layer = {
+        inner: stage for name, stage in layout.chain.items() for inner in module.get_submodule(name).modules()
+    }
+    names = {parameter: name for name, parameter in module.named_parameters()}
+    stages = {}
+    for parameter, holders in holders_of(module).items():
+        stage, *others = {stage_of_layer.get(layer) for layer, _ in holders}
+        if stage is None or others:
+            continue
+        stages[names[parameter]] = stage
+        release(parameter)
+        if stage != layout.grid.stage:
+            stand_in = AbsentWeight.like(parameter)
+            for layer, name in holders:
+                layer._parameters[name] = stand_in
+            # Freed now, and not when the tables above let go of it.
+            parameter.data = parameter.new_empty(0)
+    for name, stage in layout.chain.items():
+        if stage != layout.grid.stage:
+            layout.patches.wrap(module.get_submodule(name), "forward", partial(_refuse_call, name, stage))
+    return stages
+
+
+def _refuse_call(name: str, stage: int, /, *_: Any, **__: Any) -> None:
+    raise TrainingError(
+        f"{name} is on pipeline stage {stage}, so the model runs only in a step. To use it elsewhere, load "
+        "trainer.full_state_dict() into a new model."
+    )
+
+
+def _cut(module: nn.Module, layout: Layout, styles: dict[str, Any]) -> None:
+    for name, style in styles.items():
+        layer = module.get_submodule(name)
+        if style == PARTIAL:
+            layout.partial_layers.append(layer)
+        elif not any(parameter.is_meta or is_distributed(parameter) for parameter in layer.parameters()):
+            from torch.distributed.tensor.parallel import parallelize_module
+
+            trainable = [parameter.requires_grad for parameter in layer.parameters()]
+            parallelize_module(layer, layout.grid.mesh["tensor"], torch_style(style, layer), src_data_rank=None)
+            for parameter, requires_grad in zip(layer.parameters(), trainable, strict=True):
+                parameter.requires_grad_(requires_grad)

@@ -1,0 +1,1 @@
+"""The Session, which owns all the state of a run."""

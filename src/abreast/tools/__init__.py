@@ -1,0 +1,1 @@
+"""Tools that run or read a job for its user: `check`, the finders and the report."""

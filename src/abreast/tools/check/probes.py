@@ -1,0 +1,166 @@
+"""Callbacks that go along with a rehearsal's runs, and leave what they have seen in a file."""
+
+import json
+import random
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from abreast._compat.dtensor import local
+from abreast.callbacks import Callback
+from abreast.data.slices import cut_rows
+from abreast.engine.spec import TRAINED
+from abreast.errors import ConfigurationError
+from abreast.metrics.objects import is_metric
+from abreast.parallel.optimizers.agreement import describe
+from abreast.parallel.users_code import names_used_by
+from abreast.session.steps import bound_step, returns_weight
+from abreast.trainer.module import Module
+from abreast.trainer.trainer import Trainer
+from abreast.utils.modes import evaluating
+from abreast.utils.samples import count_samples
+
+# The start of names that differ from process to process.
+_FSDPS = "__composable_api"
+_TORCHS = {*vars(nn.Module()), TRAINED}
+
+
+class StateProbe(Callback):
+    """Ends the run, and notes the state that lies outside the weights: at its start, at a step, and at its end."""
+
+    def __init__(self, file: Path, steps: int, middle: int) -> None:
+        self._file, self._steps, self._middle = file, steps, middle
+        self._seen: dict[str, Any] = {}
+
+    def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
+        for moment in ("start", "middle") if trainer.global_step == self._middle else ("start",):
+            if moment not in self._seen:
+                self._seen[moment] = dict(_loose_state(trainer, module))
+
+    def on_update_end(self, trainer: Trainer, module: Module) -> None:
+        trainer._progress.should_stop |= trainer.global_step >= self._steps
+
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:
+        if trainer.is_global_zero:
+            owners = [*module.modules(), *trainer.callbacks, *_data_of(trainer)]
+            self._seen |= {
+                "end": dict(_loose_state(trainer, module)),
+                "names": {type(each).__name__: sorted(names_used_by(each)) for each in owners if each is not self},
+                "batch_norms": [name for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)],
+                "has_dropout": any(
+                    "Dropout" in type(layer).__name__ and getattr(layer, "p", 0) for layer in module.modules()
+                ),
+                "metrics": trainer._metrics,
+            }
+            self._file.write_text(json.dumps(self._seen), encoding="utf-8")
+
+
+def _data_of(trainer: Trainer) -> list[Any]:
+    found = [getattr(feed.loader, "dataset", None) for feed in trainer._feeds["training"]]
+    return [*found, *(inner for each in found if (inner := getattr(each, "dataset", None)) is not None)]
+
+
+def _loose_state(trainer: Trainer, module: Module) -> Iterator[tuple[str, tuple[str, int]]]:
+    """Each plain attribute's kind and a checksum of it."""
+    owners = [(".".join(filter(None, [type(module).__name__, n])), layer) for n, layer in module.named_modules()]
+    others = [*trainer.callbacks, *_data_of(trainer)]
+    owners += [(type(each).__name__, each) for each in others if not type(each).__module__.startswith("abreast.")]
+    for path, owner in owners:
+        for name, value in getattr(owner, "__dict__", {}).items() if not is_metric(owner) else ():
+            if name not in _TORCHS and not name.startswith(_FSDPS) and (summary := _summary(value)) is not None:
+                yield f"{path}.{name}", (summary[0], zlib.crc32(summary[1]))
+
+
+def _summary(value: Any) -> tuple[str, bytes] | None:
+    states: dict[type, Callable[[], Any]] = {
+        torch.Generator: lambda: value.get_state().tolist(),
+        np.random.Generator: lambda: value.bit_generator.state,
+        np.random.RandomState: lambda: [value.get_state()[1].tolist(), value.get_state()[2]],
+        random.Random: lambda: value.getstate(),
+    }
+    if type(value) in states:
+        return "generator", repr(states[type(value)]()).encode()
+    if isinstance(value, Tensor) and not value.is_meta and value.layout == torch.strided:
+        return "value", repr(local(value).detach().reshape(-1)[:1000].tolist()).encode()
+    if isinstance(value, int | float | str | np.ndarray | np.generic):
+        return "value", repr(value).encode()
+    return ("collection", repr(len(value)).encode()) if isinstance(value, list | dict | set) else None
+
+
+class LossLinearityProbe(Callback):
+    """Compares a batch's gradient with that which the Trainer would make of its two halves."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._finding: dict[str, Any] = {"kind": "unknown", "why": "no batch has two samples"}
+
+    def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
+        run: Any = module._services
+        size = count_samples(batch)
+        if not module.automatic_optimization:
+            self._finding = {"kind": "unknown", "why": "the optimization is manual"}
+            return
+        if size < 2 or self._finding["kind"] not in ("unknown", "same"):
+            return
+        try:
+            halves = [cut_rows(batch, size, rows) for rows in (slice(0, size // 2), slice(size // 2, size))]
+        except ConfigurationError:
+            self._finding = {"kind": "unknown", "why": "the batches cannot be cut along their first dimension"}
+            return
+        with evaluating(module), run.book.suspended():
+            self._finding = _compare(module, batch, halves) | {"step": trainer.global_step + 1}
+
+    def on_train_end(self, trainer: Trainer, module: Module) -> None:
+        self._file.write_text(json.dumps(self._finding), encoding="utf-8")
+
+
+def _compare(module: Module, batch: Any, halves: list[Any]) -> dict[str, Any]:
+    named = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    weights: list[float] = []
+
+    def gradient_of(part: Any) -> Tensor | None:
+        output = bound_step(module, "train")(part, 0)
+        is_returned = module._reads_returned_weight and returns_weight(output)
+        weights.append(float(output["weight"] if is_returned else module.batch_weight(part)))
+        loss = output["loss"] if isinstance(output, Mapping) else output
+        if loss is None or not loss.requires_grad:
+            return None
+        parts = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
+        return torch.cat([_real(each.to_dense()).reshape(-1).double() for each in parts]).nan_to_num()
+
+    whole, again, first, second = map(gradient_of, [batch, batch, *halves])
+    if whole is None or again is None or first is None or second is None:
+        return {"kind": "unknown", "why": "a batch was skipped"}
+    tolerance = 1e-4 * float(whole.abs().max())
+    if (whole - again).abs().max() > tolerance:
+        return {"kind": "unknown", "why": "the step gives another result each time, in eval mode too"}
+    gaps = (whole - torch.lerp(second, first, weights[-2] / (sum(weights[-2:]) or 1))).abs()
+    if gaps.max() <= tolerance:
+        return {"kind": "same", "gap": float(gaps.max())}
+    by_name = dict(zip(named, gaps.split([_real(parameter).numel() for parameter in named.values()]), strict=True))
+    name = next(name for name, gap in by_name.items() if gap.max() > tolerance)
+    # The share of the first half that would explain the whole, if any does.
+    share = float((whole - second) @ (first - second) / (first - second).square().sum())
+    fits = {"weights": torch.lerp(second, first, share), "sum": first + second}
+    kind = next((kind for kind, fit in fits.items() if (whole - fit).abs().max() <= tolerance), "mixed")
+    return {"kind": kind, "name": name, "gap": float(by_name[name].max())}
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+class OptimizerProbe(Callback):
+    def __init__(self, file: Path) -> None:
+        self._file = file
+
+    def on_train_start(self, trainer: Trainer, module: Module) -> None:
+        run: Any = module._services
+        # Without the parameters' names, whose order the ranks settle among themselves.
+        self._file.write_text(json.dumps(dict(describe(run.optimization, {}))), encoding="utf-8")

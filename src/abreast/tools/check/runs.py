@@ -1,0 +1,152 @@
+"""A rehearsal's runs: each is a fit in fresh processes, on copies, in a folder of its own."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from abreast.callbacks import Callback, ModelCheckpoint
+from abreast.checkpoint import runs
+from abreast.checkpoint.folder import Folder
+from abreast.checkpoint.format import tree
+from abreast.checkpoint.format.manifest import read_manifest
+from abreast.checkpoint.reader import Checkpoint
+from abreast.config import Job
+from abreast.errors import ConfigurationError
+from abreast.launch.fork_server import ForkServer
+from abreast.launch.spawn import SpawnLauncher
+from abreast.strategies import AutoStrategy, Strategy
+from abreast.tools.check.probes import StateProbe
+from abreast.tools.variant import variant_of
+from abreast.trainer.module import Module
+from abreast.trainer.trainer import Trainer
+
+# Adam scales up even a gradient that is only rounding noise, such as that of attention's key bias.
+_NOISE = 1e-6
+_VALIDATION_BATCHES = 5
+_STEPS_ALONE = 4
+
+# The arguments of `fit`.
+Fit = tuple[Module, Any, Any]
+# The size of a difference, and the step and the name of the weight if it is too large.
+Difference = tuple[float, tuple[int, str] | None]
+
+
+class OnCopies(SpawnLauncher):
+    brings_back = False
+
+    def __init__(self) -> None:
+        # Two, whose hash seeds differ as those of fresh processes do, so that the order of a `set` shows.
+        self._servers = [ForkServer(), ForkServer()]
+
+    def fork_server(self) -> ForkServer:
+        self._servers.reverse()
+        return self._servers[0]
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.close()
+
+
+class _StopsSoon(Callback):
+    def on_update_end(self, trainer: Trainer, module: Module) -> None:
+        trainer._progress.should_stop |= trainer.global_step >= _STEPS_ALONE
+
+
+@dataclass(frozen=True)
+class Runs:
+    trainer: Trainer
+    fit: Fit
+    folder: Path
+    strategy: Strategy
+    launcher: OnCopies
+    # In place of the Trainer's, in every run.
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    def watched(
+        self, name: str, devices: int, steps: int, middle: int, ckpt_path: str | None = None, **settings: Any
+    ) -> Any:
+        """Saves after every step. Returns what the `StateProbe` has seen."""
+        file = self.folder / f"{name}.json"
+        callbacks = [StateProbe(file, steps, middle), ModelCheckpoint(every_n_train_steps=1, save_top_k=-1)]
+        self._run(name, devices, callbacks, ckpt_path, settings)
+        return _read(file)
+
+    def alone(self, name: str, *witnesses: Callable[[Path], Callback]) -> list[Any]:
+        """A few steps of one batch, in one process. Returns what each witness has left in its file."""
+        files = [self.folder / f"{name}-{number}.json" for number in range(len(witnesses))]
+        callbacks = [witness(file) for witness, file in zip(witnesses, files, strict=True)]
+        settings = dict.fromkeys(("global_batch_size", "accumulate_grad_batches", "micro_batches_per_step"))
+        self._run(name, 1, [*callbacks, _StopsSoon()], None, settings | {"limit_val_batches": 0})
+        return list(map(_read, files))
+
+    def _run(
+        self, name: str, devices: int, callbacks: list[Callback], ckpt_path: str | None, settings: dict[str, Any]
+    ) -> None:
+        own = self.trainer._settings
+        self.folder.mkdir(exist_ok=True)
+        limit = own.limit_val_batches if type(own.limit_val_batches) is int else _VALIDATION_BATCHES
+        common = {
+            "accelerator": "cpu",
+            "precision": "64-true" if own.precision == "64-true" else "32-true",
+            "compile": False,
+            "seed": torch.initial_seed() if own.seed is None else own.seed,
+            "limit_val_batches": min(limit, _VALIDATION_BATCHES),
+        }
+        twin = variant_of(self.trainer, callbacks, **{**common, **self.settings, **settings})
+        twin.strategy = copy.copy(self.strategy) if devices > 1 else AutoStrategy()
+        twin.strategy.devices = twin.strategy.num_nodes = None
+        twin._for_strategy = twin._for_strategy | {"devices": devices, "num_nodes": None}
+        twin._launcher, twin._job_elsewhere = self.launcher, Job(world_size=devices, launcher="own")
+        twin._root, twin.seed = Folder.at(self.folder / name), twin._settings.seed
+        twin.fit(*self.fit, ckpt_path=ckpt_path)
+
+    def checkpoints(self, name: str) -> dict[int, Checkpoint]:
+        """By step."""
+        found = [each for run in runs.runs_under(Folder.at(self.folder / name)) for each in runs.checkpoints_in(run)]
+        if not found:
+            raise ConfigurationError("The job takes no step, so there is nothing to check.")
+        checkpoints = [Checkpoint(folder, read_manifest(folder)) for folder in found]
+        return {each.manifest["step"]: each for each in checkpoints}
+
+    def difference(self, first: str, second: str, tolerance: float) -> Difference:
+        """The first that is too large, or else the largest."""
+        others, largest = self.checkpoints(second), 0.0
+        for step, own, other in ((n, own, others[n]) for n, own in self.checkpoints(first).items() if n in others):
+            for name, node in own.manifest["model"].items():
+                if tree.key_of(node) is not None:
+                    gaps = _gaps(own.decode(node), other.decode(other.manifest["model"][name]))
+                    gaps = gaps * (_has_a_real_gradient(own, name) if tolerance else 1)
+                    gap = float(gaps.max()) if gaps.numel() else 0.0
+                    if gap > tolerance:
+                        return gap, (step, name)
+                    largest = max(largest, gap)
+        return largest, None
+
+
+def _read(file: Path) -> Any:
+    return json.loads(file.read_text(encoding="utf-8"))
+
+
+def _gaps(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    if first.shape != second.shape:
+        return torch.tensor(torch.inf)
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    return (first.to(wide) - second.to(wide)).abs().nan_to_num()
+
+
+def _has_a_real_gradient(checkpoint: Checkpoint, name: str) -> Any:
+    states = [optimizer["state"].get(name, {}) for optimizer in checkpoint.manifest["optimizers"]]
+    state = next((state for state in states if {"exp_avg_sq", "step"} <= state.keys()), None)
+    if state is None:
+        return 1
+    squares, weight = checkpoint.decode(state["exp_avg_sq"]), checkpoint.decode(checkpoint.manifest["model"][name])
+    # Other optimizers use these names for factored or quantised state.
+    if not (isinstance(squares, torch.Tensor) and squares.is_floating_point() and squares.shape == weight.shape):
+        return 1
+    # Early on, Adam's mean of squares is about a thousandth of them for each step.
+    return squares * 1000 / max(1.0, float(checkpoint.decode(state["step"]))) > _NOISE**2

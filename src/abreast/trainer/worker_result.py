@@ -1,0 +1,128 @@
+"""What a call has changed on rank 0, for a caller that was not one of the ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from abreast.errors import TrainingError, listed, warn
+from abreast.metrics.objects import is_metric
+from abreast.parallel.layout import ATTRIBUTE, is_sharded, layout_of
+from abreast.session.checkpointing.snapshot import switches_of
+from abreast.trainer.module import Module
+from abreast.utils.nested import leaves
+from abreast.utils.randomness import CPU, preserved_random_state
+
+if TYPE_CHECKING:
+    from abreast.trainer.trainer import Trainer
+
+_OF_THE_TRAINER = ("seed", "_metrics", "metric_names", "estimated_stepping_batches", "_run_folder", "_progress")
+_NOT_THE_USERS = {*vars(nn.Module()), "_trainer_link", "_services", "_compiler", ATTRIBUTE}
+
+
+@dataclass
+class WorkerResult:
+    weights: dict[str, Any]
+    switches: dict[str, dict[str, bool]]
+    # Each layer that the caller has too, with the layers in it now. None where these are sharded.
+    layers: list[tuple[nn.Module, dict[str, Any]]] | None
+    attributes: list[tuple[object, dict[str, Any]]]
+    left_out: list[str]
+    # By layer. Numbers and texts only, since a layer's other attributes may refer to its weights.
+    inner_values: dict[str, dict[str, Any]]
+
+    @staticmethod
+    def of(trainer: "Trainer", obstacle_to: Callable[[Any], str | None]) -> "WorkerResult":
+        """A collective."""
+        module, weights = trainer.model, trainer.full_state_dict()
+        assert module is not None
+        trainer._progress.signals.clear()
+        result_on_rank_0 = WorkerResult(weights, switches_of(module), None, [], [], {})
+        if not trainer.is_global_zero:
+            return result_on_rank_0
+        layers = [(layer, dict(layer._modules)) for layer in module.modules() if layer._modules]
+        # Those of a sharded layer, such as its number of heads, may be true only of one rank's part.
+        if not is_sharded(module) and layout_of(module) is None:
+            result_on_rank_0.layers = layers if obstacle_to(layers) is None else None
+            result_on_rank_0.inner_values = {
+                path: {name: value for name, value in vars(layer).items() if _is_plain(name, value)}
+                for path, layer in module.named_modules()
+                if not is_metric(layer) and not _has_a_cache(layer)
+            }
+        for owner in module, *trainer.callbacks, *trainer.loggers:
+            own = {name: value for name, value in vars(owner).items() if owner is not module or _is_users(name)}
+            stuck = {name: obstacle for name, value in own.items() if (obstacle := obstacle_to(value)) is not None}
+            result_on_rank_0.attributes.append(
+                (owner, {name: value for name, value in own.items() if name not in stuck})
+            )
+            result_on_rank_0.left_out += [
+                f"{type(owner).__name__}.{n} ({why})" for n, why in stuck.items() if n[0] != "_"
+            ]
+        result_on_rank_0.attributes.append((trainer, {name: getattr(trainer, name) for name in _OF_THE_TRAINER}))
+        return result_on_rank_0
+
+    def bring_to(self, trainer: "Trainer", module: Module) -> None:
+        trainer.model, trainer._engine, trainer._fit, module._trainer = module, None, None, trainer
+        for layer, inner in self.layers or ():
+            layer._modules.update(inner)
+        try:
+            self._load_weights(module)
+        finally:
+            for owner, attributes in self.attributes:
+                for name, value in attributes.items():
+                    _assign(owner, name, value)
+        for name, parameter in module.named_parameters():
+            parameter.requires_grad_(self.switches["requires_grad"].get(name, parameter.requires_grad))
+        for name, layer in module.named_modules():
+            vars(layer).update(self.inner_values.get(name, {}))
+            layer.training = self.switches["training"].get(name, layer.training)
+        if self.left_out:
+            warn(f"These cannot be brought back from rank 0, and are as before the call: {listed(self.left_out)}.")
+
+    @torch.no_grad()
+    def _load_weights(self, module: Module) -> None:
+        try:
+            if self.weights.keys() - module.state_dict().keys():
+                with preserved_random_state(CPU):
+                    module.configure_model()
+            current = module.state_dict(keep_vars=True)
+            for name, value in self.weights.items():
+                own: Any = current.get(name)
+                # A call leaves the model in its precision, and a buffer may have grown.
+                fixed = isinstance(own, Tensor) and not is_lazy(own) and not own.is_meta
+                if fixed and (own.dtype, own.shape) != (value.dtype, value.shape):
+                    own.data = torch.empty_like(value, device=own.device)
+            module.load_state_dict(self.weights, assign=any(p.is_meta for p in module.parameters()))
+        except Exception as error:
+            raise TrainingError(
+                f"The call has finished, but its weights do not fit into this process's model ({error}). Layers that "
+                "were sharded are built again here by configure_model, with no device mesh. Load the run's "
+                "checkpoint, or train from a script."
+            ) from error
+
+
+def _is_users(name: str) -> bool:
+    return name not in _NOT_THE_USERS and not name.startswith(("__composable_api", "_is_fsdp", "_fsdp"))
+
+
+def _has_a_cache(layer: nn.Module) -> bool:
+    """Tensors that do not come back, and that its numbers may describe."""
+    own = [value for name, value in vars(layer).items() if _is_users(name)]
+    return bool(layer._non_persistent_buffers_set) or any(isinstance(leaf, Tensor) for leaf in leaves(own))
+
+
+def _is_plain(name: str, value: Any) -> bool:
+    return _is_users(name) and type(value) in (bool, int, float, str)
+
+
+def _assign(owner: object, name: str, value: Any) -> None:
+    """In place where it can be, since the caller may hold the list that it gave a callback to fill."""
+    before: Any = vars(owner).get(name)
+    if {type(before), type(value)} in ({list}, {dict}, {set}):
+        before.clear()
+        (before.extend if isinstance(before, list) else before.update)(value)
+    else:
+        vars(owner)[name] = value
