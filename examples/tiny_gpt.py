@@ -82,26 +82,30 @@ def read_text():
     return " ".join(prose).encode("ascii", "ignore").decode()
 
 
+class Text:
+    def __init__(self):
+        characters = read_text()
+        self.alphabet = sorted(set(characters))
+        tokens, held_out = self.encode(characters), len(characters) // 20
+        self.train = DataLoader(tokens[:-held_out].unfold(0, CONTEXT + 1, 7), batch_size=12, shuffle=True)
+        self.val = DataLoader(tokens[-held_out:].unfold(0, CONTEXT + 1, CONTEXT), batch_size=32)
+
+    def encode(self, characters):
+        return torch.tensor([self.alphabet.index(character) for character in characters])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=900)
     steps = parser.parse_args().steps
 
-    text = read_text()
-    alphabet = sorted(set(text))
-
-    def encode(characters):
-        return torch.tensor([alphabet.index(character) for character in characters])
-
-    tokens, held_out = encode(text), len(text) // 20
-    train = DataLoader(tokens[:-held_out].unfold(0, CONTEXT + 1, 7), batch_size=12, shuffle=True)
-    val = DataLoader(tokens[-held_out:].unfold(0, CONTEXT + 1, CONTEXT), batch_size=32)
+    text = Text()
 
     def fit(**settings):
         torch.manual_seed(0)
-        model = GPT(len(alphabet))
+        model = GPT(len(text.alphabet))
         trainer = abreast.Trainer(accelerator="cpu", global_batch_size=24, gradient_clip_val=1.0, seed=0, **settings)
-        trainer.fit(model, train, val)
+        trainer.fit(model, text.train, text.val)
         return model, trainer
 
     model, trainer = fit(devices=2, max_steps=steps, val_check_interval=300)
@@ -110,8 +114,8 @@ def main():
     if trainer.is_global_zero:
         on_one = fit(devices=1, **short)[1].full_state_dict()
         gap = max((on_one[name] - on_two[name]).abs().max().item() for name in on_one)
-        sample = model.continue_text(encode("The function "), 240)
-        print("\nSample:", "".join(alphabet[token] for token in sample))
+        sample = model.continue_text(text.encode("The function "), 240)
+        print("\nSample:", "".join(text.alphabet[token] for token in sample))
         print(f"\nLargest weight difference, 1 process against 2, after 10 steps with dropout and shuffling: {gap:.1e}")
 
 

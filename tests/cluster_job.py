@@ -36,7 +36,7 @@ class Task(Linear):
     def stage(self, fault):
         if fault == "kill":
             os.kill(os.getpid(), 9)
-        while not (self.trainer._progress.signals if fault == "await a signal" else (self.folder / "go").exists()):
+        while not (self.trainer.run_state.signals if fault == "await a signal" else (self.folder / "go").exists()):
             time.sleep(0.02)
 
 

@@ -91,7 +91,7 @@ def fit_with_waiting_forbidden(strategy, kind, precision):
     class Watched(kind):
         def on_train_start(self):
             # Low enough that no step overflows, and so all can be compared.
-            self.trainer._engine.precision.loss_scale.value = 1024.0 if precision == "16-mixed" else 1.0
+            self.current_session.engine.precision.loss_scale.value = 1024.0 if precision == "16-mixed" else 1.0
 
         def on_update_end(self):
             # From after the first step, which makes the optimizer's state, up to the report on the last.
@@ -191,11 +191,11 @@ def with_overflows(root, on_device):
             return super().loss(batch) * 8
 
         def on_train_start(self):
-            self.trainer._engine.judges_before_stepping = not on_device
+            self.current_session.engine.judges_before_stepping = not on_device
 
         def on_train_end(self):
-            assert self.trainer._engine.judges_on_device == on_device
-            self.numbers = self.trainer._engine.state.numbers()
+            assert self.current_session.engine.judges_on_device == on_device
+            self.numbers = self.current_session.engine.state.numbers()
 
     with recorded_warnings() as messages:
         for steps in 3, 10:

@@ -109,7 +109,7 @@ def huge_data():
         """Training up to there would take days, so the place that the checkpoint holds is set."""
 
         def on_update_end(self, trainer, module):
-            trainer._feeds["training"][0].updates_done = len(loader) - 10
+            trainer.current_session.data.loader.updates_done = len(loader) - 10
 
     loader, found = DataLoader(Rows(100_000_000), 32, shuffle=True), {}
     for name, options in ("start", {"max_steps": 1, "callbacks": NearTheEnd()}), ("resume", {"max_epochs": 1}):

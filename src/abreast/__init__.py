@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from abreast import callbacks, data, loggers, recipes, strategies
     from abreast.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
     from abreast.launch.ray import RayLauncher
+    from abreast.session import Session
     from abreast.tools.check.comparison import check
     from abreast.tools.finders import find_batch_size, find_learning_rate
     from abreast.trainer.datamodule import DataModule
@@ -24,6 +25,7 @@ __all__ = [
     "DataModule",
     "Module",
     "RayLauncher",
+    "Session",
     "Trainer",
     "TrainingError",
     "callbacks",
@@ -45,6 +47,7 @@ _HOMES = {
     "DataModule": "trainer.datamodule",
     "Module": "trainer.module",
     "RayLauncher": "launch.ray",
+    "Session": "session",
     "Trainer": "trainer.trainer",
     "TrainingError": "errors",
     "check": "tools.check.comparison",

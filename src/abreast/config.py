@@ -1,10 +1,9 @@
 """A run's settings, and a process's place in its job."""
 
-import math
 from dataclasses import dataclass
 from typing import Literal
 
-from abreast.errors import ConfigurationError, require_choice, require_count
+from abreast.errors import ConfigurationError, require_choice, require_count, require_positive
 
 PRECISIONS = ("32-true", "64-true", "bf16-mixed", "bf16-true", "16-mixed")
 # The setting that limits each kind of loader.
@@ -70,8 +69,8 @@ class Settings:
             if not (isinstance(value, float) and 0 < value <= 1):
                 require_count(f"{name}, unless it is a share such as 0.25,", value, int(name != "limit_val_batches"))
         if self.gradient_clip_val is not None:
-            _require_positive("gradient_clip_val", self.gradient_clip_val, " Use None for no clipping.")
-        _require_positive("hang_timeout", self.hang_timeout)
+            require_positive("gradient_clip_val", self.gradient_clip_val, " Use None for no clipping.")
+        require_positive("hang_timeout", self.hang_timeout)
         if not isinstance(self.compile, bool | str):
             raise ConfigurationError(f"compile must be True, False or a back end's name, not {self.compile!r}.")
         if self.val_check_interval is not None and self.check_val_every_n_epoch is not None:
@@ -97,11 +96,6 @@ class Settings:
             claims = " and ".join(f"{name}={getattr(self, name)} means {k}" for name, k in asked.items())
             raise ConfigurationError(f"The micro-batches in a step are set twice: {claims}. Keep one.")
         return next(iter(asked.values()), data_size)
-
-
-def _require_positive(name: str, value: object, advice: str = "") -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigurationError(f"{name} must be a finite number above 0, not {value!r}.{advice}")
 
 
 def _divide_global_batch(global_batch_size: int, batch_size: int | None) -> int:

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import math
 import warnings
 from collections.abc import Iterable
 
@@ -78,3 +79,8 @@ def never_logged(watcher: str, monitor: str, logged: Iterable[str]) -> Configura
         f"{watcher} monitors {monitor!r}, which was never logged. Logged so far: {names}. "
         f"Monitor one of those, or call self.log({monitor!r}, ...)."
     )
+
+
+def require_positive(name: str, value: object, advice: str = "") -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise ConfigurationError(f"{name} must be a finite number above 0, not {value!r}.{advice}")

@@ -368,7 +368,12 @@ class OwnData(Small):
 
 
 def test_the_command_runs_a_lightning_module_and_the_cores_trainer_refuses_one():
-    flags = "--model=test_lightning.OwnData", "--model.count=12", "--trainer.max_epochs=1", "--trainer.accelerator=cpu"
+    flags = (
+        "--model=test_lightning.test_lightning.OwnData",
+        "--model.count=12",
+        "--trainer.max_epochs=1",
+        "--trainer.accelerator=cpu",
+    )
     main(["fit", *flags, "--trainer.callbacks+=ModelCheckpoint", "--trainer.callbacks.every_n_train_steps=1"])
     assert L.read_checkpoint("runs/run-001")["global_step"] == 3
     assert "Use abreast.lightning.Trainer" in error_of(abreast.Trainer().fit, OwnData())

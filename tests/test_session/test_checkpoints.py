@@ -322,7 +322,7 @@ def test_training_goes_on_during_a_write_and_old_checkpoints_go_only_once_it_is_
                 self.weights = trainer.full_state_dict()
             if trainer.global_step == 5:
                 later_step.set()
-                trainer._call.keeper.wait()
+                trainer.current_session.checkpoints.wait()
                 self.synced = list(synced)
                 shutil.copytree(checkpoint_at(tmp_path, 4), "kept")
 

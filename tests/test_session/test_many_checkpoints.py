@@ -39,7 +39,7 @@ class CountLines(Callback):
         threading.settrace(self.trace)
 
     def on_update_end(self, trainer, module):
-        trainer._call.keeper.wait()
+        trainer.current_session.checkpoints.wait()
         self.at_step[trainer.global_step] = self.lines
 
     def teardown(self, trainer, module, stage):

@@ -325,7 +325,7 @@ def test_a_signal_during_a_long_validation_does_not_wait_for_its_end(tmp_path):
 
         def validation_step(self, batch, batch_idx):
             self.rounds += 1
-            self.trainer._progress.signals.add("termination")
+            self.trainer.run_state.signals.add("termination")
             super().validation_step(batch, batch_idx)
 
     def fit(model, root):

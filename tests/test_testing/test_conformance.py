@@ -7,15 +7,16 @@ from abreast.testing.tasks import TENSOR_PLAN
 
 # What `dp` cannot keep: each slice draws its own dropout mask, and it refuses data that is already split.
 NOT_UNDER_DP = ("dropout_shuffling_and_augmentation", "stream_split_by_user")
+BOTH = ("trainer", "session")
 
 
 @pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("ddp", 2), ("ddp", 3)])
 def test_matches_a_plain_loop(strategy, ranks):
-    check_conformance(strategy, CASES, ranks)
+    check_conformance(strategy, CASES, ranks, through=BOTH)
 
 
 def test_dp_matches_a_plain_loop():
-    check_conformance("dp", [case for case in CASES if case not in NOT_UNDER_DP], 3)
+    check_conformance("dp", [case for case in CASES if case not in NOT_UNDER_DP], 3, through=BOTH)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def test_dp_matches_a_plain_loop():
     ],
 )
 def test_a_divided_model_matches_a_plain_loop(strategy, ranks):
-    check_conformance(strategy, CASES, ranks)
+    check_conformance(strategy, CASES, ranks, through=BOTH)
 
 
 FURTHER = {
@@ -63,6 +64,8 @@ class Careless(Strategy):
 def test_the_suite_catches_a_strategy_that_does_not_reduce():
     with pytest.raises(AssertionError, match="branches: weights"):
         check_conformance(Careless(), "branches", 2)
+    with pytest.raises(AssertionError, match="branches, through a Session: weights"):
+        check_conformance(Careless(), "branches", 2, through="session")
 
 
 def test_each_case_that_fails_in_one_launch_is_named():

@@ -48,7 +48,7 @@ def test_hooks_run_in_order():
 
 
 def test_a_module_has_the_hooks_of_a_callback():
-    hooks = {name for name in vars(Callback) if not name.startswith("_") and "state" not in name}
+    hooks = {name for name, hook in vars(Callback).items() if callable(hook) and "state" not in name}
     hooks -= {"on_report", "on_step_report", "on_exception", "on_validation_abort"}
     hooks -= {"on_sanity_check_start", "on_sanity_check_end"}
     assert {name for name in vars(ModuleHooks) if not name.startswith("_")} == hooks

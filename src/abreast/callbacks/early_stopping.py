@@ -5,15 +5,13 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from abreast.errors import ConfigurationError, inform, never_logged, require_choice, require_count
 from abreast.loggers.base import Span
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 
 class EarlyStopping(Callback):
@@ -21,6 +19,8 @@ class EarlyStopping(Callback):
 
     # The kind of report that the monitored name was first seen in.
     _span: Span | None
+
+    runs_in_trials = False
 
     def __init__(
         self, monitor: str, *, patience: int = 3, mode: Literal["min", "max"] = "min", min_delta: float = 0.0
@@ -72,7 +72,7 @@ class EarlyStopping(Callback):
             self._check(trainer, metrics[self.monitor])
         validations, epochs = self._reports["validation"], self._reports["epoch"]
         if (validations > 1 and self.monitor not in trainer.metric_names) or (
-            epochs and (validations or not trainer._feeds.get("validation"))
+            epochs and (validations or not trainer.require_session().loaders.get("validation"))
         ):
             self._require_logged(trainer)
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import nn
 from torch.nn.parameter import is_lazy
 
@@ -12,9 +10,7 @@ from abreast.parallel.blocks import class_of, size_of
 from abreast.parallel.zero3 import shape_of
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 
 class ModelSummary(Callback):

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 
 class LearningRateMonitor(Callback):
@@ -30,9 +27,9 @@ class GradientNormMonitor(Callback):
     """Logs the 2-norm of each update's whole gradient before clipping, as "grad_norm" and "grad_norm_max"."""
 
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
-        engine = module._running("trainer").engine
+        engine = trainer.require_session().engine
         norm, engine.gradient_norm = engine.gradient_norm, None
         # One that is still on its device is left out later, should it not be finite.
         if isinstance(norm, Tensor) or (norm is not None and math.isfinite(norm)):
-            module._running("log").log("grad_norm", norm, ("mean", None, False, False), 1)
-            module._running("log").log("grad_norm_max", norm, ("max", None, False, False), 1)
+            Module.log(module, "grad_norm", norm, on_epoch=False, batch_size=1)
+            Module.log(module, "grad_norm_max", norm, reduce_fx="max", on_epoch=False, batch_size=1)

@@ -11,15 +11,13 @@ import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from abreast.errors import ConfigurationError, TrainingError, listed
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
+from abreast.trainer.trainer import Trainer
 from abreast.utils.heartbeat import heartbeat
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
 
 # Fewer than a process may have open.
 _FILES_MERGED_AT_ONCE = 256
@@ -31,6 +29,8 @@ class PredictionWriter(Callback):
     An output is a tensor, an array or a list with an item for each row, or a dict or a tuple of those.
     """
 
+    consumes_predictions = True
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
         """
         Args:
@@ -41,9 +41,9 @@ class PredictionWriter(Callback):
         self._file: IO[str] | None = None
 
     def on_predict_start(self, trainer: Trainer, module: Module) -> None:
-        run: Any = module._services
-        run.comm.on_first_rank(self._make_room)
-        if run.comm.topology.reports:
+        comm = trainer.require_session().comm
+        comm.on_first_rank(self._make_room)
+        if comm.topology.reports:
             self._file = (self._parts / f"{trainer.global_rank:06}").open("w", encoding="utf-8")
 
     def on_predict_batch_end(
@@ -55,10 +55,10 @@ class PredictionWriter(Callback):
             self._file.writelines(place + json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in _rows(outputs))
 
     def on_predict_end(self, trainer: Trainer, module: Module) -> None:
-        run: Any = module._services
+        comm = trainer.require_session().comm
         self._close()
-        (writers,) = run.comm.reduce_values([run.comm.topology.reports])
-        run.comm.on_first_rank(lambda: self._merge(int(writers)))
+        (writers,) = comm.reduce_values([comm.topology.reports])
+        comm.on_first_rank(lambda: self._merge(int(writers)))
 
     def on_exception(self, trainer: Trainer, module: Module, exception: BaseException) -> None:
         self._close()

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from abreast.errors import ConfigurationError, inform, require_count, warn
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 
 class Profiler(Callback):
     """Writes a trace of a few updates for each rank, which Perfetto and chrome://tracing open."""
+
+    runs_in_trials = False
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Profiler(Callback):
         self._first = 0
 
     def on_train_start(self, trainer: Trainer, module: Module) -> None:
-        if self.folder is None and (trainer._run_folder is None or trainer._run_folder.local is None):
+        if self.folder is None and (trainer.run_state.folder is None or trainer.run_state.folder.local is None):
             raise ConfigurationError("This run has no folder on a disk for traces. Give the Profiler a folder.")
         self._first = trainer.global_step + self.skip
         self.on_update_end(trainer, module)
@@ -70,7 +70,7 @@ class Profiler(Callback):
         profile, self._profile = self._profile, None
         if profile is not None:
             profile.stop()
-            folder = Path(self.folder or Path(str(trainer._run_folder), "traces"))
+            folder = Path(self.folder or Path(str(trainer.run_state.folder), "traces"))
             folder.mkdir(parents=True, exist_ok=True)
             profile.export_chrome_trace(str(folder / f"step-{self._first}-rank-{trainer.global_rank}.json"))
             inform(f"abreast: the traces are in {folder}.")

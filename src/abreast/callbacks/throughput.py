@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -11,10 +11,8 @@ from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import size_of
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
+from abreast.trainer.trainer import Trainer
 from abreast.utils.peak_memory import peak_memory
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
 
 # Dense operations a second in 16 bits, by a part of the device's name. The first match counts.
 _PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12, "V100": 125e12}
@@ -43,8 +41,8 @@ class ThroughputMonitor(Callback):
         self._items, self._since, self._step = 0.0, time.perf_counter(), trainer.global_step
 
     def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
-        run: Any = module._services
-        self._items += run.book.weight * run.comm.topology.reports
+        session = trainer.require_session()
+        self._items += session.metric_logger.weight * session.comm.topology.reports
 
     def on_validation_start(self, trainer: Trainer, module: Module) -> None:
         self._paused_at = time.perf_counter()
@@ -53,17 +51,19 @@ class ThroughputMonitor(Callback):
         self._since += time.perf_counter() - self._paused_at
 
     def on_step_report(self, trainer: Trainer, module: Module, metrics: dict[str, float]) -> None:
-        run: Any = module._services
+        session = trainer.require_session()
         if module.device.type == "cuda":
             torch.cuda.synchronize(module.device)
-        (items,) = run.comm.reduce_values([self._items])
-        seconds, memory = run.comm.reduce_values([time.perf_counter() - self._since, peak_memory(module.device)], "max")
+        (items,) = session.comm.reduce_values([self._items])
+        seconds, memory = session.comm.reduce_values(
+            [time.perf_counter() - self._since, peak_memory(module.device)], "max"
+        )
         metrics["steps_per_second"] = (trainer.global_step - self._step) / seconds
         metrics["items_per_second"] = items / seconds
         metrics["peak_memory_gb"] = memory / 1e9
         flops = (self.flops_per_item or 6 * size_of(module)) * items / seconds
         metrics["model_tflops"] = flops / 1e12
-        if (peak := self.peak_flops or peak_of(module.device, run.settings.precision)) is not None:
+        if (peak := self.peak_flops or peak_of(module.device, session.settings.precision)) is not None:
             metrics["mfu"] = flops / (peak * trainer.world_size * trainer.strategy.devices_per_rank)
         self.on_train_start(trainer, module)
 

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from abreast.errors import ConfigurationError, inform
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 
 class TimeLimit(Callback):
     """Stops all ranks at the first step past the limit. The time before a resume counts too."""
+
+    runs_in_trials = False
 
     def __init__(self, duration: float | timedelta) -> None:
         """
@@ -45,7 +45,7 @@ class TimeLimit(Callback):
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
         # By rank 0's clock, which is the one that is saved.
         if trainer.is_global_zero and self.elapsed >= self.seconds:
-            trainer._progress.should_stop = True
+            trainer.run_state.should_stop = True
             inform(f"abreast: stopping at step {trainer.global_step}, since {self.seconds:g} s have passed.")
 
     def on_train_start(self, trainer: Trainer, module: Module) -> None:

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from abreast.checkpoint.format.manifest import AVERAGES
 from abreast.checkpoint.shards import LocalShards, Shard
+from abreast.engine.base import EngineState
 from abreast.errors import ConfigurationError, require_count
 from abreast.trainer.callback import Callback
 from abreast.trainer.module import Module
-
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
+from abreast.trainer.trainer import Trainer
 
 
 class WeightAveraging(Callback):
@@ -71,7 +70,7 @@ class WeightAveraging(Callback):
             for (_, weight), own in zip(self._pairs(module), self._set_aside, strict=True):
                 weight.copy_(own)
             self._set_aside = []
-            module._running("trainer").engine.state.weights_loaded()
+            _state_of(module).weights_loaded()
 
     on_validation_abort = on_validation_end
 
@@ -86,7 +85,7 @@ class WeightAveraging(Callback):
         for average, weight in self._pairs(module):
             replaced.append(weight.clone())
             weight.copy_(average)
-        module._running("trainer").engine.state.weights_loaded()
+        _state_of(module).weights_loaded()
         return replaced
 
     def _pairs(self, module: Module) -> list[tuple[Tensor, Tensor]]:
@@ -97,9 +96,14 @@ class WeightAveraging(Callback):
         ]
 
 
+def _state_of(module: Module) -> EngineState:
+    assert module.current_session is not None
+    return module.current_session.engine.state
+
+
 def _weights_of(module: Module) -> dict[str, LocalShards]:
     """Frozen ones too, since they may be unfrozen. A tied one comes once."""
-    state = module._running("trainer").engine.state.weights()
+    state = _state_of(module).weights()
     named = {held: name for name, held in reversed(state.items()) if isinstance(held, LocalShards) and held.replicated}
     return {name: held for held, name in named.items() if held.dtype.is_floating_point}
 

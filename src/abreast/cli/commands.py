@@ -14,6 +14,7 @@ from typing import Any, cast
 import torch
 from jsonargparse import ArgumentParser, Namespace
 
+from abreast import strategies
 from abreast.checkpoint.choice import seed_of
 from abreast.checkpoint.folder import Folder
 from abreast.checkpoint.runs import new_run
@@ -111,6 +112,9 @@ def _parser(command: str, summary: str) -> ArgumentParser:
     if command == "fit":
         parser.add_argument("--weights_only", type=bool, default=False, help="Start a new run from its weights.")
         parser.epilog = "With --max-restarts N, or another option of `abreast run`, it runs under that command."
+    # The parser finds a strategy class by its bare name only if it has been imported.
+    for name in strategies.__all__:
+        getattr(strategies, name)
     parser.add_subclass_arguments(Module, "model", required=True)
     parser.add_subclass_arguments(DataModule, "data")
     parser.add_class_arguments(Trainer, "trainer")

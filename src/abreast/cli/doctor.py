@@ -37,7 +37,7 @@ def run_doctor(summary: str, arguments: list[str]) -> None:
     if trainer.is_global_zero and not local_job.is_replaying_script():
         # First, since it is most needed where the ranks cannot connect.
         _show(versions=[_versions()], devices=_devices(), cluster=[_cluster(cluster)], engines=_engines())
-    with trainer._ranks_at_hand("doctor") as comm:
+    with trainer.communicator("doctor") as comm:
         lines, is_right = _trial(comm)
         setups = Counter(comm.all_gather_object(_versions()))
         hosts = Counter(comm.all_gather_object(socket.gethostname()))

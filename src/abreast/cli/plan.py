@@ -1,6 +1,7 @@
 """`abreast plan`: each strategy's memory on a device, without making the model's weights."""
 
 import copy
+import pkgutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
@@ -95,12 +96,18 @@ def _estimates(footprint: Footprint, devices: int) -> Iterable[tuple[str, Estima
                 yield name, estimate
 
 
+def _trainer_class(model: Module) -> type[Trainer]:
+    return pkgutil.resolve_name(model.required_trainer) if model.required_trainer else Trainer
+
+
 def _build_empty(make_model: Callable[[], Module], precision: Precision) -> Module:
     try:
         with _META, _pretrained_models_left_empty():
             model: Module = make_model()
-            model._trainer = Trainer(accelerator="cpu", strategy="single", logger=False, max_epochs=1, max_steps=1000)
-            model._trainer.estimated_stepping_batches = 1000
+            trainer = _trainer_class(model)(
+                accelerator="cpu", strategy="single", logger=False, max_epochs=1, max_steps=1000
+            )
+            model.trainer, trainer.estimated_stepping_batches = trainer, 1000
             with precision.default_dtype():
                 model.configure_model()
     except (RuntimeError, NotImplementedError) as error:
@@ -135,7 +142,10 @@ def _pretrained_models_left_empty() -> Iterator[None]:
 def _optimizer_states(model: Module) -> tuple[float, str]:
     """The optimizers' state as a multiple of the weights, found by stepping a copy of each on one small tensor."""
     try:
-        optimizers = read_optimization(model._optimization(), manual=not model.automatic_optimization).optimizers
+        assert model.trainer is not None
+        spec = model.trainer.task_for(model).spec
+        configure = spec.configure_optimizers or model.configure_optimizers
+        optimizers = read_optimization(configure(), manual=spec.manual_optimization).optimizers
         state = 0.0
         for optimizer in optimizers:
             sample = nn.Parameter(torch.ones(256, 256))

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from abreast.callbacks import EarlyStopping, ModelCheckpoint
 from abreast.data.sharded_loader import length_of
 from abreast.errors import ConfigurationError
+from abreast.lightning.state import LightningState
 from abreast.trainer.trainer import Trainer
 
 _STAGES = {"validation": "validate"}
@@ -22,14 +23,15 @@ class _Absent(ConfigurationError, AttributeError):
 
 
 def _setting(name: str, unset: float | None = None) -> Any:
-    def read(trainer: Any) -> Any:
-        return unset if (value := getattr(trainer._settings, name)) is None else value
+    def read(trainer: Trainer) -> Any:
+        return unset if (value := getattr(trainer.run_config.settings, name)) is None else value
 
-    def write(trainer: Any, value: Any) -> None:
-        if trainer._call is not None:
+    def write(trainer: Trainer, value: Any) -> None:
+        if trainer.current_session is not None:
             raise ConfigurationError(f"{name} cannot change during a call. Set it before.")
         is_unset = (type(value), value) == (type(unset), unset)
-        trainer._settings = dataclasses.replace(trainer._settings, **{name: None if is_unset else value})
+        change: dict[str, Any] = {name: None if is_unset else value}
+        trainer.run_config.settings = dataclasses.replace(trainer.run_config.settings, **change)
 
     return property(read, write)
 
@@ -39,33 +41,40 @@ class Attributes(Trainer):
     train_dataloader: Any = None
     min_epochs: int | None = None
     min_steps: int | None = None
-    # What this rank has logged since the latest report, and the names that loggers do not get.
-    _recent: dict[str, Any]
-    _unwritten: set[str]
-    _wants_to_stop = False
-    _batch_index = 0
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str | None = None
+    lightning_state: LightningState
     ckpt_path: Any = None
 
     @property
     def callback_metrics(self) -> dict[str, Any]:
-        return {name: _as_tensor(value) for name, value in (self._metrics | self._recent).items()}
+        return {
+            name: _as_tensor(value) for name, value in (self.run_state.metrics | self.lightning_state.recent).items()
+        }
 
     @property
     def logged_metrics(self) -> dict[str, Any]:
-        return {name: value for name, value in self.callback_metrics.items() if name not in self._unwritten}
+        return {
+            name: value for name, value in self.callback_metrics.items() if name not in self.lightning_state.unwritten
+        }
 
     @property
     def should_stop(self) -> bool:
-        return self._progress.should_stop or self._wants_to_stop
+        return self.run_state.should_stop or self.lightning_state.wants_to_stop
 
     @should_stop.setter
     def should_stop(self, value: bool) -> None:
-        self._wants_to_stop, self._progress.should_stop = bool(value), False
-        self._stop_if_allowed(self.current_epoch)
+        self.lightning_state.wants_to_stop, self.run_state.should_stop = bool(value), False
+        self.stop_if_allowed(self.current_epoch)
 
-    def _stop_if_allowed(self, epochs: int) -> None:
-        if self._wants_to_stop and epochs >= (self.min_epochs or 0) and self.global_step >= (self.min_steps or 0):
-            self._progress.should_stop = True
+    def stop_if_allowed(self, epochs: int) -> None:
+        """Grant a request to stop, if `epochs` and the steps so far have reached the minimums."""
+        if (
+            self.lightning_state.wants_to_stop
+            and epochs >= (self.min_epochs or 0)
+            and self.global_step >= (self.min_steps or 0)
+        ):
+            self.run_state.should_stop = True
 
     @property
     def lightning_module(self) -> Any:
@@ -94,14 +103,14 @@ class Attributes(Trainer):
 
     @property
     def lr_scheduler_configs(self) -> list[Any]:
-        return [] if self._fit is None else list(self._fit.run.optimization.schedules)
+        return [] if self.past_calls.fit is None else list(self.past_calls.fit.optimization.schedules)
 
     @property
     def state(self) -> SimpleNamespace:
         stage = (
-            "sanity_check" if self.sanity_checking else _STAGES.get(self._progress.stage or "", self._progress.stage)
+            "sanity_check" if self.sanity_checking else _STAGES.get(self.run_state.stage or "", self.run_state.stage)
         )
-        return SimpleNamespace(fn=None if self._call is None else self._call.name, stage=stage)
+        return SimpleNamespace(fn=None if self.current_session is None else self.current_session.call, stage=stage)
 
     training = property(lambda self: self.state.stage == "train")
     validating = property(lambda self: self.state.stage == "validate")
@@ -110,7 +119,7 @@ class Attributes(Trainer):
     num_val_batches = property(lambda self: self._counts("validation"))
     num_test_batches = property(lambda self: self._counts("test"))
     num_predict_batches = property(lambda self: self._counts("prediction"))
-    precision = property(lambda self: self._settings.precision)
+    precision = property(lambda self: self.run_config.settings.precision)
     log_every_n_steps = _setting("log_every_n_steps")
     accumulate_grad_batches = _setting("accumulate_grad_batches", 1)
     num_sanity_val_steps = _setting("num_sanity_val_steps")
@@ -122,8 +131,8 @@ class Attributes(Trainer):
     limit_predict_batches = _setting("limit_predict_batches", 1.0)
     # A signal leaves a call by an exception.
     interrupted = False
-    num_devices = property(lambda self: self._job.ranks_here * self.strategy.devices_per_rank)
-    node_rank = property(lambda self: self.global_rank // self._job.ranks_here)
+    num_devices = property(lambda self: self.run_config.job.ranks_here * self.strategy.devices_per_rank)
+    node_rank = property(lambda self: self.global_rank // self.run_config.job.ranks_here)
 
     @property
     def num_training_batches(self) -> float:
@@ -132,15 +141,16 @@ class Attributes(Trainer):
 
     @property
     def is_last_batch(self) -> bool:
-        if not self._feeds.get("training") or self._fit is None:
+        session = self.current_session
+        if session is None or session is not self.past_calls.fit:
             return False
-        (feed,), total = self._feeds["training"], self._fit.run.steps_per_epoch
+        loader, total = session.data.loader, session.data.steps_per_epoch
         if total is None:
             raise ConfigurationError("is_last_batch needs a loader with a length. Use on_train_epoch_end.")
         # With several micro-batches on this rank in the last update, only the last of them.
-        stride = 1 if feed.split else self.data_world_size
-        has_more = self.training and self._batch_index + stride < self.num_training_batches
-        return feed.updates_done == total and not has_more
+        stride = 1 if loader.split else self.data_world_size
+        has_more = self.training and self.lightning_state.batch_index + stride < self.num_training_batches
+        return loader.updates_done == total and not has_more
 
     @property
     def val_dataloaders(self) -> Any:
@@ -152,12 +162,12 @@ class Attributes(Trainer):
 
     @property
     def max_steps(self) -> int:
-        return -1 if self._settings.max_steps is None else self._settings.max_steps
+        return -1 if self.run_config.settings.max_steps is None else self.run_config.settings.max_steps
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        shown = () if self._fit is None else self._fit.run.book.bar_names
-        return {name: value for name, value in self._metrics.items() if name in shown}
+        shown = () if self.past_calls.fit is None else self.past_calls.fit.metric_logger.bar_names
+        return {name: value for name, value in self.run_state.metrics.items() if name in shown}
 
     @property
     def fit_loop(self) -> NoReturn:
@@ -167,10 +177,31 @@ class Attributes(Trainer):
         if self.local_rank == 0:
             print(*args, **kwargs)
 
+    def call_backward_hook(self, hook: str, *args: Any) -> None:
+        """Of the callbacks and the module. A padding batch calls none."""
+        if self.require_session().metric_logger.is_suspended:
+            return
+        for callback in self.callbacks:
+            if hasattr(callback, hook):
+                getattr(callback, hook)(self, self.model, *args)
+        getattr(self.model, hook)(*args)
+
+    def end_backward(self) -> None:
+        """The engine owns the backward pass, so `on_after_backward` is called before whatever comes next."""
+        if self.lightning_state.in_backward:
+            self.lightning_state.in_backward = False
+            self.call_backward_hook("on_after_backward")
+
     def _counts(self, name: str) -> list[float]:
-        lengths = ((length_of(feed.loader), feed.limit) for feed in self._feeds.get(name, ()))
+        loaders = () if self.current_session is None else self.current_session.loaders.get(name, ())
+        lengths = ((length_of(each.loader), each.limit) for each in loaders)
         return [min((each for each in pair if each is not None), default=math.inf) for pair in lengths]
 
 
 def _as_tensor(value: Any) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(float(value))
+
+
+def as_lightning(trainer: Trainer | None) -> Attributes:
+    """The hooks of this layer are only ever given its own Trainer."""
+    return cast(Attributes, trainer)

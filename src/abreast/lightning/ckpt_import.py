@@ -12,11 +12,13 @@ from abreast.checkpoint.format import tree
 from abreast.checkpoint.reader import Checkpoint
 from abreast.checkpoint.shards import LocalShards
 from abreast.errors import CheckpointError, inform
+from abreast.lightning.attributes import Attributes, as_lightning
 from abreast.lightning.checkpoints import read_checkpoint
+from abreast.session import SessionCore
 from abreast.session.checkpointing.optimizers import NOT_RESTORED, SavedOptimizer
 from abreast.session.checkpointing.schedulers import SchedulerState
 from abreast.session.checkpointing.weights import load_weights
-from abreast.session.run import Run
+from abreast.trainer import Trainer
 
 _WAY_OUT = "To start a new run from its weights, use load_from_checkpoint."
 
@@ -37,61 +39,61 @@ class _InMemory(Checkpoint):
                 values.copy_(whole[tuple(slice(o, o + n) for o, n in zip(offsets, values.shape, strict=True))])
 
 
-class Takeover(Callback):
+class CkptImport(Callback):
     """The first callback of a call whose `ckpt_path` is a file."""
 
     def __init__(self, path: Location) -> None:
         self._path: Location | None = path
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         # A job that was restarted has resumed a checkpoint of its own.
         if trainer.global_step:
             self._path = None
             return
-        saved, checkpoint = self._load_weights(module)
-        run: Run = module._services
-        optimizers, states = run.optimization.optimizers, saved.get("optimizer_states")
+        saved, checkpoint = self._load_weights(trainer, module)
+        session = trainer.require_session()
+        optimizers, states = session.optimization.optimizers, saved.get("optimizer_states")
         if states is None or len(states) != len(optimizers):
             raise CheckpointError(
                 f"{checkpoint.folder} has the state of {len(states or ())} optimizer(s), and configure_optimizers "
                 f"gives {len(optimizers)}. {_WAY_OUT}"
             )
         for number, (optimizer, state) in enumerate(zip(optimizers, states, strict=True)):
-            _load_optimizer(checkpoint, state, optimizer, _groups_added(saved, number), run)
-        for schedule, state in zip(run.optimization.schedules, saved.get("lr_schedulers", ()), strict=False):
+            _load_optimizer(checkpoint, state, optimizer, _groups_added(saved, number), session)
+        for schedule, state in zip(session.optimization.schedules, saved.get("lr_schedulers", ()), strict=False):
             plain = {name: value for name, value in state.items() if tree.storable(value)}
             SchedulerState(schedule.scheduler).restore(plain, {}, limit_changed=False)
         for callback in trainer.callbacks:
             if (state := _state_of(callback, saved.get("callbacks", {}))) is not None:
                 callback.load_state_dict(state)
-        if (name := type(trainer.datamodule).__qualname__) in saved:
-            trainer.datamodule.load_state_dict(saved[name])
-        _take_place(saved, trainer, run)
+        if (name := type(data := as_lightning(trainer).datamodule).__qualname__) in saved:
+            data.load_state_dict(saved[name])
+        _take_place(saved, as_lightning(trainer), session)
         inform(
             f"abreast: resuming at step {trainer.global_step} (epoch {trainer.current_epoch}) from {checkpoint.folder}"
         )
 
-    def on_validation_start(self, trainer: Any, module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
         if self._path is not None:
-            self._load_weights(module)
+            self._load_weights(trainer, module)
 
     on_test_start = on_predict_start = on_validation_start
 
-    def _load_weights(self, module: Any) -> tuple[dict[str, Any], _InMemory]:
+    def _load_weights(self, trainer: Trainer, module: Any) -> tuple[dict[str, Any], _InMemory]:
         assert self._path is not None
         path, self._path = self._path, None
         saved = read_checkpoint(path)
-        module._services.hooks("on_load_checkpoint", saved)
+        trainer.call_hooks("on_load_checkpoint", saved)
         # Beside an average, that is where the weights in training are.
-        own = "current_model_state" if module.trainer.state.fn == "fit" else "state_dict"
+        own = "current_model_state" if trainer.require_session().call == "fit" else "state_dict"
         checkpoint = _InMemory(path, saved.get(own, saved["state_dict"]))
         way_out = "Build the model as that run did, or set strict_loading = False on it."
-        load_weights(checkpoint, module._services.engine, strict=module.strict_loading, way_out=way_out)
+        load_weights(checkpoint, trainer.require_session().engine, strict=module.strict_loading, way_out=way_out)
         return saved, checkpoint
 
 
 def _state_of(callback: Callback, states: Mapping[str, Any]) -> Any:
-    own_key = getattr(callback, "_lightnings_key", None) or callback.state_key
+    own_key = getattr(callback, "lightning_state_key", None) or callback.state_key
     return states.get(own_key, states.get(type(callback).__qualname__))
 
 
@@ -105,15 +107,15 @@ def _groups_added(saved: Mapping[str, Any], number: int) -> list[list[str]]:
 
 
 def _load_optimizer(
-    checkpoint: _InMemory, saved: Mapping[str, Any], optimizer: Optimizer, noted: list[list[str]], run: Run
+    checkpoint: _InMemory, saved: Mapping[str, Any], optimizer: Optimizer, noted: list[list[str]], session: SessionCore
 ) -> None:
     """Lightning numbers the parameters in the optimizer's order, and a checkpoint here names them."""
-    names, encode = run.engine.state.names(), checkpoint.encoder.encode
+    names, encode = session.engine.state.names(), checkpoint.encoder.encode
     groups = [[names.get(parameter, "") for parameter in group["params"]] for group in optimizer.param_groups]
     for added in noted[len(groups) :]:
         groups.append(added)
         for name in added:
-            run.module.get_parameter(name).requires_grad_(True)
+            session.engine.module.get_parameter(name).requires_grad_(True)
     sizes = [len(group["params"]) for group in saved["param_groups"]]
     if sizes != list(map(len, groups)) or not all(map(all, groups)):
         raise CheckpointError(
@@ -127,23 +129,23 @@ def _load_optimizer(
         for name, number in zip(own, group["params"], strict=True):
             if number in saved["state"]:
                 entry["state"][name] = encode(dict(saved["state"][number]), f"optimizer/{name}")
-    SavedOptimizer(optimizer).load(checkpoint, entry, run.engine.state)
+    SavedOptimizer(optimizer).load(checkpoint, entry, session.engine.state)
 
 
-def _take_place(saved: Mapping[str, Any], trainer: Any, run: Run) -> None:
+def _take_place(saved: Mapping[str, Any], trainer: Attributes, session: SessionCore) -> None:
     loop = saved.get("loops", {}).get("fit_loop", {})
-    batches, progress = loop.get("epoch_loop.batch_progress"), run.progress
+    batches, progress = loop.get("epoch_loop.batch_progress"), session.state
     progress.global_step, progress.epoch = saved["global_step"], saved["epoch"]
     if batches is None:
         # Before version 1.6, which began the next epoch and had counted it.
         return
-    if not run.module.automatic_optimization:
+    if not trainer.lightning_module.automatic_optimization:
         progress.global_step = batches["total"]["processed"]
     progress.epoch = max(0, loop["epoch_progress"]["current"]["started"] - 1)
     if batches["is_last_batch"]:
         progress.epoch += 1
     else:
-        (feed,) = trainer._feeds["training"]
+        loader = session.data.loader
         done = batches["current"]["processed"]
         size = trainer.accumulate_grad_batches
-        feed.load_state_dict(feed.state_dict() | {"updates": done // size, "own": done}, progress.epoch, size)
+        loader.load_state_dict(loader.state_dict() | {"updates": done // size, "own": done}, progress.epoch, size)

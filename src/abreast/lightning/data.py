@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -11,14 +11,12 @@ from abreast.checkpoint.folder import Location
 from abreast.data import split_by_user
 from abreast.data.sharded_loader import iterate
 from abreast.errors import warn
+from abreast.lightning.attributes import Attributes
 from abreast.lightning.checkpoints import read_checkpoint
 from abreast.lightning.hyperparameters import HasHyperparameters, rebuilt
 from abreast.trainer.datamodule import DataModule
 from abreast.trainer.module import overrides
 from abreast.utils.nested import leaves, map_leaves, moved
-
-if TYPE_CHECKING:
-    from abreast.lightning.trainer import Trainer
 
 T = TypeVar("T", bound="LightningDataModule")
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
@@ -47,7 +45,7 @@ def defines(owner: object, base: type, name: str) -> bool:
 
 
 class LightningDataModule(DataHooks, HasHyperparameters, DataModule):
-    trainer: "Trainer | None" = None
+    trainer: Attributes | None = None
 
     def teardown(self, stage: str) -> None: ...
 
@@ -84,7 +82,7 @@ class LightningDataModule(DataHooks, HasHyperparameters, DataModule):
 class Sources(DataModule):
     """Takes each loader from the call's arguments, or else from the data module, or else from the module."""
 
-    def __init__(self, trainer: "Trainer", datamodule: DataModule | None, **given: Any) -> None:
+    def __init__(self, trainer: Attributes, datamodule: DataModule | None, **given: Any) -> None:
         self._trainer, self.datamodule, self.given = trainer, datamodule, given
 
     def train_dataloader(self) -> Any:
@@ -134,7 +132,7 @@ class Sources(DataModule):
         return self._as_declared(found)
 
     def _as_declared(self, loader: Any) -> Any:
-        return loader if loader is None or self._trainer._deals_out else split_by_user(loader)
+        return loader if loader is None or self._trainer.lightning_state.shards_data else split_by_user(loader)
 
 
 class _Combined:

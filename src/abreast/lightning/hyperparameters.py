@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-import sys
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
+from abreast._compat.frames import caller
 from abreast.checkpoint.format import tree
 from abreast.errors import ConfigurationError, listed, suggestion, warn
 
@@ -27,7 +27,7 @@ class AttributeDict(dict[str, Any]):
 class HasHyperparameters:
     # The argument that holds them all, where one does.
     _hparams_name: str | None = None
-    _logs_hyperparameters = True
+    logs_hyperparameters = True
 
     @property
     def hparams(self) -> AttributeDict:
@@ -38,7 +38,7 @@ class HasHyperparameters:
         self, *args: Any, ignore: Sequence[str] | str | None = None, frame: FrameType | None = None, logger: bool = True
     ) -> None:
         """Keep the arguments of `__init__`: all, those that are named, or the items of the one that is given."""
-        given = _arguments_of(self, frame or sys._getframe(1))
+        given = _arguments_of(self, frame or caller(1))
         chosen = given if not args else {}
         for item in args:
             if not isinstance(item, str):
@@ -50,9 +50,10 @@ class HasHyperparameters:
                 raise ConfigurationError(f"__init__ has no argument {item!r} to save. {suggestion(item, given)}")
         ignored = [ignore] if isinstance(ignore, str) else ignore or ()
         self.hparams.update({name: value for name, value in chosen.items() if name not in ignored})
-        self._logs_hyperparameters = logger
+        self.logs_hyperparameters = logger
 
-    def _stored_hyperparameters(self, prefix: str = "") -> dict[str, Any]:
+    def stored_hyperparameters(self, prefix: str = "") -> dict[str, Any]:
+        """The entries that a checkpoint gets, with `prefix` before each key."""
         values = {name: _plain(value) for name, value in self.hparams.items()}
         kept = {name: value for name, value in values.items() if tree.storable(value)}
         if lost := values.keys() - kept.keys():

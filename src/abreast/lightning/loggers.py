@@ -11,6 +11,7 @@ import yaml
 
 from abreast import loggers as core
 from abreast.lightning.aliases import refuse_options, refusing
+from abreast.lightning.attributes import Attributes
 from abreast.lightning.utilities import is_rank_zero, rank_zero_only
 from abreast.loggers.base import Span
 from abreast.loggers.images import Pixels, as_pixels
@@ -22,7 +23,8 @@ _UPLOAD = {"log_model": "Export the weights with `abreast export`, and upload th
 class Logger(core.Logger):
     """Override `log_metrics(metrics, step)` and `log_hyperparams(params)`."""
 
-    _trainer: Any = None
+    # Set for each call.
+    run_by: Attributes | None = None
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:  # type: ignore[override]
         raise NotImplementedError
@@ -34,8 +36,8 @@ class Logger(core.Logger):
     def finalize(self, status: str) -> None: ...
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
-        owners = (self._trainer.model, self._trainer.datamodule) if self._trainer is not None else ()
-        logged = [owner.hparams for owner in owners if getattr(owner, "_logs_hyperparameters", False)]
+        owners = (self.run_by.lightning_module, self.run_by.datamodule) if self.run_by is not None else ()
+        logged = [owner.hparams for owner in owners if getattr(owner, "logs_hyperparameters", False)]
         if params := {name: value for hparams in logged for name, value in hparams.items()}:
             self.log_hyperparams(params)
 
@@ -43,12 +45,13 @@ class Logger(core.Logger):
         self.save()
         self.finalize("success" if self.exit_status == "finished" else "failed")
 
-    def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+    def log_report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         if written := self._written(metrics):
             self.log_metrics(written | {"epoch": epoch}, step)
 
     def _written(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        return {name: value for name, value in metrics.items() if name not in getattr(self._trainer, "_unwritten", ())}
+        unwritten = () if self.run_by is None else self.run_by.lightning_state.unwritten
+        return {name: value for name, value in metrics.items() if name not in unwritten}
 
 
 class _Nothing:
@@ -106,12 +109,14 @@ class _Versioned(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        trainer = self._trainer
+        trainer = self.run_by
         step, epoch = (
             step if step is not None else trainer.global_step if trainer else 0,
             trainer and trainer.current_epoch,
         )
-        self._report({name: float(value) for name, value in metrics.items()}, step=step, epoch=epoch or 0, span="steps")
+        self.log_report(
+            {name: float(value) for name, value in metrics.items()}, step=step, epoch=epoch or 0, span="steps"
+        )
 
     @rank_zero_only
     def log_hyperparams(self, params: Any, metrics: Mapping[str, float] | None = None) -> None:
@@ -137,7 +142,7 @@ class _Versioned(Logger):
                 inner.exit_status = "stopped" if self.exit_status == "stopped" else "failed"
             inner.finish()
 
-    def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+    def log_report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         if written := {"-".join(filter(None, [self._prefix, n])): v for n, v in self._written(metrics).items()}:
             self._writer().log_metrics(written, step=step, epoch=epoch, span=span)
 
@@ -153,7 +158,7 @@ class _Versioned(Logger):
         raise NotImplementedError
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_inner": None, "_trainer": None}
+        return vars(self) | {"_inner": None, "run_by": None}
 
 
 class CSVLogger(_Versioned):
@@ -242,7 +247,7 @@ class WandbLogger(_Versioned):
 
     @rank_zero_only
     def log_image(self, key: str, images: Any, step: int | None = None) -> None:
-        step = step if step is not None else self._trainer.global_step if self._trainer else 0
+        step = step if step is not None else self.run_by.global_step if self.run_by else 0
         several = {f"{key}/{place}": each for place, each in enumerate(images)} if isinstance(images, list) else {}
         for name, image in (several if len(several) > 1 else {key: next(iter(several.values()), images)}).items():
             super().log_image(name, as_pixels(image), step=step)

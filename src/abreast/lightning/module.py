@@ -1,11 +1,11 @@
 """The LightningModule."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from typing import IO, Any, NoReturn, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast.checkpoint.folder import Location
@@ -13,12 +13,13 @@ from abreast.engine.reduce.base import scale_gradients, values_of
 from abreast.engine.spec import mark_trained
 from abreast.errors import CheckpointError, ConfigurationError, require_choice, warn
 from abreast.lightning import logs
+from abreast.lightning.attributes import Attributes, as_lightning
 from abreast.lightning.checkpoints import read_checkpoint
-from abreast.lightning.data import TRANSFER_HOOKS, DataHooks, defines
+from abreast.lightning.data import TRANSFER_HOOKS, DataHooks
 from abreast.lightning.hyperparameters import HasHyperparameters, rebuilt
 from abreast.trainer.module import Module
 from abreast.utils.nested import map_leaves
-from abreast.utils.optimizers import parameters_of
+from abreast.utils.optimizers import Schedule, parameters_of
 from abreast.utils.patching import Patches
 
 T = TypeVar("T", bound="LightningModule")
@@ -28,11 +29,8 @@ BACKWARD_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backwar
 class LightningModule(DataHooks, HasHyperparameters, Module):
     strict_loading = True
     example_input_array: Any = None
-    _trainer: Any
-    _services: Any
-    _loader_index = 0
-    _reads_returned_weight = False
-    _more_hooks = (
+    required_trainer = "abreast.lightning.Trainer"
+    extra_hooks = (
         *(*BACKWARD_HOOKS, *TRANSFER_HOOKS, "prepare_data"),
         *("configure_callbacks", "configure_gradient_clipping", "lr_scheduler_step", "optimizer_step"),
     )
@@ -48,7 +46,9 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     def on_after_backward(self) -> None: ...
 
     def lr_scheduler_step(self, scheduler: Any, metric: float | None) -> None:
-        super()._step_scheduler(scheduler, metric)
+        schedules = self._running("lr_scheduler_step").optimization.schedules
+        schedule = next((each for each in schedules if each.scheduler is scheduler), None) or Schedule(scheduler)
+        schedule.step(metric, steps=self.global_step, epochs=self.current_epoch + 1)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Any = None) -> None:
         optimizer.step(closure=optimizer_closure)
@@ -92,25 +92,26 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         rank_zero_only: bool = False,
     ) -> None:
         """The result is that of all ranks which log the name, whatever `sync_dist` and `rank_zero_only` say."""
-        run = self._services
-        if run is None:
+        if (session := self.current_session) is None:
             warn(f"{name!r} is logged outside a Trainer call, and is not kept.")
             return
         if enable_graph or sync_dist_group is not None:
             raise ConfigurationError(
                 "A metric is a plain number over all ranks. Leave out enable_graph and sync_dist_group."
             )
-        several = run.book.objects.in_step and len(self._trainer._feeds.get(run.progress.stage, ())) > 1
-        suffix = f"/dataloader_idx_{self._loader_index}" if several and add_dataloader_idx else ""
+        state = self._trainer.lightning_state
+        several = session.engine.in_step and len(session.loaders.get(session.state.stage or "", ())) > 1
+        suffix = f"/dataloader_idx_{state.loader_index}" if several and add_dataloader_idx else ""
         options: dict[str, Any] = {"on_step": on_step, "on_epoch": on_epoch, "reduce_fx": reduce_fx, "logger": logger}
-        logs.record(self._trainer, run, name, value, **options, prog_bar=prog_bar, batch_size=batch_size, suffix=suffix)
+        options |= {"prog_bar": prog_bar, "batch_size": batch_size, "suffix": suffix}
+        logs.record(state, session.metric_logger, name, value, **options)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """They are torch's own either way. For the length of the call, they have what Lightning's wrapper adds."""
         found, trainer = super().optimizers(), self._trainer
         for optimizer in trainer.optimizers if use_pl_optimizer else ():
             if not hasattr(optimizer, "toggle_model"):
-                patches = trainer._call.stack.enter_context(closing(Patches()))
+                patches = trainer.require_session().exit_stack.enter_context(closing(Patches()))
                 # One that wraps another, as Lookahead does, has the name in use.
                 if not hasattr(optimizer, "optimizer"):
                     patches.set(optimizer, "optimizer", optimizer)
@@ -120,9 +121,10 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         return found
 
     def manual_backward(self, loss: Tensor, **options: Any) -> None:
-        self._tell("on_before_backward", loss)
+        self._running("manual_backward")
+        self._trainer.call_backward_hook("on_before_backward", loss)
         super().manual_backward(loss, **options)
-        self._tell("on_after_backward")
+        self._trainer.call_backward_hook("on_after_backward")
 
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
         """Freeze what only the other optimizers train, until `untoggle_optimizer`."""
@@ -204,16 +206,20 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         return module if map_location is None else module.to(map_location)
 
     @property
+    def _trainer(self) -> Attributes:
+        return as_lightning(self.trainer)
+
+    @property
     def logger(self) -> Any:
-        return None if self._trainer is None else self._trainer.logger
+        return None if self.trainer is None else self._trainer.logger
 
     @property
     def loggers(self) -> list[Any]:
-        return [] if self._trainer is None else list(self._trainer.loggers)
+        return [] if self.trainer is None else list(self._trainer.loggers)
 
     @property
     def local_rank(self) -> int:
-        return 0 if self._trainer is None else int(self._trainer.local_rank)
+        return 0 if self.trainer is None else int(self._trainer.local_rank)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -222,84 +228,3 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
-
-    def _require_trainer(self, trainer: object) -> None:
-        if not hasattr(trainer, "lightning_module"):
-            raise ConfigurationError(f"{type(self).__name__} is a LightningModule. Use abreast.lightning.Trainer.")
-
-    def _tell(self, hook: str, *args: Any) -> None:
-        if self._services.book.is_suspended:
-            return
-        for callback in self._trainer.callbacks:
-            if hasattr(callback, hook):
-                getattr(callback, hook)(self._trainer, self, *args)
-        getattr(self, hook)(*args)
-
-    def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int, batch_index: int) -> Any:
-        trainer = self._trainer
-        vars(self)["_loader_index"], trainer._batch_index = loader_index, batch_index
-        trainer._end_backward()
-        owners = trainer.datamodule, self
-        before, transfer, after = (
-            next((getattr(owner, name) for owner in owners if defines(owner, DataHooks, name)), None)
-            for name in TRANSFER_HOOKS
-        )
-        batch = batch if before is None else before(batch, loader_index)
-        batch = move(batch) if transfer is None else transfer(batch, self.device, loader_index)
-        return batch if after is None else after(batch, loader_index)
-
-    def _around(self, stage: str, step: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
-        if stage != "train":
-            return step
-        trainer, cleared_at = self._trainer, -1
-        tells = self.automatic_optimization and trainer._follows_backward
-        (feed,) = trainer._feeds["training"]
-
-        def train(batch: Any, index: int) -> Any:
-            nonlocal cleared_at
-            # Manual steps branch on it, as in `batch_idx % 2`, and ranks that run side by side must branch alike.
-            is_round = not self.automatic_optimization and not feed.split
-            output = step(batch, index // trainer.data_world_size if is_round else index)
-            output = {"loss": output} if isinstance(output, Tensor) else output
-            if tells and cleared_at != trainer.global_step:
-                cleared_at = trainer.global_step
-                self._tell("on_before_zero_grad", trainer.optimizers[0])
-            if tells and isinstance(output, Mapping) and "loss" in output and not self._services.book.is_suspended:
-                self._tell("on_before_backward", output["loss"])
-                trainer._in_backward = True
-            return output
-
-        return train
-
-    def _step_scheduler(self, scheduler: Any, metric: float | None) -> None:
-        self.lr_scheduler_step(scheduler, metric)
-
-    def _optimization(self) -> Any:
-        returned = self.configure_optimizers()
-        if returned is None:
-            warn("configure_optimizers returned None, so this fit trains nothing.")
-            return torch.optim.SGD([nn.Parameter(torch.zeros(1, device=self.device))], 0.0)
-        return self._in_the_cores_terms(returned)
-
-    def _in_the_cores_terms(self, item: Any) -> Any:
-        if isinstance(item, list | tuple):
-            return [self._in_the_cores_terms(part) for part in item]
-        if not isinstance(item, Mapping):
-            return item
-        if "scheduler" not in item:
-            kept = {key: value for key, value in item.items() if key != "monitor" or self.automatic_optimization}
-            return {key: self._in_the_cores_terms(value) for key, value in kept.items()}
-        if item.get("name") and self._trainer is not None:
-            self._trainer._rate_names[item["scheduler"].optimizer] = item["name"]
-        if not self.automatic_optimization:
-            return item["scheduler"]
-        plateau = isinstance(item["scheduler"], torch.optim.lr_scheduler.ReduceLROnPlateau)
-        if item.get("reduce_on_plateau", plateau) != plateau:
-            raise ConfigurationError("reduce_on_plateau follows the scheduler's class. Subclass ReduceLROnPlateau.")
-        spare = ("name", "strict", "reduce_on_plateau", *(() if plateau else ["monitor"]))
-        return {key: value for key, value in item.items() if key not in spare}
-
-    def _arguments(self) -> dict[str, Any]:
-        data = None if self._trainer is None else self._trainer.datamodule
-        of_data = data._stored_hyperparameters("datamodule_") if isinstance(data, HasHyperparameters) else {}
-        return self._stored_hyperparameters() | of_data

@@ -7,24 +7,27 @@ import torch
 from torch import Tensor
 
 from abreast.errors import ConfigurationError, require_choice
+from abreast.trainer import Trainer
 
 _REDUCTIONS = {"mean": "mean", "avg": "mean", "sum": "sum", "max": "amax", "min": "amin"}
 
 
-def lend_to_strategy(trainer: Any) -> None:
-    lent = {
+def add_collectives_to_strategy(trainer: Trainer) -> None:
+    added = {
         "barrier": lambda name=None: trainer.barrier(),
         "broadcast": trainer.broadcast,
         "reduce": partial(_reduce, trainer),
         "reduce_boolean_decision": partial(_decide, trainer),
     }
-    if trainer._call is not None:
-        lent |= {name: getattr(trainer, name) for name in ("global_rank", "local_rank", "world_size", "is_global_zero")}
-        lent["root_device"] = trainer._call.comm.device
-    vars(trainer.strategy).update(lent)
+    if trainer.current_session is not None:
+        added |= {
+            name: getattr(trainer, name) for name in ("global_rank", "local_rank", "world_size", "is_global_zero")
+        }
+        added["root_device"] = trainer.current_session.comm.device
+    vars(trainer.strategy).update(added)
 
 
-def _reduce(trainer: Any, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+def _reduce(trainer: Trainer, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
     """Over the data ranks, so that those which share a batch count once. In place, except a mean of whole numbers."""
     name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
     require_choice("reduce_op", name, _REDUCTIONS)
@@ -32,7 +35,7 @@ def _reduce(trainer: Any, tensor: Any, group: Any = None, reduce_op: Any = "mean
         raise ConfigurationError("reduce is over all data ranks. Leave out group.")
     if not isinstance(tensor, Tensor) or trainer.world_size == 1:
         return tensor
-    with trainer._ranks_at_hand("reduce") as comm:
+    with trainer.communicator("reduce") as comm:
         parts = comm.all_gather_object(tensor.detach().cpu() if comm.topology.reports else None)
     stacked = torch.stack([part for part in parts if part is not None])
     if _REDUCTIONS[name] == "mean" and not stacked.is_floating_point():
@@ -44,6 +47,6 @@ def _reduce(trainer: Any, tensor: Any, group: Any = None, reduce_op: Any = "mean
     return tensor
 
 
-def _decide(trainer: Any, decision: bool, all: bool = True) -> bool:
-    with trainer._ranks_at_hand("reduce_boolean_decision") as comm:
+def _decide(trainer: Trainer, decision: bool, all: bool = True) -> bool:
+    with trainer.communicator("reduce_boolean_decision") as comm:
         return bool(comm.reduce_values([bool(decision)], "min" if all else "max")[0])

@@ -12,18 +12,23 @@ from typing import Any
 import torch
 
 import abreast.callbacks
+from abreast._compat.modules import unwrap_compiled
 from abreast.checkpoint.folder import Location
 from abreast.errors import ConfigurationError, require_choice, require_count, warn
-from abreast.lightning import arguments, bridge, callbacks, loggers
+from abreast.lightning import arguments, callbacks, hooks, loggers
 from abreast.lightning.attributes import Attributes
 from abreast.lightning.checkpoints import followed, is_lightnings
-from abreast.lightning.ckpt_import import Takeover
+from abreast.lightning.ckpt_import import CkptImport
 from abreast.lightning.data import Sources, defines
 from abreast.lightning.module import BACKWARD_HOOKS, LightningModule
-from abreast.lightning.strategy_shim import lend_to_strategy
+from abreast.lightning.state import LightningState
+from abreast.lightning.strategy_shim import add_collectives_to_strategy
+from abreast.lightning.task import LightningTask
 from abreast.loggers import JSONLinesLogger, Logger
-from abreast.trainer.arguments import instances, users_module
+from abreast.session.run_config import instances
+from abreast.trainer.arguments import refuse_nested_call
 from abreast.trainer.datamodule import DataModule
+from abreast.trainer.task import Task
 
 _EPOCHS_BY_DEFAULT = 1000
 _OF_THE_CORE = set(inspect.signature(Attributes.__init__).parameters)
@@ -39,8 +44,6 @@ _REFUSED_HOOKS = {
 
 class Trainer(Attributes):
     """Takes the core's own arguments too, such as `global_batch_size`."""
-
-    _follows_backward = _in_backward = False
 
     def __init__(
         self,
@@ -100,8 +103,7 @@ class Trainer(Attributes):
         root = default_root_dir or next(iter(folders), None)
         has_end = max_epochs is not None or max_steps not in (None, -1) or max_time is not None
         sanity = 2 * (not barebones) if num_sanity_val_steps is None else num_sanity_val_steps
-        self._recent, self._unwritten = {}, set()
-        self._rate_names: dict[Any, str] = {}
+        self.lightning_state = LightningState(use_distributed_sampler and replace_sampler_ddp, detect_anomaly)
         super().__init__(
             accelerator=accelerator,
             strategy=strategy,
@@ -124,10 +126,13 @@ class Trainer(Attributes):
             **arguments.pace(val_check_interval, check_val_every_n_epoch, accumulate_grad_batches),
             **{name: value for name, value in others.items() if name in _OF_THE_CORE},
         )
-        self._settings = dataclasses.replace(self._settings, val_interval_within_epoch=bool(check_val_every_n_epoch))
+        config = self.run_config
+        config.settings = dataclasses.replace(config.settings, val_interval_within_epoch=bool(check_val_every_n_epoch))
         self.min_epochs, self.min_steps, self.fast_dev_run = min_epochs, min_steps, fast_dev_run
-        self.gradient_clip_val, self.gradient_clip_algorithm = self._settings.gradient_clip_val, gradient_clip_algorithm
-        self._deals_out, self._detects_anomaly = use_distributed_sampler and replace_sampler_ddp, detect_anomaly
+        self.gradient_clip_val, self.gradient_clip_algorithm = (
+            config.settings.gradient_clip_val,
+            gradient_clip_algorithm,
+        )
         if fast_dev_run:
             self.loggers = [loggers.DummyLogger()]
         if deterministic is not None:
@@ -135,7 +140,7 @@ class Trainer(Attributes):
             torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")
         if benchmark is not None or deterministic:
             torch.backends.cudnn.benchmark = bool(benchmark)
-        lend_to_strategy(self)
+        add_collectives_to_strategy(self)
 
     def fit(  # type: ignore[override]
         self,
@@ -147,7 +152,7 @@ class Trainer(Attributes):
         weights_only: bool | None = None,
     ) -> None:
         """`weights_only` is torch.load's, and makes no difference: no checkpoint can run code here."""
-        self._wants_to_stop = False
+        self.lightning_state.wants_to_stop = False
         with self._bridged(model, datamodule, ckpt_path, train=train_dataloaders, val=val_dataloaders) as (data, path):
             super().fit(model, data, ckpt_path=path)
 
@@ -172,7 +177,7 @@ class Trainer(Attributes):
             *("predict", model, dataloaders, ckpt_path, True, datamodule),
         )
         # Several calls with dropout left on are a way to sample.
-        self._prediction_round += 1
+        self._prediction_draw += 1
         return None if return_predictions is False else outputs
 
     def save_checkpoint(self, filepath: Location, weights_only: bool | None = None) -> None:
@@ -208,6 +213,8 @@ class Trainer(Attributes):
         self, given: Any, datamodule: DataModule | None, ckpt_path: Location | None, **loaders: Any
     ) -> Iterator[tuple[DataModule, Location | None]]:
         model = _lightning_module(given)
+        if model.current_session is not None:
+            raise refuse_nested_call()
         if isinstance(first := next(iter(loaders.values())), Sources):
             # `abreast check` has stopped this call once already.
             datamodule, loaders = first.datamodule, first.given
@@ -218,7 +225,7 @@ class Trainer(Attributes):
         self.datamodule, self.ckpt_path = datamodule, ckpt_path
         added = instances("configure_callbacks", model.configure_callbacks(), abreast.callbacks.Callback)
         own = [*(each for each in self.callbacks if type(each) not in map(type, added)), *added]
-        self._follows_backward = any(
+        self.lightning_state.follows_backward = any(
             defines(owner, base, name)
             for owner, base in [(model, LightningModule), *((each, callbacks.Callback) for each in own)]
             for name in BACKWARD_HOOKS
@@ -226,18 +233,18 @@ class Trainer(Attributes):
         clips = self.gradient_clip_algorithm == "value" or defines(
             model, LightningModule, "configure_gradient_clipping"
         )
-        self._settings = dataclasses.replace(
-            self._settings, gradient_clip_val=None if clips else self.gradient_clip_val
+        self.run_config.settings = dataclasses.replace(
+            self.run_config.settings, gradient_clip_val=None if clips else self.gradient_clip_val
         )
         is_file = ckpt_path is not None and is_lightnings(ckpt_path)
         before = [
-            bridge.Preparation(),
-            *([Takeover(ckpt_path)] if is_file and ckpt_path is not None else []),
-            *([bridge.BackwardEnd()] if self._follows_backward else []),
-            *([bridge.OwnClipping()] if clips else []),
-            *([bridge.OwnStep()] if defines(model, LightningModule, "optimizer_step") else []),
+            hooks.Preparation(),
+            *([CkptImport(ckpt_path)] if is_file and ckpt_path is not None else []),
+            *([hooks.BackwardEnd()] if self.lightning_state.follows_backward else []),
+            *([hooks.OwnClipping()] if clips else []),
+            *([hooks.OwnStep()] if defines(model, LightningModule, "optimizer_step") else []),
         ]
-        self.callbacks = [*before, *own, *([bridge.Minimum()] if self.min_epochs or self.min_steps else [])]
+        self.callbacks = [*before, *own, *([hooks.Minimum()] if self.min_epochs or self.min_steps else [])]
         if ckpt_path == "best" and self.checkpoint_callback is not None:
             ckpt_path = self.checkpoint_callback.best_model_path or ckpt_path
         try:
@@ -245,29 +252,21 @@ class Trainer(Attributes):
         finally:
             self.callbacks = own
 
-    @property
-    def _loggers_in_use(self) -> list[Logger]:
+    def task_for(self, model: Any) -> Task:
+        return LightningTask(_lightning_module(model), unwrap_compiled(model)[1], self)
+
+    def _loggers_for_call(self) -> list[Logger]:
         for logger in self.loggers:
             if isinstance(logger, loggers.Logger):
-                logger._trainer = self
-        # For `abreast report`.
-        return [*self.loggers, JSONLinesLogger()]
-
-    @property
-    def _keeps_logs(self) -> bool:
-        return bool(self.loggers) and not self.fast_dev_run
-
-    def _end_backward(self) -> None:
-        if self._in_backward:
-            self._in_backward = False
-            self.lightning_module._tell("on_after_backward")
+                logger.run_by = self
+        # The last is for `abreast report`.
+        return [*self.loggers, JSONLinesLogger()] if self.loggers and not self.fast_dev_run else []
 
 
 def _lightning_module(given: Any) -> LightningModule:
-    inner = getattr(given, "_orig_mod", given)
+    inner = unwrap_compiled(given)[0]
     if not isinstance(inner, LightningModule):
         raise ConfigurationError(f"{type(inner).__name__} is not a subclass of abreast.lightning.LightningModule.")
-    users_module(given)
     for name, advice in _REFUSED_HOOKS.items():
         if inspect.isfunction(getattr(type(inner), name, None)):
             raise ConfigurationError(f"{type(inner).__name__}.{name} is not supported. {advice}")

@@ -37,6 +37,6 @@ class Logger(ABC):
     def finish(self) -> None:  # noqa: B027 (optional)
         """The call ends, in the way that `exit_status` says."""
 
-    def _report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
-        """For a layer whose loggers have a `log_metrics` of another form."""
+    def log_report(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
+        """What a run calls. Override it only if your `log_metrics` must have another signature."""
         self.log_metrics(metrics, step=step, epoch=epoch, span=span)

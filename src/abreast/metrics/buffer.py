@@ -10,6 +10,7 @@ from torch import Tensor
 
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
+from abreast.utils.spans import span
 
 
 class Options(NamedTuple):
@@ -51,11 +52,14 @@ class Accumulator:
         return self.total / self.weight if self.reduce_fx == "mean" else self.total
 
 
+@span("purpose", "the reduction of metrics")
 class MetricBuffer:
-    """The values logged in one stage. Nothing is sent until `settle`."""
+    """The values logged in one stage. Nothing is sent until `all_reduce`."""
 
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
+        # False where another rank has the same values, as a pipeline's stages do.
+        self.counts_here = comm.topology.reports
         self.entries: list[tuple[str, float | Tensor, float]] = []
         # What this rank has logged with, and what all ranks have agreed on, in one order.
         self.declared: dict[str, Options] = {}
@@ -79,10 +83,10 @@ class MetricBuffer:
                 self._accumulator(name).add(value, weight)
         self.entries.clear()
 
-    def settle(self) -> dict[str, Accumulator]:
+    def all_reduce(self) -> dict[str, Accumulator]:
         """Everything that any rank logged since the last call. A collective whose size ignores the rank count."""
         self.accumulate()
-        local = self._accumulators if self._comm.topology.reports else {}
+        local = self._accumulators if self.counts_here else {}
         self._accumulators = {}
         has_news = any(self.options.get(name) != options for name, options in self.declared.items())
         news, *sums = self._comm.reduce_values([has_news, *self._summable(local)])
@@ -94,7 +98,7 @@ class MetricBuffer:
             for place, (name, options) in enumerate(self.options.items())
             if sums[2 * place + 1]
         }
-        self._settle_extremes(local, accumulators)
+        self._reduce_extremes(local, accumulators)
         return accumulators
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,7 +107,11 @@ class MetricBuffer:
         accumulators = {
             name: (accumulator.total, accumulator.weight) for name, accumulator in self._accumulators.items()
         }
-        return {"declared": {name: tuple(options) for name, options in self.declared.items()}, "tallies": accumulators}
+        declared = {
+            name: (options.reduce_fx, options.on_step, options.on_epoch, options.prog_bar, options.metric_path)
+            for name, options in self.declared.items()
+        }
+        return {"declared": declared, "tallies": accumulators}
 
     def load_state_dicts(self, states: list[dict[str, Any]]) -> None:
         """Take over those of any number of ranks."""
@@ -134,7 +142,7 @@ class MetricBuffer:
             numbers += (accumulator.total if summed else 0.0, accumulator.weight)
         return numbers
 
-    def _settle_extremes(self, local: dict[str, Accumulator], accumulators: dict[str, Accumulator]) -> None:
+    def _reduce_extremes(self, local: dict[str, Accumulator], accumulators: dict[str, Accumulator]) -> None:
         signs = {
             name: 1 if accumulator.reduce_fx == "max" else -1
             for name, accumulator in accumulators.items()
@@ -151,6 +159,7 @@ class MetricBuffer:
                 require_same_options(name, self.options.setdefault(name, options), options)
 
 
+@span("device")
 def read_together(scalars: Sequence[Tensor]) -> list[Any]:
     """With one wait for their device."""
     # XLA would compile a graph for each number of them.

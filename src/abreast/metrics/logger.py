@@ -13,11 +13,15 @@ from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError, require_choice
 from abreast.metrics.buffer import Accumulator, MetricBuffer, Options, require_same_options
 from abreast.metrics.objects import MetricObjects, is_metric
+from abreast.utils.spans import span
 
 _REDUCTIONS = ("mean", "sum", "min", "max")
 
 
+@span("purpose", "the reduction of metrics")
 class MetricLogger:
+    """Checks each logged value, and puts it in the buffer of the stage that is running."""
+
     def __init__(self, module: nn.Module, comm: Communicator, latest: dict[str, float], names: set[str]) -> None:
         self._comm = comm
         self.objects = MetricObjects(module, comm)
@@ -27,7 +31,7 @@ class MetricLogger:
         self.names = names
         self.times_noted: Counter[str] = Counter()
         self.bar_names: set[str] = set()
-        # The loop points these at the stage and the micro-batch that are running. No ledger means no logging.
+        # The loop points these at the stage and the micro-batch that are running. No buffer means no logging.
         self.buffer: MetricBuffer | None = None
         self.weight = 1.0
         self.is_suspended = False
@@ -35,6 +39,16 @@ class MetricLogger:
 
     def new_buffer(self) -> MetricBuffer:
         return MetricBuffer(self._comm)
+
+    @contextmanager
+    def logging_to(self, buffer: MetricBuffer | None, *, has_steps: bool = False) -> Iterator[None]:
+        """`has_steps` says that the values are reported every few steps, and not only at the end of a pass."""
+        before = self.buffer, self.has_steps
+        self.buffer, self.has_steps = buffer, has_steps
+        try:
+            yield
+        finally:
+            self.buffer, self.has_steps = before
 
     def log(self, name: str, value: Any, options: tuple[Any, ...], weight: float | None) -> None:
         buffer = self.buffer
@@ -69,15 +83,15 @@ class MetricLogger:
             self.is_suspended = False
             self.objects.restore(saved)
 
-    def settle(self, buffer: MetricBuffer) -> dict[str, Accumulator]:
-        accumulators = buffer.settle()
+    def all_reduce(self, buffer: MetricBuffer) -> dict[str, Accumulator]:
+        accumulators = buffer.all_reduce()
         self.names.update(buffer.options)
         self.bar_names.update(name for name, options in buffer.options.items() if options.prog_bar)
         return accumulators
 
     def compute(self, buffer: MetricBuffer) -> dict[str, float]:
-        """Settle a ledger at the end of a pass, and compute its torchmetrics objects too."""
-        values = {name: accumulator.value for name, accumulator in self.settle(buffer).items()}
+        """Reduce a buffer at the end of a pass, and compute its torchmetrics objects too."""
+        values = {name: accumulator.value for name, accumulator in self.all_reduce(buffer).items()}
         for name, path in buffer.metric_paths().items():
             values |= self.objects.compute(name, path)
         return values

@@ -27,9 +27,9 @@ def finetune(trainer: Trainer, task: Task, data: TextData, settings: Mapping[str
         data.prepare_data()
     with trainer.one_rank_first(on_each_node=True):
         data.prepare_data()
-    with trainer._ranks_at_hand("finetune") as comm:
+    with trainer.communicator("finetune") as comm:
         comm.on_first_rank(lambda: _require_same_job(out, {**settings, "the tokenised data": data.summary["digest"]}))
-    trainer._how_to_resume = "run the command again to resume"
+    trainer.run_config.how_to_resume = "run the command again to resume"
     try:
         trainer.fit(task, data, ckpt_path="last")
     except CheckpointError as error:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import holders_of
 from abreast.utils.environment import environment
@@ -64,7 +65,7 @@ def take_over_weights(net: nn.Module) -> None:
         # ZeRO-3 divides a parameter when the layer that holds it has been built.
         nn.ParameterList([own])
         for layer, name in holders.pop(mapped):
-            layer._parameters[name] = own
+            parameter_table(layer)[name] = own
 
 
 def _forget_pages(tensor: Tensor) -> None:

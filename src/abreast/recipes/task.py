@@ -264,7 +264,7 @@ class Task(Module):
         state = self.trainer.full_state_dict()
         weights = {name.removeprefix("net."): value for name, value in state.items() if name.startswith("net.")}
         del state
-        with self.trainer._ranks_at_hand("export") as comm:
+        with self.trainer.communicator("export") as comm:
             comm.on_first_rank(lambda: export_model(self, weights, Path(folder), adapter=adapter))
 
 

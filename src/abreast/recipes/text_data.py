@@ -148,7 +148,7 @@ class TextData(DataModule):
         return self.val_dataloader()
 
     def _loader(self, dataset: Any, **order: Any) -> DataLoader[Any]:
-        accelerator = None if self.task.trainer is None else self.task.trainer._settings.accelerator
+        accelerator = None if self.task.trainer is None else self.task.trainer.run_config.settings.accelerator
         multiple = _XLA_MULTIPLE if accelerator in ("xla", "tpu") else 1
         return DataLoader(
             dataset,

@@ -1,4 +1,4 @@
-"""Saying what to change, for the errors of torch's that do not."""
+"""Errors of torch's, with advice on what to change."""
 
 import torch
 
@@ -8,7 +8,7 @@ from abreast.errors import AbreastError, TrainingError
 from abreast.parallel.layout import is_sharded
 
 # What torch says of a shard, of another pipeline stage's weight, and of one that ZeRO has put away.
-_OF_DIVIDED_WEIGHTS = ("mixed torch.Tensor and DTensor", "meta tensor", "device meta", "got [0] but expected shape")
+_OF_SHARDED_WEIGHTS = ("mixed torch.Tensor and DTensor", "meta tensor", "device meta", "got [0] but expected shape")
 
 
 class OutOfMemoryError(TrainingError, torch.OutOfMemoryError):
@@ -40,9 +40,9 @@ def explain_out_of_memory(
     )
 
 
-def explain_divided_weights(error: BaseException, strategy: str, module: torch.nn.Module) -> TrainingError | None:
+def explain_sharded_weights(error: BaseException, strategy: str, module: torch.nn.Module) -> TrainingError | None:
     is_torchs = isinstance(error, RuntimeError) and not isinstance(error, AbreastError)
-    if not (is_torchs and any(words in str(error) for words in _OF_DIVIDED_WEIGHTS) and is_sharded(module)):
+    if not (is_torchs and any(words in str(error) for words in _OF_SHARDED_WEIGHTS) and is_sharded(module)):
         return None
     detail = str(error).partition("\n")[0]
     return TrainingError(

@@ -1,16 +1,17 @@
-"""Signals during a fit. Each becomes a vote, so that all ranks save and leave at the same step boundary."""
+"""Signals during training. They travel with the gradients, so all ranks save and leave at the same step."""
 
 import functools
 import os
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NoReturn
 
+from abreast._compat.frames import caller
 from abreast.distributed.communicator import Communicator
-from abreast.launch import local_job
+from abreast.errors import inform
+from abreast.launch import local_job, slurm
 from abreast.launch.command import is_interactive
 from abreast.launch.launcher import Signal
 from abreast.launch.output import drop_stalled_output
@@ -30,7 +31,7 @@ class Preempted(SystemExit):
 
     def __del__(self) -> None:
         # With no frame above this one, the interpreter is exiting. Otherwise the script has caught it and goes on.
-        if sys._getframe().f_back is not None:
+        if caller(0).f_back is not None:
             with suppress(ValueError):
                 _install(self.handlers)
 
@@ -49,7 +50,34 @@ def _install(handlers: dict[int, Any]) -> None:
 
 
 @contextmanager
-def signals_noted(progress: RunState, comm: Communicator, *, saves: bool) -> Iterator[None]:
+def signals_noted(state: RunState, comm: Communicator, *, saves: bool) -> Iterator[None]:
+    """Inside the block a signal is only added to `state.signals`."""
+    state.handles_signals = True
+    try:
+        with _handlers_installed(state, comm, saves):
+            yield
+    finally:
+        state.handles_signals = False
+
+
+def leave_on_signal(state: RunState, comm: Communicator, saved: str | None, how_to_resume: str) -> NoReturn:
+    """End the run for the signal that the ranks have agreed on. `saved` is its newest checkpoint."""
+    assert state.agreed_signal is not None
+    cause = "Ctrl-C" if state.agreed_signal == "interrupt" else "a signal"
+    outcome = f"Saved {saved}; {how_to_resume}." if saved else "Nothing was saved."
+    inform(f"abreast: stopped by {cause} after step {state.global_step}. {outcome}")
+    # SIGUSR1 is Slurm's warning of the time limit. SIGTERM may be `scancel`, which must stay final.
+    if comm.reduce_values(["warning" in state.signals])[0] and (job := slurm.job_name()) is not None:
+        local_job.refuse_restart()
+        refusal = f"Slurm job {job} is not requeued, since it would start from the beginning."
+        # All ranks wait for it, since the first to exit may end the step.
+        inform(f"abreast: {comm.on_first_rank(lambda: slurm.requeue(job)) if saved else refusal}")
+    local_job.allow_exit_codes()
+    raise leaving_for(state.agreed_signal)
+
+
+@contextmanager
+def _handlers_installed(state: RunState, comm: Communicator, saves: bool) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -68,12 +96,12 @@ def signals_noted(progress: RunState, comm: Communicator, *, saves: bool) -> Ite
         if signum == signal.SIGINT:
             if local_job.has_failed():
                 raise KeyboardInterrupt
-            if "interrupt" in progress.signals:
+            if "interrupt" in state.signals:
                 raise leaving_for("interrupt") if comm.topology.world_size == 1 else KeyboardInterrupt
-        is_first = not progress.signals
+        is_first = not state.signals
         if signum == signal.SIGUSR1:
-            progress.signals.add("warning")
-        progress.signals.add("interrupt" if signum == signal.SIGINT else "termination")
+            state.signals.add("warning")
+        state.signals.add("interrupt" if signum == signal.SIGINT else "termination")
         if is_first:
             drop_stalled_output()
         if signum == signal.SIGINT and comm.topology.world_size == 1:
@@ -89,9 +117,9 @@ def signals_noted(progress: RunState, comm: Communicator, *, saves: bool) -> Ite
         raise
     finally:
         _install(before)
-    # One that came after the last vote is not lost.
-    if progress.signals:
-        signal.raise_signal(signal.SIGTERM if "termination" in progress.signals else signal.SIGINT)
+    # One that came after the last step boundary is not lost.
+    if state.signals:
+        signal.raise_signal(signal.SIGTERM if "termination" in state.signals else signal.SIGINT)
 
 
 @contextmanager

@@ -4,7 +4,8 @@ import time
 from collections.abc import Iterator
 from typing import TypeVar
 
-from abreast.session.run import Run
+from abreast.distributed.communicator import Communicator
+from abreast.session.output.observer import Observers
 from abreast.utils.heartbeat import heartbeat
 
 T = TypeVar("T")
@@ -12,8 +13,8 @@ _REPORTS_BETWEEN_SHARES = 64
 
 
 class Timing:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, comm: Communicator, observers: Observers) -> None:
+        self._comm, self._observers = comm, observers
         self._seconds = {"data": 0.0, "compute": 0.0, "waiting": 0.0}
         self._reports = self._steps = 0
         self._since = self._waited = 0.0
@@ -39,7 +40,7 @@ class Timing:
     def share(self) -> None:
         """A collective."""
         if self._steps:
-            self._run.tell("times", steps=self._steps, ranks=self._run.comm.gather_object(self._seconds))
+            self._observers.emit("times", steps=self._steps, ranks=self._comm.gather_object(self._seconds))
             self._seconds, self._steps = dict.fromkeys(self._seconds, 0.0), 0
 
     def _lap(self, kind: str | None) -> None:

@@ -1,13 +1,15 @@
 """Putting a strategy through the cases."""
 
 import copy
+import itertools
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from abreast.errors import AbreastWarning
+from abreast.errors import AbreastWarning, require_choice
+from abreast.session import Session
 from abreast.strategies import Strategy
 from abreast.testing.cases import BATCH_SIZE, CASES, Case
 from abreast.testing.ranks import run_ranks
@@ -16,26 +18,47 @@ from abreast.testing.tasks import Regression
 from abreast.trainer.trainer import Trainer
 
 _EPOCHS = 2
+_LOOPS = ("trainer", "session")
+_QUIET: dict[str, Any] = {"seed": 0, "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
 
 
 def check_conformance(
-    strategy: str | Strategy, case: str | Iterable[str], ranks: int, *, tolerance: float = 1e-5, **trainer_options: Any
+    strategy: str | Strategy,
+    case: str | Iterable[str],
+    ranks: int,
+    *,
+    tolerance: float = 1e-5,
+    through: str | Iterable[str] = "trainer",
+    **trainer_options: Any,
 ) -> None:
-    """Assert that weights, metrics and predictions on `ranks` fresh processes are those of a plain loop.
+    """Assert that weights, metrics and predictions on fresh processes are those of a plain loop.
 
-    `case` is a name in `CASES`, or several, which then run one after another on the same processes.
+    Args:
+        strategy: A name, or a Strategy object.
+        case: A name in `CASES`, or several, which then run one after another on the same processes.
+        ranks: How many processes to start.
+        tolerance: The largest absolute difference that passes.
+        through: "trainer", "session" for a hand-written `Session` loop, or both.
+        trainer_options: Further arguments for the Trainer or the Session.
     """
-    names, options = [case] if isinstance(case, str) else list(case), {"accelerator": "cpu", **trainer_options}
-    limits: dict[str, Any] = {"timeout": 80 + 10 * len(names), "on_gpus": options["accelerator"] == "cuda"}
-    by_rank = run_ranks(_run_cases, ranks, strategy, names, options, **limits)
+    names, loops = ([given] if isinstance(given, str) else list(given) for given in (case, through))
+    for loop in loops:
+        require_choice("through", loop, _LOOPS)
+    runs, options = list(itertools.product(names, loops)), {"accelerator": "cpu", **trainer_options}
+    limits: dict[str, Any] = {"timeout": 80 + 10 * len(runs), "on_gpus": options["accelerator"] == "cuda"}
+    by_rank = run_ranks(_run_cases, ranks, strategy, runs, options, **limits)
     failures = []
-    for name, results in zip(names, zip(*by_rank, strict=True), strict=True):
+    for run, results in zip(runs, zip(*by_rank, strict=True), strict=True):
         try:
-            _compare(name, results, tolerance)
+            _compare(_label(*run), results, tolerance)
         except AssertionError as error:
             failures.append(str(error))
     if failures:
         raise AssertionError("\n\n".join(failures))
+
+
+def _label(case: str, loop: str) -> str:
+    return case if loop == "trainer" else f"{case}, through a Session"
 
 
 def _compare(case: str, results: Sequence[tuple[Result, Result | None]], tolerance: float) -> None:
@@ -55,17 +78,17 @@ def _compare(case: str, results: Sequence[tuple[Result, Result | None]], toleran
         require_close(f"what rank {rank} sees", vars(other), {**vars(found), "weights": {}}, 0)
 
 
-def _run_cases(strategy: str | Strategy, names: list[str], options: dict[str, Any]) -> list[Any]:
+def _run_cases(strategy: str | Strategy, runs: list[tuple[str, str]], options: dict[str, Any]) -> list[Any]:
     results = []
-    for name in names:
+    for name, loop in runs:
         try:
-            results.append(_run_case(strategy, name, options))
+            results.append(_run_case(strategy, name, loop, options))
         except Exception as error:
-            raise AssertionError(f"{name}: {error}") from error
+            raise AssertionError(f"{_label(name, loop)}: {error}") from error
     return results
 
 
-def _run_case(strategy: str | Strategy, name: str, options: dict[str, Any]) -> tuple[Result, Result | None]:
+def _run_case(strategy: str | Strategy, name: str, loop: str, options: dict[str, Any]) -> tuple[Result, Result | None]:
     case = CASES[name]
     warnings.simplefilter("ignore", AbreastWarning)
     warnings.filterwarnings("ignore", "This DataLoader will create")
@@ -78,7 +101,11 @@ def _run_case(strategy: str | Strategy, name: str, options: dict[str, Any]) -> t
     twin = copy.deepcopy(task)
     trainer = _trainer(case, strategy=strategy, **options)
     place = trainer.data_rank, trainer.data_world_size
-    found = _run_trainer(trainer, task, case.train(*place), case.validation(*place))
+    data = case.train(*place), case.validation(*place)
+    if loop == "trainer":
+        found = _run_trainer(trainer, task, *data)
+    else:
+        found = _run_session(task, *data, strategy=strategy, **case.options, **options)
     if not trainer.is_global_zero:
         return found, None
     if case.alone is not None:
@@ -91,15 +118,7 @@ def _run_case(strategy: str | Strategy, name: str, options: dict[str, Any]) -> t
 
 
 def _trainer(case: Case, **options: Any) -> Trainer:
-    return Trainer(
-        max_epochs=_EPOCHS,
-        seed=0,
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        **case.options,
-        **options,
-    )
+    return Trainer(max_epochs=_EPOCHS, **_QUIET, **case.options, **options)
 
 
 def _run_trainer(trainer: Trainer, task: Regression, train: Iterable[Any], validation: Iterable[Any]) -> Result:
@@ -109,3 +128,35 @@ def _run_trainer(trainer: Trainer, task: Regression, train: Iterable[Any], valid
     (again,) = trainer.validate(task, validation)
     assert again == {name: metrics[name] for name in again}, f"validate gives {again}, but fit gave {metrics}"
     return Result(dict(weights), trainer.global_step, metrics, trainer.predict(task, validation))
+
+
+def _run_session(
+    task: Regression,
+    train: Iterable[Any],
+    validation: Iterable[Any],
+    gradient_clip_val: float | None = None,
+    **options: Any,
+) -> Result:
+    """The task serves as a plain `nn.Module` here."""
+
+    def train_on(batch: Any) -> Any:
+        run.log("loss", loss := task.loss(batch, run.batch_index))
+        return loss
+
+    def validate_on(batch: Any) -> dict[str, Any]:
+        loss = task.criterion(task(batch[0]), batch)
+        run.log("rows", len(batch[2]), reduce_fx="sum")
+        run.log("last_row", batch[2].max(), reduce_fx="max")
+        return {"val_loss": loss}
+
+    with Session(**_QUIET, **options) as run:
+        configured = run.setup_model(task).configure_optimizers()
+        optimizer, scheduler = run.setup_optimizer(configured["optimizer"]), configured["lr_scheduler"]["scheduler"]
+        run.track(scheduler=scheduler)
+        for batch in run.setup_loader(train, weight=task.batch_weight).until(epoch=_EPOCHS):
+            run.forward_backward(batch, train_on)
+            run.optimizer_step(optimizer, max_norm=gradient_clip_val)
+            scheduler.step()
+        run.evaluate(validation, validate_on, weight=task.batch_weight)
+        predictions = run.predict(validation, lambda batch: task(batch[0]))
+        return Result(dict(run.full_state_dict()), run.step, dict(run.metrics), predictions)

@@ -36,10 +36,10 @@ class _Trial(Callback):
     @torch.no_grad()
     def on_fit_end(self, trainer: Trainer, module: Module) -> None:
         self._put_back(module)
-        module._running("trainer").engine.state.weights_loaded()
+        trainer.require_session().engine.state.weights_loaded()
 
     def on_exception(self, trainer: Trainer, module: Module, exception: BaseException) -> None:
-        if hasattr(self, "_before") and module._services is not None:
+        if hasattr(self, "_before") and module.current_session is not None:
             self._put_back(module)
 
     @torch.no_grad()
@@ -51,19 +51,20 @@ class _Trial(Callback):
 
     @staticmethod
     def _values(module: Module) -> list[Tensor]:
-        state = module._running("trainer").engine.state.weights()
+        assert module.current_session is not None
+        state = module.current_session.engine.state.weights()
         return [shard.values for held in state.values() if isinstance(held, LocalShards) for shard in held.shards]
 
 
 def _run(trainer: Trainer, trial: _Trial, model: Module, data: Any, **settings: Any) -> None:
     twin = variant_of(trainer, [trial], max_epochs=None, **_NO_VALIDATION, **settings)
     twin.callbacks = [callback for callback in twin.callbacks if not isinstance(callback, WeightAveraging)]
-    before = model._trainer
+    before = model.trainer
     try:
         with without_notices():
             twin.fit(model, data)
     finally:
-        model._trainer = before
+        model.trainer = before
 
 
 @dataclass
@@ -94,14 +95,14 @@ class _Sweep(_Trial):
             group["lr"] = self.rates[trainer.global_step]
 
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
-        loss = trainer._progress.loss
+        loss = trainer.run_state.loss
         if loss is not None and math.isfinite(loss):
             self._mean = _SMOOTHING * self._mean + (1 - _SMOOTHING) * float(loss)
         self.losses.append(self._mean / (1 - _SMOOTHING**trainer.global_step))
         best = min(self.losses)
         rise = max(abs(best), abs(self.losses[0] - best)) * (_DIVERGED - 1)
         if (loss is not None and not math.isfinite(loss)) or (len(self.losses) > 10 and self.losses[-1] > best + rise):
-            trainer._progress.should_stop = True
+            trainer.run_state.should_stop = True
 
 
 def find_learning_rate(
@@ -125,11 +126,10 @@ class _Measure(_Trial):
         reset_peak_memory(module.device)
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:
-        run: Any = module._services
         # The copy of the weights is this trial's own.
         peak = peak_memory(module.device) - sum(v.nbytes for v in self._before if module.device.type == "cpu")
-        room = memory_per_device(module.device, trainer._job.ranks_here)
-        self.peak, least = run.comm.reduce_values([peak, -room], "max")
+        room = memory_per_device(module.device, trainer.run_config.job.ranks_here)
+        self.peak, least = trainer.require_session().comm.reduce_values([peak, -room], "max")
         self.room = -least * _MEMORY_SHARE
 
 
@@ -147,7 +147,7 @@ def find_batch_size(
         loader_for: Gives the training loader for a batch size.
         memory_gb: What each rank may use. By default, 85 % of its device's memory.
     """
-    total, ranks = trainer._settings.global_batch_size, trainer.data_world_size
+    total, ranks = trainer.run_config.settings.global_batch_size, trainer.data_world_size
     if total is None:
         raise ConfigurationError("find_batch_size keeps the global batch, so give the Trainer a global_batch_size.")
     measured: list[tuple[int, float]] = []

@@ -10,16 +10,17 @@ from typing import Any
 from abreast.callbacks import Callback
 from abreast.session.state import RunState
 from abreast.trainer.arguments import without_side_effects
+from abreast.trainer.lifetime import PastCalls
 from abreast.trainer.trainer import Trainer
 
 
 def variant_of(trainer: Trainer, callbacks: Sequence[Callback], **settings: Any) -> Trainer:
     twin = copy.copy(trainer)
-    twin._settings = dataclasses.replace(trainer._settings, num_sanity_val_steps=0, **settings)
+    config = trainer.run_config
+    changed = dataclasses.replace(config.settings, num_sanity_val_steps=0, **settings)
+    twin.run_config = dataclasses.replace(config, settings=changed, loggers=[], shows_progress=False)
+    twin.run_state, twin.past_calls = RunState(trainer.seed), PastCalls(trainer.past_calls.latest)
     twin.callbacks = [*without_side_effects(trainer.callbacks), *callbacks]
-    twin.loggers, twin.enable_progress_bar = [], False
-    twin._progress, twin._metrics, twin.metric_names, twin._feeds = RunState(), {}, set(), {}
-    twin._run_folder = twin._fit = None
     return twin
 
 

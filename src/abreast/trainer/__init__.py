@@ -1,9 +1,5 @@
-"""The Trainer: a Session's client, which runs a Module and its callbacks."""
+"""The Trainer: a client of the Session, which runs a Module and its callbacks."""
 
+from abreast.trainer.trainer import Trainer
 
-def __getattr__(name: str) -> object:
-    if name != "Trainer":
-        raise AttributeError(name)
-    from abreast.trainer.trainer import Trainer
-
-    return Trainer
+__all__ = ["Trainer"]

@@ -5,61 +5,104 @@ from pathlib import Path
 from torch import nn
 from torch.optim import Optimizer
 
-from abreast.checkpoint.folder import Folder
-from abreast.config import Job, Settings
-from abreast.engine.base import Engine
+from abreast.errors import ConfigurationError
 from abreast.loggers import Logger
+from abreast.session import SessionCore
+from abreast.session.run_config import RunConfig
 from abreast.session.state import RunState
 from abreast.strategies import Strategy
 from abreast.trainer.callback import Callback
+from abreast.trainer.lifetime import PastCalls
+from abreast.trainer.link import TrainerLink
 from abreast.trainer.model_checkpoint import ModelCheckpoint
 from abreast.trainer.module import Module
 
 
 class Attributes:
-    strategy: Strategy
-    callbacks: list[Callback]
-    loggers: list[Logger]
-    model: Module | None = None
+    """The Trainer's attributes. Most are views of `run_config` and `run_state`."""
 
-    _settings: Settings
-    _progress: RunState
-    _job: Job
-    _root: Folder
+    run_config: RunConfig
+    run_state: RunState
+    callbacks: list[Callback]
+    model: Module | None = None
+    # The Session of the call that is running.
+    current_session: SessionCore | None = None
+    past_calls: PastCalls
+    trainer_link: TrainerLink | None = None
     _optimizers: list[Optimizer]
-    _metrics: dict[str, float]
-    _shows_results = True
-    # Joins the seed of prediction's noise.
-    _prediction_round = 0
-    _how_to_resume = "resume with ckpt_path='last'"
-    _engine: Engine | None = None
-    _run_folder: Folder | None = None
+
+    def require_session(self) -> SessionCore:
+        """`current_session`, for a hook: it has the engine, the communicator and the loaders."""
+        if self.current_session is None:
+            raise ConfigurationError("This works only during a Trainer call, in its steps and hooks.")
+        return self.current_session
+
+    @property
+    def strategy(self) -> Strategy:
+        """The strategy object, also where a name was given."""
+        return self.run_config.strategy
+
+    @strategy.setter
+    def strategy(self, value: Strategy) -> None:
+        self.run_config.strategy = value
+
+    @property
+    def loggers(self) -> list[Logger]:
+        """The loggers of the next call."""
+        return self.run_config.loggers
+
+    @loggers.setter
+    def loggers(self, value: list[Logger]) -> None:
+        self.run_config.loggers = value
+
+    @property
+    def enable_progress_bar(self) -> bool:
+        """Whether the next call shows its progress."""
+        return self.run_config.shows_progress
+
+    @enable_progress_bar.setter
+    def enable_progress_bar(self, value: bool) -> None:
+        self.run_config.shows_progress = value
+
+    @property
+    def seed(self) -> int | None:
+        """The seed in use, once the ranks are connected."""
+        return self.run_state.seed
+
+    @seed.setter
+    def seed(self, value: int | None) -> None:
+        self.run_state.seed = value
+
+    @property
+    def metric_names(self) -> set[str]:
+        """Every name that has been logged, with those that have no value until the epoch ends."""
+        return self.run_state.metric_names
 
     @property
     def global_step(self) -> int:
         """The updates so far, dropped ones included."""
-        return self._progress.global_step
+        return self.run_state.global_step
 
     @property
     def callback_metrics(self) -> dict[str, float]:
         """The latest global value of every logged name, the same on every rank."""
-        return self._metrics
+        return self.run_state.metrics
 
     @property
     def sanity_checking(self) -> bool:
-        return self._progress.sanity_checking
+        return self.run_state.sanity_checking
 
     @property
     def current_epoch(self) -> int:
-        return self._progress.epoch
+        return self.run_state.epoch
 
     @property
     def max_epochs(self) -> int | None:
-        return self._settings.max_epochs
+        return self.run_config.settings.max_epochs
 
     @property
     def max_steps(self) -> int | None:
-        return self._settings.max_steps
+        return self.run_config.settings.max_steps
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
@@ -69,67 +112,59 @@ class Attributes:
     @property
     def should_stop(self) -> bool:
         """Set it on any rank, and all stop at the next step boundary."""
-        return self._progress.should_stop
+        return self.run_state.should_stop
 
     @should_stop.setter
     def should_stop(self, value: bool) -> None:
-        self._progress.should_stop = bool(value)
+        self.run_state.should_stop = bool(value)
 
     @property
     def global_rank(self) -> int:
-        return self._job.rank
+        return self.run_config.job.rank
 
     @property
     def local_rank(self) -> int:
-        return self._job.local_rank
+        return self.run_config.job.local_rank
 
     @property
     def world_size(self) -> int:
-        return self._job.world_size
+        return self.run_config.job.world_size
 
     @property
     def data_rank(self) -> int:
         """This rank's place among those that get different batches. Split data by this, if you split it yourself."""
-        return self.strategy.topology(self._job).data_rank
+        return self.strategy.topology(self.run_config.job).data_rank
 
     @property
     def data_world_size(self) -> int:
-        return self.strategy.topology(self._job).data_size
+        return self.strategy.topology(self.run_config.job).data_size
 
     @property
     def num_nodes(self) -> int:
-        return self._job.num_nodes
+        return self.run_config.job.num_nodes
 
     @property
     def is_global_zero(self) -> bool:
-        return self._job.rank == 0
+        return self.run_config.job.rank == 0
 
     @property
     def model_wrapped(self) -> nn.Module | None:
         """The outermost object that runs the model: `model` itself unless the engine wraps it."""
-        return self.model if self._engine is None else self._engine.wrapped
+        return self.model if self.past_calls.latest is None else self.past_calls.latest.engine.wrapped
 
     @property
     def is_model_parallel(self) -> bool:
         """Whether the model came already spread over devices, and so is left where it is."""
-        return self._engine is not None and self._engine.is_model_parallel
+        return self.past_calls.latest is not None and self.past_calls.latest.engine.is_model_parallel
 
     @property
     def default_root_dir(self) -> Path | str:
-        return self._root.local or str(self._root)
+        return self.run_config.root.local or str(self.run_config.root)
 
     @property
     def log_dir(self) -> Path | str | None:
         """The latest run's folder: a path, or a URL."""
-        return None if self._run_folder is None else self._run_folder.local or str(self._run_folder)
-
-    @property
-    def _keeps_logs(self) -> bool:
-        return bool(self.loggers)
-
-    @property
-    def _loggers_in_use(self) -> list[Logger]:
-        return self.loggers
+        return None if self.run_state.folder is None else self.run_state.folder.local or str(self.run_state.folder)
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:

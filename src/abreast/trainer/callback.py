@@ -17,6 +17,13 @@ if TYPE_CHECKING:
 class Callback:
     """Override the hooks that you need. All but the batch hooks run on every rank."""
 
+    # False leaves it out of `fast_dev_run`, `check` and the finders, which save nothing and end at their own time.
+    runs_in_trials = True
+    # True where it takes the outputs of `predict`, which then need not keep them.
+    consumes_predictions = False
+    # The names of its methods that look like hooks, and that something other than the Trainer calls.
+    extra_hooks: tuple[str, ...] = ()
+
     @property
     def state_key(self) -> str:
         """Its state's name in a checkpoint. Callbacks that share one are told apart by their order."""

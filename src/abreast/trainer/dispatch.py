@@ -1,14 +1,11 @@
 """Finding the hooks that callbacks and a module define."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from abreast.errors import suggestion, warn
-from abreast.trainer.callback import Callback
-from abreast.trainer.hooks import Hooks, ModuleHooks
-from abreast.trainer.module import Module
 
 # Those whose names do not give them away, and what to do instead.
 _LIGHTNINGS_HOOKS = {
@@ -26,20 +23,19 @@ _LIGHTNINGS_HOOKS = {
 }
 
 
-def collect_hooks(trainer: object, module: Module, callbacks: Sequence[Callback]) -> Hooks:
-    listeners: dict[str, list[Callable[..., Any]]] = {}
-    owners: list[tuple[object, type, tuple[object, ...]]] = [(c, Callback, (trainer, module)) for c in callbacks]
-    for owner, base, leading in [*owners, (module, ModuleHooks, ())]:
-        known = [name for name in vars(base) if name.startswith(("on_", "setup", "teardown"))]
-        warn_of_unknown_hooks(owner, known)
-        for name in known:
-            method = getattr(owner, name)
-            if getattr(method, "__func__", None) is not getattr(base, name):
-                listener = partial(method, *leading)
-                if "dataloader_idx" in inspect.signature(getattr(base, name)).parameters:
-                    listener = _with_optional_last(listener, 4 if name.endswith("_end") else 3)
-                listeners.setdefault(name, []).append(listener)
-    return Hooks(listeners)
+def listeners_of(owner: object, base: type, *leading: object) -> dict[str, Callable[..., Any]]:
+    """The hooks of `base` that `owner` overrides, each with `leading` as its first arguments."""
+    known = [name for name in vars(base) if name.startswith(("on_", "setup", "teardown"))]
+    warn_of_unknown_hooks(owner, known)
+    listeners = {}
+    for name in known:
+        method = getattr(owner, name)
+        if getattr(method, "__func__", None) is not getattr(base, name):
+            listener = partial(method, *leading)
+            if "dataloader_idx" in inspect.signature(getattr(base, name)).parameters:
+                listener = _with_optional_last(listener, 4 if name.endswith("_end") else 3)
+            listeners[name] = listener
+    return dict(listeners)
 
 
 def _with_optional_last(listener: Any, count: int) -> Any:
@@ -51,7 +47,7 @@ def _with_optional_last(listener: Any, count: int) -> Any:
 
 
 def warn_of_unknown_hooks(owner: object, known: list[str]) -> None:
-    known = [*known, *getattr(owner, "_more_hooks", ())]
+    known = [*known, *getattr(owner, "extra_hooks", ())]
     for name in dir(type(owner)):
         looks_like_one = name.startswith("on_") or name in _LIGHTNINGS_HOOKS
         if looks_like_one and name not in known and inspect.isfunction(getattr(type(owner), name)):

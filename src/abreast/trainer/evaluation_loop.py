@@ -1,116 +1,68 @@
-"""Validation, test and prediction."""
+"""Validation, test and prediction, with their hooks."""
 
-import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager
 from typing import Any, Literal
 
-import torch
-
-from abreast.data.sharded_loader import ShardedLoader
-from abreast.data.slices import join_slices
-from abreast.errors import warn
-from abreast.session.run import Run
+from abreast.session import SessionCore
+from abreast.session.evaluation import Evaluator
 from abreast.session.state import Stage
-from abreast.session.steps import EvaluationSteps, PredictionSteps
-from abreast.utils.modes import evaluating
-
-# How many logged values may wait before they are added up, which keeps memory flat.
-_BUFFERED_VALUES = 4096
-_ROUNDS_BETWEEN_CHECKS = 16
+from abreast.trainer.hooks import Hooks
+from abreast.trainer.steps import TaskStep
+from abreast.trainer.task import Task
 
 
 def evaluate(
-    run: Run, stage: Literal["validation", "test"], feeds: list[ShardedLoader], check: Callable[[], None] | None = None
+    session: SessionCore,
+    task: Task,
+    hooks: Hooks,
+    stage: Literal["validation", "test"],
+    check: Callable[[], None] | None = None,
 ) -> list[dict[str, float]]:
     """Each loader's metrics. What the hooks log is in every loader's dict. All ranks call `check` now and then."""
-    book, objects = run.book, run.book.objects
-    results = []
-    in_hooks, outer_stage = book.new_buffer(), run.progress.stage
-    with run.logging_to(in_hooks), _stage(run, stage):
-        counts = objects.counts()
-        for index, feed in enumerate(feeds):
-            buffer = book.new_buffer()
-            with run.logging_to(buffer):
-                _run_pass(run, stage, feed, EvaluationSteps(run, stage, feed.seeds, index), check)
-            results.append(book.compute(buffer))
-            if feed is not feeds[-1]:
-                objects.reset(buffer.metric_paths().values())
-        fed = objects.updated_since(counts)
+    logger, loaders, outer_stage = session.metric_logger, session.loaders[stage], session.state.stage
+    results, of_hooks = [], logger.new_buffer()
+    with logger.logging_to(of_hooks), _evaluating(session, hooks, stage) as evaluator:
+        counts = logger.objects.counts()
+        for index, loader in enumerate(loaders):
+            result, objects = evaluator.evaluate(stage, loader, TaskStep(task, hooks, stage, index), check)
+            results.append(result)
+            if loader is not loaders[-1]:
+                logger.objects.reset(objects)
+        fed = logger.objects.updated_since(counts)
         metrics = _under_distinct_names(results)
-        book.latest.update(metrics)
-        run.call_hooks(f"on_{stage}_epoch_end")
-        from_hooks = book.compute(in_hooks)
-        objects.reset(fed)
-        if not run.progress.sanity_checking:
-            run.report(stage, metrics | from_hooks)
-    run.call_hooks(f"on_{stage}_end")
-    run.progress.stage = outer_stage
+        logger.latest.update(metrics)
+        hooks.on_all_ranks(f"on_{stage}_epoch_end")
+        from_hooks = logger.compute(of_hooks)
+        logger.objects.reset(fed)
+        if not session.state.sanity_checking:
+            hooks.report(stage, metrics | from_hooks)
+    hooks.on_all_ranks(f"on_{stage}_end")
+    session.state.stage = outer_stage
     return [result | from_hooks for result in results]
 
 
-def predict(run: Run, feeds: list[ShardedLoader], *, keeps: bool) -> list[list[Any]]:
+def predict(session: SessionCore, task: Task, hooks: Hooks, *, keeps_outputs: bool) -> list[list[Any]]:
     """Each loader's outputs, in its order."""
-    results = []
-    with run.logging_to(None):
-        with _stage(run, "predict"):
-            for index, feed in enumerate(feeds):
-                steps = PredictionSteps(run, feed.seeds, index, keeps=keeps)
-                _run_pass(run, "predict", feed, steps)
-                results.append(_gather(run, steps))
-            run.call_hooks("on_predict_epoch_end")
-        run.call_hooks("on_predict_end")
-    run.progress.stage = None
-    return results
+    with _evaluating(session, hooks, "predict") as evaluator:
+        outputs = [
+            evaluator.predict(loader, TaskStep(task, hooks, "predict", index), keeps_outputs=keeps_outputs)
+            for index, loader in enumerate(session.loaders["prediction"])
+        ]
+        hooks.on_all_ranks("on_predict_epoch_end")
+    hooks.on_all_ranks("on_predict_end")
+    session.state.stage = None
+    return outputs
 
 
 @contextmanager
-def _stage(run: Run, stage: Stage) -> Iterator[None]:
-    run.progress.stage = stage
-    run.training_modes = {name: layer.training for name, layer in run.module.named_modules()}
-    with ExitStack() as stack, evaluating(run.module), torch.no_grad():
-        stack.callback(setattr, run, "training_modes", None)
-        run.call_hooks(f"on_{stage}_start")
-        run.call_hooks(f"on_{stage}_epoch_start")
-        run.book.objects.find()
-        yield
-
-
-def _run_pass(
-    run: Run,
-    stage: Stage,
-    feed: ShardedLoader,
-    steps: EvaluationSteps | PredictionSteps,
-    check: Callable[[], None] | None = None,
-) -> None:
-    size = run.comm.topology.data_size
-    buffer = run.book.buffer
-    # Always epoch 0: two evaluations of the same weights then give the same figures.
-    with closing(feed.updates(0, size)) as updates:
-        first = list(itertools.islice(updates, 1))
-        if not first:
-            warn(
-                f"The {feed.name} loader gave no batches, so it has no results. A generator can be read only once: "
-                "use a DataLoader, or another object that starts again in __iter__."
-            )
-        total = feed.count_updates(size)
-        for watcher in run.watchers:
-            watcher.pass_started(stage, total)
-        run.book.objects.in_step = run.engine.in_step = True
-        for count, update in enumerate(itertools.chain(first, updates), start=1):
-            if check is not None and count % _ROUNDS_BETWEEN_CHECKS == 0:
-                check()
-            if buffer is not None:
-                steps.weigh(update)
-                if len(buffer.entries) > _BUFFERED_VALUES:
-                    buffer.accumulate()
-            run.engine.evaluate(update, steps)
-            for watcher in run.watchers:
-                watcher.advanced(None)
-        run.book.objects.in_step = run.engine.in_step = False
-    for watcher in run.watchers:
-        watcher.pass_ended()
+def _evaluating(session: SessionCore, hooks: Hooks, stage: Stage) -> Iterator[Evaluator]:
+    with session.evaluating(stage) as evaluator:
+        hooks.on_all_ranks(f"on_{stage}_start")
+        hooks.on_all_ranks(f"on_{stage}_epoch_start")
+        session.metric_logger.objects.find()
+        yield evaluator
 
 
 def _under_distinct_names(results: list[dict[str, float]]) -> dict[str, float]:
@@ -121,13 +73,3 @@ def _under_distinct_names(results: list[dict[str, float]]) -> dict[str, float]:
         for index, result in enumerate(results)
         for name, value in result.items()
     }
-
-
-def _gather(run: Run, steps: PredictionSteps) -> list[Any]:
-    topology = run.comm.topology
-    shares = run.comm.all_gather_object(steps.outputs if topology.reports else [])
-    outputs = sorted(itertools.chain(*shares), key=lambda output: output[:2])
-    if topology.slice_count == 1:
-        return [output for *_, output in outputs]
-    batches = (list(slices) for _, slices in itertools.groupby(outputs, key=lambda output: output[0]))
-    return [join_slices([s[3] for s in slices], [s[2] for s in slices]) for slices in batches]

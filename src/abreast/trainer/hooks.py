@@ -1,27 +1,44 @@
 """The hooks that a Module may define, and the table that a run calls them through."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.optim import Optimizer
 
+from abreast.loggers.base import Span
+from abreast.session import SessionCore
+
 
 class Hooks:
-    """Each hook's listeners, found once for a call."""
+    """Each hook's listeners, found once for a call. `owners` has those of each callback, and then the model's."""
 
-    def __init__(self, listeners: dict[str, list[Callable[..., Any]]]) -> None:
-        self._listeners = listeners
+    def __init__(self, session: SessionCore, owners: Iterable[Mapping[str, Callable[..., Any]]] = ()) -> None:
+        self._session = session
+        self._listeners: dict[str, list[Callable[..., Any]]] = {}
+        for owner in owners:
+            for name, listener in owner.items():
+                self._listeners.setdefault(name, []).append(listener)
 
     def has(self, name: str) -> bool:
         return name in self._listeners
 
     def __call__(self, name: str, *args: Any) -> None:
+        """Call them as this rank stands, which suits a batch's hooks."""
         for listener in self._listeners.get(name, ()):
             listener(*args)
 
+    def on_all_ranks(self, name: str, *args: Any) -> None:
+        """Call a hook that all ranks run, from the same random state on each."""
+        if name in self._listeners:
+            self._session.call_on_all_ranks(name, self, name, *args)
+
+    def report(self, span: Span, metrics: dict[str, float]) -> None:
+        self._session.report(span, metrics)
+        self.on_all_ranks("on_report", span, metrics)
+
 
 class ModuleHooks:
-    """Those of `Callback`, without its first two arguments. They run after the callbacks' own."""
+    """`Callback`'s hooks, without their first two arguments. They run after the callbacks' own."""
 
     def setup(self, stage: str) -> None: ...
 

@@ -3,14 +3,17 @@
 import gc
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from abreast.parallel.layout import is_sharded
-from abreast.trainer.module import Module
+from abreast.session import SessionCore
+from abreast.trainer.callback import Callback
+from abreast.trainer.datamodule import DataModule
 
 # A smaller model is not worth a full collection, which takes a good part of a second.
 _SMALLEST_BYTES = 8 << 20
@@ -18,7 +21,18 @@ _SMALLEST_BYTES = 8 << 20
 _worth_collecting: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
-def collect_earlier_models(module: Module) -> None:
+@dataclass
+class PastCalls:
+    """What a Trainer keeps of its calls on its current model, so that it can save and gather weights afterwards."""
+
+    latest: SessionCore | None = None
+    # The latest fit, while the weights are still its own, with the callbacks and the DataModule that it had.
+    fit: SessionCore | None = None
+    callbacks: Sequence[Callback] = ()
+    data: DataModule | None = None
+
+
+def collect_earlier_models(module: nn.Module) -> None:
     """Before a call takes memory for `module`."""
     if any(earlier is not module for earlier in _worth_collecting):
         gc.collect()
@@ -26,17 +40,17 @@ def collect_earlier_models(module: Module) -> None:
         _worth_collecting.clear()
 
 
-def note_model(module: Module) -> None:
+def note_model(module: nn.Module) -> None:
     """After a call."""
     size = sum(p.numel() * p.element_size() for p in module.parameters() if not nn.parameter.is_lazy(p))
     if size >= _SMALLEST_BYTES or is_sharded(module):
         _worth_collecting.add(module)
 
 
-def leave_state_with_module(trainer: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+def leave_state_with_module(trainer: object, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
     """For a Trainer that is being deleted. `module.trainer` still works afterwards, and gives one like it."""
     # When Python exits, this module's globals may be gone already.
-    if is_finalizing() or (link := vars(trainer).pop("_link", None)) is None or not link.belongs_to(trainer):
+    if is_finalizing() or (link := vars(trainer).pop("trainer_link", None)) is None or not link.belongs_to(trainer):
         return
     state = vars(trainer).copy()
     vars(trainer).clear()
@@ -50,18 +64,17 @@ def leave_state_with_module(trainer: Any, is_finalizing: Callable[[], bool] = sy
         gc.collect()
 
 
-def _revived(kind: type, state: dict[str, Any], last: weakref.ref[Module] | None, module: Module) -> Any:
-    trainer: Any = object.__new__(kind)
-    vars(trainer).update(state, model=module, _is_revived=True)
+def _revived(kind: type, state: dict[str, Any], last: weakref.ref[nn.Module] | None, module: nn.Module) -> Any:
     if last is None or last() is not module:
-        trainer._engine = trainer._fit = None
-    else:
-        _replace_module(state, None, module)
+        state = state | {"past_calls": PastCalls()}
+    _replace_module(state, None, module)
+    trainer: object = object.__new__(kind)
+    vars(trainer).update(state, model=module, _is_revived=True)
     return trainer
 
 
-def _replace_module(state: dict[str, Any], old: Module | None, new: Module | None) -> None:
+def _replace_module(state: dict[str, Any], old: nn.Module | None, new: Any) -> None:
     """In the latest call's engine and the latest fit's, through which alone the Trainer's state refers to it."""
-    fit = state.get("_fit")
-    for engine in filter(None, [state.get("_engine"), fit and fit.run.engine]):
+    past = state["past_calls"]
+    for engine in {session.engine for session in (past.latest, past.fit) if session is not None}:
         engine.module, engine.wrapped = new, new if engine.wrapped is old else engine.wrapped

@@ -2,7 +2,12 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from abreast.session import SessionCore
+
+if TYPE_CHECKING:
+    from abreast.trainer.trainer import Trainer
 
 
 class TrainerLink:
@@ -10,6 +15,8 @@ class TrainerLink:
 
     def __init__(self, trainer: object) -> None:
         self.revive: Callable[[Any], Any] | None = None
+        # That of the call that is running, once it has a model.
+        self.session: SessionCore | None = None
         self.point_at(trainer)
 
     def point_at(self, trainer: object) -> None:
@@ -24,15 +31,15 @@ class TrainerLink:
         if self.revive is not None:
             trainer, self.revive = self.revive(module), None
             self.point_at(trainer)
-            trainer._link = self
+            trainer.trainer_link = self
         return trainer
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
 
-def link_to(trainer: Any) -> TrainerLink:
-    link: TrainerLink | None = getattr(trainer, "_link", None)
+def link_to(trainer: "Trainer") -> TrainerLink:
+    link = trainer.trainer_link
     if link is None or not link.belongs_to(trainer):
-        link = trainer._link = TrainerLink(trainer)
+        link = trainer.trainer_link = TrainerLink(trainer)
     return link

@@ -1,41 +1,23 @@
 """The class that users subclass."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast.errors import ConfigurationError
+from abreast.session import SessionCore
 from abreast.trainer.hooks import ModuleHooks
 from abreast.trainer.link import TrainerLink, link_to
-from abreast.utils.optimizers import Schedule
 from abreast.utils.samples import count_samples
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
-    from abreast.engine.base import Engine
     from abreast.trainer.trainer import Trainer
-    from abreast.utils.optimizers import Optimization
-
-
-class Services(Protocol):
-    """What a module can ask of the call that is running it."""
-
-    @property
-    def engine(self) -> "Engine": ...
-
-    @property
-    def optimization(self) -> "Optimization": ...
-
-    @property
-    def in_step(self) -> bool:
-        """True in steps and batch hooks, which not all ranks run."""
-
-    def log(self, name: str, value: Any, options: tuple[Any, ...], weight: float | None) -> None: ...
 
 
 class Module(ModuleHooks, nn.Module):
@@ -48,12 +30,9 @@ class Module(ModuleHooks, nn.Module):
     # Whether `all_gather` is called. None means: if one of this class's methods names it.
     gathers_across_ranks: bool | None = None
 
+    # For a base class that only another Trainer class can run: the name of that.
+    required_trainer: str | None = None
     _trainer_link: TrainerLink | None = None
-    _services: Services | None = None
-    # False for a layer above this one in whose steps the key "weight" is the user's own.
-    _reads_returned_weight = True
-    # What `torch.compile(module)` applies to a function, if the Trainer was given its result.
-    _compiler: Any = None
 
     def configure_model(self) -> None:
         """Build large layers here. Called at the start of every Trainer call, so build them only once."""
@@ -117,7 +96,7 @@ class Module(ModuleHooks, nn.Module):
             raise ConfigurationError(
                 f"{name!r} is logged with sync_dist=False, but metrics are always global. Leave it out."
             )
-        (self._services or self._running("log")).log(name, value, (reduce_fx, on_step, on_epoch, prog_bar), batch_size)
+        self._running("log").metric_logger.log(name, value, (reduce_fx, on_step, on_epoch, prog_bar), batch_size)
 
     def log_dict(self, values: Mapping[str, Any], **options: Any) -> None:
         """`log` each item of a dict or of a torchmetrics `MetricCollection`."""
@@ -150,75 +129,53 @@ class Module(ModuleHooks, nn.Module):
     @property
     def trainer(self) -> "Trainer | None":
         """The Trainer that runs, or last ran, this module."""
-        return self._trainer
+        return None if self._trainer_link is None else self._trainer_link.trainer_of(self)
+
+    @trainer.setter
+    def trainer(self, trainer: "Trainer | None") -> None:
+        self._trainer_link = None if trainer is None else link_to(trainer)
+
+    @property
+    def current_session(self) -> SessionCore | None:
+        """The Session of the Trainer call that is running this module, from when the model is on its devices."""
+        session = None if self._trainer_link is None else self._trainer_link.session
+        return session if session is not None and session.engine.module is self else None
 
     @property
     def current_epoch(self) -> int:
-        return 0 if self._trainer is None else self._trainer.current_epoch
+        return 0 if self.trainer is None else self.trainer.current_epoch
 
     @property
     def global_step(self) -> int:
-        return 0 if self._trainer is None else self._trainer.global_step
+        return 0 if self.trainer is None else self.trainer.global_step
 
     @property
     def global_rank(self) -> int:
-        return 0 if self._trainer is None else self._trainer.global_rank
+        return 0 if self.trainer is None else self.trainer.global_rank
 
     @property
     def device(self) -> torch.device:
         """Where batches arrive during a Trainer call; otherwise where the first parameter is."""
-        if self._services is not None:
-            return self._services.engine.device
+        if (session := self.current_session) is not None:
+            return session.engine.device
         first = next(itertools.chain(self.parameters(), self.buffers()), None)
         return torch.device("cpu") if first is None else first.device
 
     @property
     def device_mesh(self) -> "DeviceMesh | None":
         """The axes "pipeline", "replicate", "shard" and "tensor", under a strategy that divides the model."""
-        return None if self._trainer is None else self._trainer.strategy.device_mesh
-
-    @property
-    def _trainer(self) -> "Trainer | None":
-        return None if self._trainer_link is None else self._trainer_link.trainer_of(self)
-
-    @_trainer.setter
-    def _trainer(self, trainer: "Trainer | None") -> None:
-        self._trainer_link = None if trainer is None else link_to(trainer)
-
-    # The next six are for a layer above this one that gives its users more hooks.
-
-    def _require_trainer(self, trainer: object) -> None:
-        pass
-
-    def _deliver(self, batch: Any, move: Callable[[Any], Any], loader_index: int, batch_index: int) -> Any:
-        return move(batch)
-
-    def _around(self, stage: str, step: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
-        return step
-
-    def _optimization(self) -> Any:
-        return self.configure_optimizers()
-
-    def _step_scheduler(self, scheduler: Any, metric: float | None) -> None:
-        schedules = self._running("lr_scheduler_step").optimization.schedules
-        schedule = next((each for each in schedules if each.scheduler is scheduler), None) or Schedule(scheduler)
-        schedule.step(metric, steps=self.global_step, epochs=self.current_epoch + 1)
-
-    def _arguments(self) -> dict[str, Any]:
-        """What checkpoints are to hold for building this object again."""
-        return {}
+        return None if self.trainer is None else self.trainer.strategy.device_mesh
 
     def __getstate__(self) -> dict[str, Any]:
         # A copy, such as a callback's average of the weights, is not part of the run.
-        state = nn.Module.__getstate__(self)
-        return {key: value for key, value in state.items() if key not in ("_trainer_link", "_services", "_compiler")}
+        return {key: value for key, value in nn.Module.__getstate__(self).items() if key != "_trainer_link"}
 
-    def _running(self, method: str) -> Services:
-        if self._services is None:
+    def _running(self, method: str) -> SessionCore:
+        if (session := self.current_session) is None:
             raise ConfigurationError(
                 f"self.{method} works only while a Trainer runs this Module, in its steps and hooks."
             )
-        return self._services
+        return session
 
 
 def overrides(module: Module, name: str) -> bool:

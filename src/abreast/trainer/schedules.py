@@ -2,7 +2,8 @@
 
 from abreast.config import Settings
 from abreast.errors import ScheduleWarning, never_logged, warn
-from abreast.session.run import Run
+from abreast.session import SessionCore
+from abreast.trainer.task import Task
 from abreast.utils.optimizers import Schedule
 
 # A first rate below this share of the optimizer's own is the start of a warm-up.
@@ -10,15 +11,10 @@ _WARM_UP_SHARE = 0.02
 
 
 class Schedules:
-    def __init__(self, run: Run) -> None:
-        self._book, self._run = run.book, run
-        self._schedules = run.optimization.schedules
-        # For each, how many values of its metric there had been when it last saw one.
-        self.times_seen = [0] * len(self._schedules)
-        for optimizer in run.optimization.optimizers:
-            # A schedule also advances past a dropped first update, which torch would take for a mistake.
-            optimizer._opt_called = True  # type: ignore[attr-defined]
-        self._warn_of_per_step_schedules(run.settings, run.steps_per_epoch)
+    def __init__(self, session: SessionCore, task: Task) -> None:
+        self._task, self._state, self._position = task, session.state, session.position
+        self._metrics, self._schedules = session.metric_logger, session.optimization.schedules
+        self._warn_of_per_step_schedules(session.settings, session.data.steps_per_epoch)
 
     def _warn_of_per_step_schedules(self, settings: Settings, steps_per_epoch: int | None) -> None:
         """A scheduler with no `interval` is stepped after each epoch, though most are written for steps."""
@@ -34,25 +30,28 @@ class Schedules:
                     )
 
     def step(self, interval: str, count: int) -> None:
-        """Step those that follow the clock, after the `count`-th step or epoch."""
+        """Step the schedulers that follow the clock, after the `count`-th step or epoch."""
         for schedule in self._due(interval, count):
             if not schedule.on_plateau:
-                self._run.module._step_scheduler(schedule.scheduler, None)
+                self._task.step_scheduler(schedule, None, self._state)
 
-    def wants_metrics(self, interval: str, count: int) -> bool:
+    def step_after_update(self) -> None:
+        self.step("step", self._state.global_step)
+
+    def needs_metrics(self, interval: str, count: int) -> bool:
         return any(schedule.on_plateau for schedule in self._due(interval, count))
 
     def step_on_plateau(self, interval: str, count: int, *, validation_pending: bool) -> None:
-        """Step those that follow a metric, if it has a value that they have not seen."""
+        """Step the schedulers that follow a metric, if it has a value that they have not seen."""
         for schedule in self._due(interval, count):
             if not schedule.on_plateau or schedule.monitor is None:
                 continue
-            times = self._book.times_noted[schedule.monitor]
-            if not times and not validation_pending and schedule.monitor not in self._book.names:
-                raise never_logged(type(schedule.scheduler).__name__, schedule.monitor, self._book.latest)
-            if times > self.times_seen[place := self._schedules.index(schedule)]:
-                self.times_seen[place] = times
-                self._run.module._step_scheduler(schedule.scheduler, self._book.latest[schedule.monitor])
+            times = self._metrics.times_noted[schedule.monitor]
+            if not times and not validation_pending and schedule.monitor not in self._metrics.names:
+                raise never_logged(type(schedule.scheduler).__name__, schedule.monitor, self._metrics.latest)
+            if times > self._position.values_seen[place := self._schedules.index(schedule)]:
+                self._position.values_seen[place] = times
+                self._task.step_scheduler(schedule, self._metrics.latest[schedule.monitor], self._state)
 
     def _due(self, interval: str, count: int) -> list[Schedule]:
         return [s for s in self._schedules if s.interval == interval and count % s.frequency == 0]

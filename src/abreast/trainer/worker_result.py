@@ -1,6 +1,5 @@
 """What a call has changed on rank 0, for a caller that was not one of the ranks."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.modules import child_table, non_persistent_buffers
 from abreast.errors import TrainingError, listed, warn
+from abreast.launch.payload import Received
 from abreast.metrics.objects import is_metric
 from abreast.parallel.layout import ATTRIBUTE, is_sharded, layout_of
 from abreast.session.checkpointing.snapshot import switches_of
+from abreast.trainer.lifetime import PastCalls
 from abreast.trainer.module import Module
 from abreast.utils.nested import leaves
 from abreast.utils.randomness import CPU, preserved_random_state
@@ -19,8 +21,8 @@ from abreast.utils.randomness import CPU, preserved_random_state
 if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
 
-_OF_THE_TRAINER = ("seed", "_metrics", "metric_names", "estimated_stepping_batches", "_run_folder", "_progress")
-_NOT_THE_USERS = {*vars(nn.Module()), "_trainer_link", "_services", "_compiler", ATTRIBUTE}
+_OF_THE_TRAINER = ("run_state", "estimated_stepping_batches")
+_NOT_THE_USERS = {*vars(nn.Module()), "_trainer_link", ATTRIBUTE}
 
 
 @dataclass
@@ -31,23 +33,24 @@ class WorkerResult:
     layers: list[tuple[nn.Module, dict[str, Any]]] | None
     attributes: list[tuple[object, dict[str, Any]]]
     left_out: list[str]
-    # By layer. Numbers and texts only, since a layer's other attributes may refer to its weights.
+    # On submodules, only `bool`, `int`, `float` and `str` attributes are copied back, and only if the model was not
+    # sharded. The others may refer to the rank's own weights.
     inner_values: dict[str, dict[str, Any]]
 
     @staticmethod
-    def of(trainer: "Trainer", obstacle_to: Callable[[Any], str | None]) -> "WorkerResult":
+    def of(trainer: "Trainer", received: Received) -> "WorkerResult":
         """A collective."""
+        obstacle_to = received.obstacle_to
         module, weights = trainer.model, trainer.full_state_dict()
         assert module is not None
-        trainer._progress.signals.clear()
-        result_on_rank_0 = WorkerResult(weights, switches_of(module), None, [], [], {})
+        result = WorkerResult(weights, switches_of(module), None, [], [], {})
         if not trainer.is_global_zero:
-            return result_on_rank_0
-        layers = [(layer, dict(layer._modules)) for layer in module.modules() if layer._modules]
+            return result
+        layers = [(layer, dict(child_table(layer))) for layer in module.modules() if child_table(layer)]
         # Those of a sharded layer, such as its number of heads, may be true only of one rank's part.
         if not is_sharded(module) and layout_of(module) is None:
-            result_on_rank_0.layers = layers if obstacle_to(layers) is None else None
-            result_on_rank_0.inner_values = {
+            result.layers = layers if obstacle_to(layers) is None else None
+            result.inner_values = {
                 path: {name: value for name, value in vars(layer).items() if _is_plain(name, value)}
                 for path, layer in module.named_modules()
                 if not is_metric(layer) and not _has_a_cache(layer)
@@ -55,19 +58,15 @@ class WorkerResult:
         for owner in module, *trainer.callbacks, *trainer.loggers:
             own = {name: value for name, value in vars(owner).items() if owner is not module or _is_users(name)}
             stuck = {name: obstacle for name, value in own.items() if (obstacle := obstacle_to(value)) is not None}
-            result_on_rank_0.attributes.append(
-                (owner, {name: value for name, value in own.items() if name not in stuck})
-            )
-            result_on_rank_0.left_out += [
-                f"{type(owner).__name__}.{n} ({why})" for n, why in stuck.items() if n[0] != "_"
-            ]
-        result_on_rank_0.attributes.append((trainer, {name: getattr(trainer, name) for name in _OF_THE_TRAINER}))
-        return result_on_rank_0
+            result.attributes.append((owner, {name: value for name, value in own.items() if name not in stuck}))
+            result.left_out += [f"{type(owner).__name__}.{n} ({why})" for n, why in stuck.items() if n[0] != "_"]
+        result.attributes.append((trainer, {name: getattr(trainer, name) for name in _OF_THE_TRAINER}))
+        return result
 
-    def bring_to(self, trainer: "Trainer", module: Module) -> None:
-        trainer.model, trainer._engine, trainer._fit, module._trainer = module, None, None, trainer
+    def apply_to(self, trainer: "Trainer", module: Module) -> None:
+        trainer.model, trainer.past_calls, module.trainer = module, PastCalls(), trainer
         for layer, inner in self.layers or ():
-            layer._modules.update(inner)
+            child_table(layer).update(inner)
         try:
             self._load_weights(module)
         finally:
@@ -111,7 +110,7 @@ def _is_users(name: str) -> bool:
 def _has_a_cache(layer: nn.Module) -> bool:
     """Tensors that do not come back, and that its numbers may describe."""
     own = [value for name, value in vars(layer).items() if _is_users(name)]
-    return bool(layer._non_persistent_buffers_set) or any(isinstance(leaf, Tensor) for leaf in leaves(own))
+    return bool(non_persistent_buffers(layer)) or any(isinstance(leaf, Tensor) for leaf in leaves(own))
 
 
 def _is_plain(name: str, value: Any) -> bool:

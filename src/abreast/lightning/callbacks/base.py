@@ -8,16 +8,17 @@ from torch.optim import Optimizer
 
 from abreast import callbacks
 from abreast.errors import require_choice
+from abreast.trainer import Trainer
 
 
 class Callback(callbacks.Callback):
-    _more_hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+    extra_hooks = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
 
-    def on_before_zero_grad(self, trainer: Any, module: Any, optimizer: Optimizer) -> None: ...
+    def on_before_zero_grad(self, trainer: Trainer, module: Any, optimizer: Optimizer) -> None: ...
 
-    def on_before_backward(self, trainer: Any, module: Any, loss: Tensor) -> None: ...
+    def on_before_backward(self, trainer: Trainer, module: Any, loss: Tensor) -> None: ...
 
-    def on_after_backward(self, trainer: Any, module: Any) -> None: ...
+    def on_after_backward(self, trainer: Trainer, module: Any) -> None: ...
 
 
 class LambdaCallback(Callback):

@@ -8,8 +8,10 @@ from typing import Any, Literal
 from abreast import callbacks as core
 from abreast.errors import ConfigurationError, inform, require_choice, warn
 from abreast.lightning.aliases import refuse_options
+from abreast.lightning.attributes import as_lightning
 from abreast.lightning.callbacks.base import Callback
 from abreast.loggers.base import Span
+from abreast.trainer import Trainer
 
 
 class EarlyStopping(Callback, core.EarlyStopping):
@@ -32,18 +34,20 @@ class EarlyStopping(Callback, core.EarlyStopping):
         self.verbose, self.strict, self.check_finite = verbose, strict, check_finite
         self.stopping_threshold, self.divergence_threshold = stopping_threshold, divergence_threshold
         self.stopped_epoch, self._at_epoch_end = 0, check_on_train_epoch_end
-        self._lightnings_key = f"{type(self).__qualname__}{ {'monitor': monitor, 'mode': mode} }"
+        self.lightning_state_key = f"{type(self).__qualname__}{ {'monitor': monitor, 'mode': mode} }"
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict({"span": None} | state_dict | {"best_score": float(state_dict["best_score"])})
 
-    def on_report(self, trainer: Any, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
+    def on_report(self, trainer: Trainer, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
         if self._at_epoch_end and span == "epoch":
-            super().on_report(trainer, module, span, trainer._metrics)
+            super().on_report(trainer, module, span, trainer.run_state.metrics)
         elif self._at_epoch_end is None or (not self._at_epoch_end and span == "validation"):
-            super().on_report(trainer, module, span, metrics if self._at_epoch_end is None else trainer._metrics)
+            super().on_report(
+                trainer, module, span, metrics if self._at_epoch_end is None else trainer.run_state.metrics
+            )
 
-    def _check(self, trainer: Any, value: float) -> None:
+    def _check(self, trainer: Trainer, value: float) -> None:
         sign = 1 if self.mode == "min" else -1
         causes = {
             "is not finite": self.check_finite and not math.isfinite(value),
@@ -60,7 +64,7 @@ class EarlyStopping(Callback, core.EarlyStopping):
         if self.stopped_step == trainer.global_step:
             self.stopped_epoch = trainer.current_epoch
 
-    def _require_logged(self, trainer: Any) -> None:
+    def _require_logged(self, trainer: Trainer) -> None:
         try:
             super()._require_logged(trainer)
         except ConfigurationError as error:
@@ -79,19 +83,19 @@ class LearningRateMonitor(Callback):
         # Each rate that has been logged.
         self.lrs: dict[str, list[float]] = {}
 
-    def on_step_report(self, trainer: Any, module: Any, metrics: dict[str, float]) -> None:
+    def on_step_report(self, trainer: Trainer, module: Any, metrics: dict[str, float]) -> None:
         if self.logging_interval != "epoch":
             metrics |= self._figures(trainer)
 
-    def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, module: Any) -> None:
         if self.logging_interval == "epoch":
             module.log_dict(self._figures(trainer))
 
-    def _figures(self, trainer: Any) -> dict[str, float]:
+    def _figures(self, trainer: Trainer) -> dict[str, float]:
         figures, kinds = {}, [type(optimizer).__name__ for optimizer in trainer.optimizers]
         for number, (kind, optimizer) in enumerate(zip(kinds, trainer.optimizers, strict=True)):
             repeat = f"-{count}" if (count := kinds[:number].count(kind)) else ""
-            stem = trainer._rate_names.get(optimizer, f"lr-{kind}{repeat}")
+            stem = as_lightning(trainer).lightning_state.rate_names.get(optimizer, f"lr-{kind}{repeat}")
             for place, group in enumerate(optimizer.param_groups, start=1):
                 part = group.get("name", f"pg{place}" if len(optimizer.param_groups) > 1 else None)
                 name = f"{stem}/{part}" if part else stem

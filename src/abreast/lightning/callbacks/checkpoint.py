@@ -12,8 +12,10 @@ import torch
 
 from abreast import callbacks as core
 from abreast.errors import ConfigurationError, inform, warn
+from abreast.lightning.attributes import as_lightning
 from abreast.lightning.callbacks.base import Callback
 from abreast.session.checkpointing.ranking import Ranking
+from abreast.trainer import Trainer
 
 
 class ModelCheckpoint(Callback, core.ModelCheckpoint):
@@ -60,7 +62,7 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
             save_top_k,
             enable_version_counter,
         )
-        self._trainer: Any = None
+        self._trainer: Trainer | None = None
 
     def forget_all(self) -> None:
         super().forget_all()
@@ -90,7 +92,7 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
     def found_one(self, step: int, state: Mapping[str, Any]) -> None:
         self._take_link(step, state)
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         super().setup(trainer, module, stage)
         self._trainer = trainer
 
@@ -117,7 +119,7 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
         return {self._links.get(each.step, each.path): torch.tensor(each.scores[self.identity]) for each in scored}
 
     def claim(self, step: int) -> dict[str, Any]:
-        trainer = self._trainer
+        trainer = as_lightning(self._trainer)
         if (self.dirpath or self.filename or self.save_last) and isinstance(trainer.run_dir, Path):
             if self._shown != -1:
                 named = {"last", *(each.step for each in self._ranking.first(self._shown))}
@@ -126,8 +128,8 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
             self._claimed = step
             folder = Path(self.dirpath or trainer.run_dir)
             # An epoch's checkpoint is saved once the next one has been counted.
-            epoch = trainer.current_epoch - (not trainer._fit.loop.is_in_epoch)
-            names = {step: self._format(trainer._metrics | {"epoch": epoch, "step": step})}
+            epoch = trainer.current_epoch - (not trainer.require_session().position.in_epoch)
+            names = {step: self._format(trainer.run_state.metrics | {"epoch": epoch, "step": step})}
             for key, name in (names | ({"last": "last"} if self.save_last else {})).items():
                 self._links[key] = self._links.get(key) or self._free(folder, name)
                 self._taken.add(self._links[key])

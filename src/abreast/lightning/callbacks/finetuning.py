@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 
+from abreast._compat.modules import BatchNorm, child_table, parameter_table
 from abreast.errors import ConfigurationError
 from abreast.lightning.callbacks.base import Callback
+from abreast.trainer import Trainer
 from abreast.utils.optimizers import parameters_of
 
 Layers = nn.Module | Iterable[Any]
@@ -31,12 +32,12 @@ class BaseFinetuning(Callback):
         """Those that hold weights, or no other layers."""
         if not isinstance(modules, nn.Module):
             return [layer for part in modules for layer in BaseFinetuning.flatten_modules(part)]
-        return [layer for layer in modules.modules() if layer._parameters or not layer._modules]
+        return [layer for layer in modules.modules() if parameter_table(layer) or not child_table(layer)]
 
     @staticmethod
     def filter_params(modules: Layers, train_bn: bool = True, requires_grad: bool = True) -> Iterator[nn.Parameter]:
         for layer in BaseFinetuning.flatten_modules(modules):
-            if train_bn or not isinstance(layer, _BatchNorm):
+            if train_bn or not isinstance(layer, BatchNorm):
                 yield from (p for p in layer.parameters(recurse=False) if p.requires_grad == requires_grad)
 
     @staticmethod
@@ -51,7 +52,7 @@ class BaseFinetuning(Callback):
     @staticmethod
     def freeze(modules: Layers, train_bn: bool = True) -> None:
         for layer in BaseFinetuning.flatten_modules(modules):
-            _switch(layer, train_bn and isinstance(layer, _BatchNorm))
+            _switch(layer, train_bn and isinstance(layer, BatchNorm))
 
     @staticmethod
     def unfreeze_and_add_param_group(
@@ -64,16 +65,16 @@ class BaseFinetuning(Callback):
         layers, held = BaseFinetuning.flatten_modules(modules), set(parameters_of(optimizer))
         for layer in layers:
             _switch(layer, True)
-        own = (p for layer in layers if train_bn or not isinstance(layer, _BatchNorm) for p in layer.parameters(False))
+        own = (p for layer in layers if train_bn or not isinstance(layer, BatchNorm) for p in layer.parameters(False))
         if new := [parameter for parameter in dict.fromkeys(own) if parameter not in held]:
             rate = optimizer.param_groups[0]["lr"] / initial_denom_lr if lr is None else lr
             optimizer.add_param_group({"params": new, "lr": rate})
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         self._epoch_done, self._module = -1, pl_module
         self.freeze_before_training(pl_module)
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         # A run that resumes within an epoch gets that epoch's groups from its checkpoint.
         if trainer.current_epoch > self._epoch_done:
             self._epoch_done = trainer.current_epoch
@@ -82,20 +83,20 @@ class BaseFinetuning(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         layers = () if self._module is None else self._module.named_modules()
-        tracking = {name: layer.track_running_stats for name, layer in layers if isinstance(layer, _BatchNorm)}
+        tracking = {name: layer.track_running_stats for name, layer in layers if isinstance(layer, BatchNorm)}
         return {"epoch_done": self._epoch_done, "tracking": tracking}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._epoch_done = state_dict.get("epoch_done", -1)
         for name, layer in self._module.named_modules():
-            if isinstance(layer, _BatchNorm):
+            if isinstance(layer, BatchNorm):
                 # Lightning's checkpoints do not say.
                 thawed = layer.track_running_stats or any(p.requires_grad for p in layer.parameters())
                 layer.track_running_stats = state_dict.get("tracking", {}).get(name, thawed)
 
 
 def _switch(layer: nn.Module, trains: bool) -> None:
-    if isinstance(layer, _BatchNorm):
+    if isinstance(layer, BatchNorm):
         layer.track_running_stats = trains
     for parameter in layer.parameters(recurse=False):
         parameter.requires_grad_(trains)

@@ -1,44 +1,47 @@
-"""Saving a fit's checkpoints when its ModelCheckpoints ask, and removing those that none of them keeps."""
+"""Saving a run's checkpoints when its policies ask, and removing those that no policy keeps."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder
 from abreast.checkpoint.format import tree
 from abreast.checkpoint.format.manifest import counts, read_manifest, remove_checkpoint
+from abreast.checkpoint.reader import Checkpoint
 from abreast.checkpoint.writer import Writer
 from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine
 from abreast.errors import CheckpointError, warn
+from abreast.session.checkpointing.loop_state import LoopState
+from abreast.session.checkpointing.policy import Boundary, CheckpointPolicy
 from abreast.session.checkpointing.ranking import Ranking, Saved
 from abreast.session.checkpointing.restore import Restorer
-from abreast.session.checkpointing.snapshot import Fit, callback_keys, take_snapshot
-from abreast.session.keeper import Boundary, Keeper
-from abreast.trainer.model_checkpoint import ModelCheckpoint
+from abreast.session.checkpointing.snapshot import TrainState, take_snapshot
+from abreast.session.run_folder import RunFolder
 from abreast.utils.heartbeat import heartbeat
+from abreast.utils.spans import span
 
-_START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 
+@span("purpose", "a checkpoint")
+class CheckpointManager:
+    """Its methods are collectives, unless they say otherwise. With no `folder` it saves nothing."""
 
-class CheckpointManager(Keeper):
     def __init__(
         self,
-        fit: Fit,
+        training: TrainState,
+        loop: LoopState,
         writer: Writer,
-        folder: Folder | None,
-        policies: Sequence[ModelCheckpoint],
-        after_saving: Callable[[], None],
+        folder: RunFolder | None,
+        policies: Sequence[CheckpointPolicy],
     ) -> None:
-        self._fit = fit
-        self._run = fit.run
-        self._writer = writer
-        self._folder = folder
+        self._training, self._loop, self._writer, self._folder = training, loop, writer, folder
+        self._state, self._comm = training.state, training.comm
         self._policies = policies if folder is not None else []
-        self._after_saving = after_saving
         self._due: set[int] = set()
-        self._failed = self._prepared = False
+        # Whether any rank's write in the background is known to have failed.
+        self.has_failed = False
+        self._prepared = False
         self._restorer: Restorer | None = None
         self._saved = Ranking()
         # Those that may ever be removed. A save looks at no others, so its cost is the same however many are kept.
@@ -52,44 +55,58 @@ class CheckpointManager(Keeper):
     def newest(self) -> Saved | None:
         return next(iter(self._saved.first(1)), None)
 
-    def resume(self, restorer: Restorer, *, in_the_same_folder: bool) -> None:
+    @property
+    def has_failed_here(self) -> bool:
+        """Whether this rank knows that the write in the background has failed. No collective."""
+        return self._writer.has_failed
+
+    def resume(self, checkpoint: Checkpoint, *, in_the_same_folder: bool) -> None:
+        restorer = Restorer(checkpoint, self._training, self._loop)
         restorer.restore_position()
-        has_start_hooks = any(map(self._run.hooks.has, _START_HOOKS))
-        restorer.restore_state(final=not has_start_hooks)
-        self._restorer = restorer if has_start_hooks else None
+        restorer.restore_state(final=not self._loop.has_start_hooks)
+        self._restorer = restorer if self._loop.has_start_hooks else None
         if in_the_same_folder and self._policies:
-            for saved, states in self._run.comm.on_first_rank(self._take_stock):
+            for saved, states in self._comm.on_first_rank(self._list_checkpoints):
                 self._remember([saved])
                 for place, state in states.items():
                     self._policies[place].found_one(saved.step, state)
 
     def finish_resuming(self) -> None:
+        """Reload the checkpoint after the start hooks.
+
+        On resume they run again and may overwrite restored state, such as the learning rate. The checkpoint already
+        includes their effect.
+        """
         if self._restorer is not None:
             self._restorer.restore_state(final=True)
             self._restorer = None
 
-    def votes(self) -> list[float]:
-        # Rank 0's clock decides, with one bit for each policy.
-        first = self._run.comm.topology.rank == 0
-        timed = sum(1 << place for place, policy in enumerate(self._policies) if first and policy.time_is_up())
-        return [float(timed), float(self._writer.has_failed)]
+    def policies_due_by_time(self) -> int:
+        """One bit for each policy. Rank 0's clock decides. No collective."""
+        policies = self._policies if self._comm.topology.rank == 0 else ()
+        return sum([1 << place for place, policy in enumerate(policies) if policy.time_is_up()])
 
-    def count(self, votes: list[float]) -> None:
-        timed, failed = votes
-        if timed:
-            self._due |= {place for place in range(len(self._policies)) if int(timed) >> place & 1}
-        self._failed = self._failed or failed > 0
+    def take_signals(self, due_by_time: int, *, write_failed: bool) -> None:
+        """The sums over the ranks of `policies_due_by_time` and `has_failed_here`. No collective."""
+        if due_by_time:
+            self._due |= {place for place in range(len(self._policies)) if due_by_time >> place & 1}
+        self.has_failed = self.has_failed or write_failed
 
-    def wants_metrics(self) -> bool:
-        step = self._run.progress.global_step
+    def needs_metrics(self) -> bool:
+        """Whether this step's checkpoint is to be judged by a training metric. No collective."""
+        step = self._state.global_step
         return any(policy.monitor is not None and policy.is_due_at_step(step) for policy in self._policies)
 
-    def reached(self, boundary: Boundary, *, more_follows: bool = False) -> None:
-        step, epochs = self._run.progress.global_step, self._run.progress.epoch
+    def maybe_save(self, boundary: Boundary, *, more_follows: bool = False) -> None:
+        """Save if a policy asks for it.
+
+        `more_follows` says that another boundary comes before the next update, so one checkpoint can serve both.
+        """
+        step, epochs = self._state.global_step, self._state.epoch
         if self._policies and not self._prepared:
             self._prepared = True
-            self._writer.expect(self._fit.share_of_state())
-        if self._failed:
+            self._writer.expect(self._training.bytes_per_rank())
+        if self.has_failed:
             self.wait()
         self._due |= {place for place, policy in enumerate(self._policies) if policy.is_due(boundary, step, epochs)}
         if self._due and step and not more_follows and self._restorer is None:
@@ -98,8 +115,14 @@ class CheckpointManager(Keeper):
         if boundary == "end":
             self.wait()
 
-    def freeze(self) -> None:
-        self._fit.freeze()
+    def save(self) -> None:
+        """Start to write a checkpoint for all policies, whether or not one is due."""
+        if self._policies:
+            self._save(list(self._policies), again=True)
+
+    def snapshot_loop_state(self) -> None:
+        """An epoch is being wound up early. A resumed run must go on from here, as if it had not been."""
+        self._training.freeze(self._loop)
 
     def wait(self) -> None:
         """Until the checkpoint that is being written is durable. A collective."""
@@ -117,9 +140,9 @@ class CheckpointManager(Keeper):
             self._remember([new])
             warn(f"The weights in {new.path} are not finite. It displaces no checkpoint, and 'last' skips it.")
 
-    def _save(self, policies: list[ModelCheckpoint], *, again: bool) -> None:
+    def _save(self, policies: list[CheckpointPolicy], *, again: bool) -> None:
         assert self._folder is not None
-        step, newest = self._run.progress.global_step, self.newest
+        step, newest = self._state.global_step, self.newest
         earlier = newest.scores if newest is not None and newest.step == step else {}
         if not again and all(
             p.identity in earlier and p.score_at(step) in (None, earlier[p.identity]) for p in policies
@@ -132,7 +155,7 @@ class CheckpointManager(Keeper):
         if any(p.save_top_k == -1 and p.identity == claim["by"] for p in self._policies for claim in claims):
             # By no callback's name, so that those of a resumed run leave it alone.
             claims.append({"by": "save_top_k=-1", "monitor": None, "mode": "min", "score": None})
-        folder = runs.step_folder(self._folder, step)
+        folder, upload = runs.step_folder(self._folder.folder, step), self._folder.upload
         new = Saved(str(folder), step, {claim["by"]: claim["score"] for claim in claims})
 
         def tidy(finite: bool) -> None:
@@ -141,9 +164,9 @@ class CheckpointManager(Keeper):
                     remove_checkpoint(runs.step_folder(folder.parent.parent, saved.step))
             for policy in self._policies if finite else ():
                 policy.saved_one()
-            self._after_saving()
+            upload()
 
-        snapshot, complaints = take_snapshot(self._run.engine, self._run.comm, self._fit, claims)
+        snapshot, complaints = take_snapshot(self._training.engine, self._comm, self._training, self._loop, claims)
         # First, since the write may finish at any moment.
         displaced = self._make_room_for(new)
         try:
@@ -186,12 +209,11 @@ class CheckpointManager(Keeper):
             for policy in self._policies:
                 policy.forget(saved)
 
-    def _take_stock(self) -> list[tuple[Saved, dict[int, Any]]]:
+    def _list_checkpoints(self) -> list[tuple[Saved, dict[int, Any]]]:
         """The run's checkpoints, each with the states that it holds of the policies, by their places."""
         assert self._folder is not None
-        keys = {id(callback): key for key, callback in callback_keys(self._fit.callbacks).items()}
         found = []
-        for folder in runs.step_folders(self._folder):
+        for folder in runs.step_folders(self._folder.folder):
             heartbeat.beats += 1
             if not counts(folder.sizes()):
                 remove_checkpoint(folder)
@@ -203,19 +225,22 @@ class CheckpointManager(Keeper):
                 # A copy under another step's name is the user's.
                 if (
                     step is None
-                    or step > self._run.progress.global_step
-                    or folder != runs.step_folder(self._folder, step)
+                    or step > self._state.global_step
+                    or folder != runs.step_folder(self._folder.folder, step)
                 ):
                     continue
                 scores = {claim["by"]: claim["score"] for claim in manifest["kept_for"]}
-                nodes = enumerate(manifest["callbacks"].get(keys[id(policy)]) for policy in self._policies)
+                nodes = enumerate(self._loop.saved_state_of(policy, manifest) for policy in self._policies)
                 states = {place: tree.decode(node, {}) for place, node in nodes if node and not tree.keys_in(node)}
                 found.append((Saved(str(folder), step, scores, manifest["finite"]), states))
         return found
 
 
-def save_now(folder: Folder, writer: Writer, engine: Engine, comm: Communicator, fit: Fit | None) -> None:
-    snapshot, complaints = take_snapshot(engine, comm, fit)
+def save_now(
+    folder: Folder, writer: Writer, engine: Engine, comm: Communicator, training: TrainState | None, loop: LoopState
+) -> None:
+    """Into a folder of the user's choice, which no policy looks after. Returns once it is durable."""
+    snapshot, complaints = take_snapshot(engine, comm, training, loop)
     writer.start(folder, snapshot)
     if not writer.finish():
         warn(f"The weights in {folder} are not finite.")

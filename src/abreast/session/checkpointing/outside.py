@@ -1,8 +1,10 @@
 """`save_checkpoint` in a process whose calls ran on ranks that have since ended."""
 
 from contextlib import ExitStack, closing
+from typing import Any
 
 import torch
+from torch import nn
 
 from abreast.checkpoint import runs
 from abreast.checkpoint.folder import Folder
@@ -14,14 +16,16 @@ from abreast.config import Settings
 from abreast.distributed.local import LocalCommunicator
 from abreast.engine.replicated import ReplicatedEngine
 from abreast.errors import warn
+from abreast.parallel.placement import first_device
+from abreast.session.checkpointing.loop_state import LoopState
 from abreast.session.checkpointing.manager import save_now
 from abreast.session.output.terminal import warnings_shown_once
-from abreast.trainer.module import Module
+from abreast.utils.randomness import CPU
 
 
-def save_from_outside(folder: Folder, module: Module, run: Folder | None) -> None:
+def save_from_outside(folder: Folder, module: nn.Module, run: Folder | None, arguments: dict[str, Any]) -> None:
     """The optimizers' state is only in the run's last checkpoint now, so that is copied while the weights are its."""
-    comm = LocalCommunicator(module.device)
+    comm = LocalCommunicator(first_device(module, CPU))
     with warnings_shown_once(comm, shown=True), ExitStack() as stack:
         writer = Writer(comm, None)
         stack.callback(writer.close, 0)
@@ -37,7 +41,7 @@ def save_from_outside(folder: Folder, module: Module, run: Folder | None) -> Non
             writer.finish()
             return
         engine = ReplicatedEngine(module, comm, Settings(), sync_batchnorm=False, strict=False)
-        save_now(folder, writer, stack.enter_context(closing(engine)), comm, None)
+        save_now(folder, writer, stack.enter_context(closing(engine)), comm, None, LoopState(lambda: arguments))
         warn(
             f"{folder} holds the weights alone, so a fit cannot resume from it: the optimizers ended with the call's "
             "ranks. Leave checkpointing on, and save before you change the weights."
@@ -48,7 +52,7 @@ def _kinds(checkpoint: Checkpoint) -> dict[str, tuple[torch.dtype, tuple[int, ..
     return {key: checkpoint.kind_of(key) for key in checkpoint.manifest["tensors"]}
 
 
-def _has_weights_of(checkpoint: Checkpoint, module: Module) -> bool:
+def _has_weights_of(checkpoint: Checkpoint, module: nn.Module) -> bool:
     stored = checkpoint.manifest["model"]
     return all(
         tree.key_of(stored.get(name)) is not None

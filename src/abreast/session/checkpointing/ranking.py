@@ -1,4 +1,4 @@
-"""What a ModelCheckpoint knows of the checkpoints that it has asked for."""
+"""What a checkpoint policy knows of the checkpoints that it has asked for."""
 
 import bisect
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 @dataclass(eq=False)
 class Saved:
-    """A checkpoint of the run, with its score for each ModelCheckpoint that asked for it."""
+    """A checkpoint of the run, with its score for each checkpoint policy that asked for it."""
 
     path: str
     step: int

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.modules import buffer_table
 from abreast.checkpoint.format import tree
 from abreast.checkpoint.format.manifest import weights_for_use
 from abreast.checkpoint.reader import Checkpoint
@@ -112,13 +113,13 @@ def _reshape_buffers(checkpoint: Checkpoint, stored: Mapping[str, Any], engine: 
         path, _, own_name = name.rpartition(".")
         if (key := tree.key_of(node)) is None or (layer := layers.get(path)) is None:
             continue
-        (dtype, shape), buffer = checkpoint.kind_of(key), layer._buffers.get(own_name)
+        (dtype, shape), buffer = checkpoint.kind_of(key), buffer_table(layer).get(own_name)
         if buffer is not None and (is_lazy(buffer) or (buffer.shape == shape and name not in by_the_run)):
             continue
         if name in by_the_run:
             if buffer is None or (buffer.shape, buffer.dtype) != (shape, dtype):
                 vars(layer).pop(own_name, None)
-                layer._buffers[own_name] = torch.zeros(shape, dtype=dtype, device=engine.device)
+                buffer_table(layer)[own_name] = torch.zeros(shape, dtype=dtype, device=engine.device)
         elif buffer is not None:
             with contextlib.suppress(RuntimeError):
                 layer.load_state_dict({own_name: checkpoint.decode(node)}, strict=False)

@@ -31,28 +31,28 @@ class LoggerObserver(Observer):
     A record that takes too long is interrupted, and that logger's calls are made in the background from then on.
     """
 
-    def __init__(self, loggers: Sequence[Logger], progress: RunState) -> None:
+    def __init__(self, loggers: Sequence[Logger], state: RunState) -> None:
         self._loggers = list(loggers)
-        self._progress = progress
+        self._state = state
         self._behind: dict[int, Background] = {}
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
         self._events, self._is_fit = folder / EVENTS, settings["call"] == "fit"
         self.on_event("start", {name: settings.get(name) for name in ("strategy", "world_size", "resumed_at_step")})
-        for logger in self.tell("start", folder, settings):
+        for logger in self.emit("start", folder, settings):
             # It has nothing to write to.
             self._loggers.remove(logger)
 
     def reported(self, span: Span, metrics: Mapping[str, float]) -> None:
         if metrics:
-            self.tell("_report", metrics, step=self._progress.global_step, epoch=self._progress.epoch, span=span)
+            self.emit("log_report", metrics, step=self._state.global_step, epoch=self._state.epoch, span=span)
 
     def on_event(self, event: str, details: Mapping[str, Any]) -> None:
         if self._is_fit:
             now = datetime.now(timezone.utc).isoformat(timespec="seconds")
             # A disk that is full or gone will have its say at the next checkpoint.
             with contextlib.suppress(OSError):
-                append_line(self._events, {"event": event, "step": self._progress.global_step, "time": now, **details})
+                append_line(self._events, {"event": event, "step": self._state.global_step, "time": now, **details})
 
     def finish(self, error: BaseException | None) -> None:
         stopped = isinstance(error, SystemExit | KeyboardInterrupt)
@@ -60,14 +60,14 @@ class LoggerObserver(Observer):
         self.on_event("end", {"cause": cause})
         for logger in self._loggers:
             logger.exit_status = "finished" if error is None else "stopped" if stopped else "failed"
-        self.tell("finish")
+        self.emit("finish")
         for background in self._behind.values():
             with heartbeat.busy("waiting for a logger"):
                 background.finish(_CATCH_UP_SECONDS)
 
-    def tell(self, method: str, *args: Any, **kwargs: Any) -> list[Logger]:
+    def emit(self, method: str, *args: Any, **kwargs: Any) -> list[Logger]:
         """Returns those that have failed."""
-        failed, shown = [], "log_metrics" if method == "_report" else method
+        failed, shown = [], "log_metrics" if method == "log_report" else method
         seconds = _START_SECONDS if method == "start" else PATIENCE_SECONDS
         for logger in self._loggers:
             call, name = partial(getattr(logger, method), *args, **kwargs), type(logger).__name__

@@ -10,7 +10,7 @@ from abreast.session.state import Stage
 
 
 class Observer:
-    """Is told what happens and has no say in it, so the ranks need not agree after it has run."""
+    """Follows a run on one rank. It cannot change the run, so the ranks need not agree after it has been called."""
 
     def pass_started(self, stage: Stage, total: int | None) -> None:
         """`total` is in updates for training, and in rounds for the other stages."""
@@ -24,3 +24,9 @@ class Observer:
 
     def on_event(self, event: str, details: Mapping[str, Any]) -> None:
         """Something other than a metric, such as a dropped update."""
+
+
+class Observers(list[Observer]):
+    def emit(self, event: str, **details: Any) -> None:
+        for observer in self:
+            observer.on_event(event, details)

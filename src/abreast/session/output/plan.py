@@ -8,7 +8,6 @@ def describe_plan(
     strategy: Strategy,
     topology: Topology,
     settings: Settings,
-    seed: int,
     batch_size: int | None,
     update_size: int,
     steps_per_epoch: int | None,
@@ -23,7 +22,7 @@ def describe_plan(
         settings.precision,
         _describe_batch(topology, batch_size, update_size),
         _describe_length(settings, steps_per_epoch),
-        f"seed {seed}",
+        f"seed {settings.seed}",
     ]
     return "abreast: " + " | ".join(parts)
 

@@ -36,11 +36,12 @@ class _Pass:
 
 
 class ProgressDisplay(Observer):
-    def __init__(self, screen: Screen, progress: RunState, settings: Settings, bar_names: Collection[str]) -> None:
+    def __init__(self, screen: Screen, state: RunState, settings: Settings, bar_names: Collection[str]) -> None:
         self._screen = screen
-        self._progress = progress
-        self._settings = settings
-        self._bar_names = bar_names
+        self._state = state
+        self._limits = settings
+        self._steps_per_epoch: int | None = None
+        self.bar_names = bar_names
         self._training: _Pass | None = None
         self._evaluation: _Pass | None = None
         self._loss: Tensor | float | None = None
@@ -53,8 +54,13 @@ class ProgressDisplay(Observer):
         if stage != "train":
             self._evaluation = _Pass(stage, total)
         elif self._training is None:
-            step = self._progress.global_step
-            self._training = _Pass(stage, self._settings.total_steps(total), step, step)
+            step, self._steps_per_epoch = self._state.global_step, total
+            self._training = _Pass(stage, self._limits.total_steps(total), step, step)
+
+    def set_limits(self, limits: Settings) -> None:
+        self._limits = limits
+        if self._training is not None:
+            self._training.total = limits.total_steps(self._steps_per_epoch)
 
     def advanced(self, loss: Tensor | float | None) -> None:
         current = self._evaluation or self._training
@@ -75,7 +81,7 @@ class ProgressDisplay(Observer):
         self._latest.update(metrics)
         if self._training is not None and span != "steps" and metrics:
             what = "validation" if span == "validation" else "training"
-            place = f"epoch {self._progress.epoch}, step {self._progress.global_step}"
+            place = f"epoch {self._state.epoch}, step {self._state.global_step}"
             self._screen.line(f"{place}, {what}: {_pairs(metrics)}")
 
     def show_table(self, title: str, columns: Mapping[str, Mapping[str, float]]) -> None:
@@ -92,12 +98,12 @@ class ProgressDisplay(Observer):
         self._next_showing = time.monotonic() + self._screen.seconds_between_frames
 
     def _label(self, current: _Pass) -> str:
-        return f"epoch {self._progress.epoch}" if current.stage == "train" else current.stage
+        return f"epoch {self._state.epoch}" if current.stage == "train" else current.stage
 
     def _figures(self, current: _Pass) -> str:
         shown = {}
         if current.stage == "train":
-            shown = {name: value for name, value in self._latest.items() if name in self._bar_names}
+            shown = {name: value for name, value in self._latest.items() if name in self.bar_names}
             if (loss := self._loss_at_hand()) is not None:
                 shown = {"loss": loss} | {name: v for name, v in shown.items() if name != "loss"}
         return f"{current.pace()}  {_pairs(shown)}".rstrip()

@@ -115,5 +115,5 @@ class RelayedScreen(Screen):
 def screen_here() -> Screen:
     if in_a_notebook():
         return _Cell()
-    terminal = _Terminal()
-    return terminal if terminal._console.is_terminal and not terminal._console.is_dumb_terminal else Screen()
+    console = Console(force_jupyter=False)
+    return _Terminal() if console.is_terminal and not console.is_dumb_terminal else Screen()

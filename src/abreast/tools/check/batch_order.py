@@ -31,7 +31,7 @@ class BatchOrderProbe(Callback):
         self._file = file
 
     def on_train_start(self, trainer: Trainer, module: Module) -> None:
-        own, place = trainer._feeds["training"][0], None
+        own, place = trainer.require_session().data.loader, None
         # A loader that cannot be copied, or read without its workers, is not judged.
         with suppress(Exception):
             unread = copy.deepcopy(own.loader)

@@ -132,7 +132,7 @@ class _Rehearsal:
 
     def with_short_epochs(self) -> list[Verdict] | None:
         """The same again, where the steps so far were too few to show what happens between epochs."""
-        own, saved = self.runs.trainer._settings, self.runs.checkpoints("several")
+        own, saved = self.runs.trainer.run_config.settings, self.runs.checkpoints("several")
         if own.max_epochs == 1 or self._update_size is None or saved[min(self.middle, max(saved))].manifest["epoch"]:
             return None
         limits = {"limit_train_batches": _STEPS_IN_A_SHORT_EPOCH * self._update_size, "val_check_interval": None}

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from abreast._compat.dtensor import local
+from abreast._compat.modules import BatchNorm
 from abreast.callbacks import Callback
 from abreast.data.slices import cut_rows
 from abreast.engine.spec import TRAINED
@@ -20,8 +20,8 @@ from abreast.errors import ConfigurationError
 from abreast.metrics.objects import is_metric
 from abreast.parallel.optimizers.agreement import describe
 from abreast.parallel.users_code import names_used_by
-from abreast.session.steps import bound_step, returns_weight
 from abreast.trainer.module import Module
+from abreast.trainer.task import bound_step
 from abreast.trainer.trainer import Trainer
 from abreast.utils.modes import evaluating
 from abreast.utils.samples import count_samples
@@ -44,7 +44,7 @@ class StateProbe(Callback):
                 self._seen[moment] = dict(_loose_state(trainer, module))
 
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
-        trainer._progress.should_stop |= trainer.global_step >= self._steps
+        trainer.run_state.should_stop |= trainer.global_step >= self._steps
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:
         if trainer.is_global_zero:
@@ -52,17 +52,17 @@ class StateProbe(Callback):
             self._seen |= {
                 "end": dict(_loose_state(trainer, module)),
                 "names": {type(each).__name__: sorted(names_used_by(each)) for each in owners if each is not self},
-                "batch_norms": [name for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)],
+                "batch_norms": [name for name, layer in module.named_modules() if isinstance(layer, BatchNorm)],
                 "has_dropout": any(
                     "Dropout" in type(layer).__name__ and getattr(layer, "p", 0) for layer in module.modules()
                 ),
-                "metrics": trainer._metrics,
+                "metrics": trainer.run_state.metrics,
             }
             self._file.write_text(json.dumps(self._seen), encoding="utf-8")
 
 
 def _data_of(trainer: Trainer) -> list[Any]:
-    found = [getattr(feed.loader, "dataset", None) for feed in trainer._feeds["training"]]
+    found = [getattr(trainer.require_session().data.loader.loader, "dataset", None)]
     return [*found, *(inner for each in found if (inner := getattr(each, "dataset", None)) is not None)]
 
 
@@ -101,7 +101,6 @@ class LossLinearityProbe(Callback):
         self._finding: dict[str, Any] = {"kind": "unknown", "why": "no batch has two samples"}
 
     def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
-        run: Any = module._services
         size = count_samples(batch)
         if not module.automatic_optimization:
             self._finding = {"kind": "unknown", "why": "the optimization is manual"}
@@ -113,20 +112,22 @@ class LossLinearityProbe(Callback):
         except ConfigurationError:
             self._finding = {"kind": "unknown", "why": "the batches cannot be cut along their first dimension"}
             return
-        with evaluating(module), run.book.suspended():
-            self._finding = _compare(module, batch, halves) | {"step": trainer.global_step + 1}
+        with evaluating(module), trainer.require_session().metric_logger.suspended():
+            self._finding = _compare(module, trainer.task_for(module).reads_returned_weight, batch, halves) | {
+                "step": trainer.global_step + 1
+            }
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:
         self._file.write_text(json.dumps(self._finding), encoding="utf-8")
 
 
-def _compare(module: Module, batch: Any, halves: list[Any]) -> dict[str, Any]:
+def _compare(module: Module, reads_weight: bool, batch: Any, halves: list[Any]) -> dict[str, Any]:
     named = {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
     weights: list[float] = []
 
     def gradient_of(part: Any) -> Tensor | None:
         output = bound_step(module, "train")(part, 0)
-        is_returned = module._reads_returned_weight and returns_weight(output)
+        is_returned = reads_weight and isinstance(output, Mapping) and "weight" in output
         weights.append(float(output["weight"] if is_returned else module.batch_weight(part)))
         loss = output["loss"] if isinstance(output, Mapping) else output
         if loss is None or not loss.requires_grad:
@@ -161,6 +162,5 @@ class OptimizerProbe(Callback):
         self._file = file
 
     def on_train_start(self, trainer: Trainer, module: Module) -> None:
-        run: Any = module._services
         # Without the parameters' names, whose order the ranks settle among themselves.
-        self._file.write_text(json.dumps(dict(describe(run.optimization, {}))), encoding="utf-8")
+        self._file.write_text(json.dumps(dict(describe(trainer.require_session().optimization, {}))), encoding="utf-8")

@@ -54,7 +54,7 @@ class OnCopies(SpawnLauncher):
 
 class _StopsSoon(Callback):
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
-        trainer._progress.should_stop |= trainer.global_step >= _STEPS_ALONE
+        trainer.run_state.should_stop |= trainer.global_step >= _STEPS_ALONE
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Runs:
     def _run(
         self, name: str, devices: int, callbacks: list[Callback], ckpt_path: str | None, settings: dict[str, Any]
     ) -> None:
-        own = self.trainer._settings
+        own = self.trainer.run_config.settings
         self.folder.mkdir(exist_ok=True)
         limit = own.limit_val_batches if type(own.limit_val_batches) is int else _VALIDATION_BATCHES
         common = {
@@ -100,9 +100,10 @@ class Runs:
         twin = variant_of(self.trainer, callbacks, **{**common, **self.settings, **settings})
         twin.strategy = copy.copy(self.strategy) if devices > 1 else AutoStrategy()
         twin.strategy.devices = twin.strategy.num_nodes = None
-        twin._for_strategy = twin._for_strategy | {"devices": devices, "num_nodes": None}
-        twin._launcher, twin._job_elsewhere = self.launcher, Job(world_size=devices, launcher="own")
-        twin._root, twin.seed = Folder.at(self.folder / name), twin._settings.seed
+        config = twin.run_config
+        config.placement = config.placement | {"devices": devices, "num_nodes": None}
+        config.launcher, config.remote_job = self.launcher, Job(world_size=devices, launcher="own")
+        config.root, twin.seed = Folder.at(self.folder / name), config.settings.seed
         twin.fit(*self.fit, ckpt_path=ckpt_path)
 
     def checkpoints(self, name: str) -> dict[int, Checkpoint]:

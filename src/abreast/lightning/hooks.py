@@ -1,4 +1,4 @@
-"""The callbacks that give the core's run Lightning's further hooks and options. Each is there only when needed."""
+"""The callbacks that give a run Lightning's further hooks and options. Each is there only when needed."""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
@@ -10,9 +10,11 @@ from torch.optim import Optimizer
 
 from abreast.callbacks import Callback
 from abreast.errors import ConfigurationError
+from abreast.lightning.attributes import as_lightning
 from abreast.lightning.data import DataHooks, defines
-from abreast.lightning.strategy_shim import lend_to_strategy
+from abreast.lightning.strategy_shim import add_collectives_to_strategy
 from abreast.loggers.base import Span
+from abreast.trainer import Trainer
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.optimizers import parameters_of, wrap_step
 from abreast.utils.patching import Patches
@@ -21,76 +23,78 @@ from abreast.utils.patching import Patches
 class Preparation(Callback):
     """The first, since Lightning sets the data up before its callbacks and its module."""
 
-    def setup(self, trainer: Any, module: Any, stage: str) -> None:
-        call, data = trainer._call, trainer.datamodule
-        lend_to_strategy(trainer)
-        trainer._recent.clear()
-        if trainer._detects_anomaly:
-            call.stack.enter_context(torch.autograd.set_detect_anomaly(True))
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
+        trainer, session = as_lightning(trainer), trainer.require_session()
+        data = trainer.datamodule
+        add_collectives_to_strategy(trainer)
+        trainer.lightning_state.recent.clear()
+        if trainer.lightning_state.detects_anomaly:
+            session.exit_stack.enter_context(torch.autograd.set_detect_anomaly(True))
         if data is not None:
             data.trainer = trainer
         for owner in (owner for owner in (data, module) if defines(owner, DataHooks, "prepare_data")):
             if (trainer.local_rank if getattr(owner, "prepare_data_per_node", True) else trainer.global_rank) == 0:
                 with heartbeat.busy("in prepare_data"):
                     owner.prepare_data()
-            call.comm.reduce_values([0])
-        call.reseed("data setup")
+            session.comm.reduce_values([0])
+        session.reseed("data setup")
         if data is not None:
             data.setup(stage)
 
-    def teardown(self, trainer: Any, module: Any, stage: str) -> None:
-        if hasattr(trainer.datamodule, "teardown"):
-            trainer.datamodule.teardown(stage)
+    def teardown(self, trainer: Trainer, module: Any, stage: str) -> None:
+        if hasattr(data := as_lightning(trainer).datamodule, "teardown"):
+            data.teardown(stage)
 
-    def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        if hasattr(trainer.datamodule, "on_exception"):
-            trainer.datamodule.on_exception(exception)
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if hasattr(data := as_lightning(trainer).datamodule, "on_exception"):
+            data.on_exception(exception)
 
-    def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
         # Hooks look for it. The weights go from the shards to the files without passing here.
         checkpoint["state_dict"] = {}
 
-    def on_report(self, trainer: Any, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
-        trainer._recent.clear()
+    def on_report(self, trainer: Trainer, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
+        as_lightning(trainer).lightning_state.recent.clear()
 
 
 class BackwardEnd(Callback):
     """The engine owns the backward pass, so its end is told before whatever comes next."""
 
-    def on_before_optimizer_step(self, trainer: Any, module: Any, optimizer: Optimizer) -> None:
-        trainer._end_backward()
+    def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Optimizer) -> None:
+        as_lightning(trainer).end_backward()
 
-    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        trainer._end_backward()
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        as_lightning(trainer).end_backward()
 
 
 class OwnClipping(Callback):
     """By value, or as the module says. On the optimizers, so that it follows every `on_before_optimizer_step`."""
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         def clip(optimizer: Optimizer, *_: Any) -> None:
-            module.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+            own = as_lightning(trainer)
+            module.configure_gradient_clipping(optimizer, own.gradient_clip_val, own.gradient_clip_algorithm)
 
         for optimizer in trainer.optimizers:
-            trainer._call.stack.callback(optimizer.register_step_pre_hook(clip).remove)
+            trainer.require_session().exit_stack.callback(optimizer.register_step_pre_hook(clip).remove)
 
 
 class OwnStep(Callback):
     """Puts the module's `optimizer_step` round each of the engine's. The passes have run, but their result is kept back
     until the closure is called."""
 
-    def on_fit_start(self, trainer: Any, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         if not module.automatic_optimization:
             raise ConfigurationError("optimizer_step is not called under manual optimization. Remove it.")
-        module._services.engine.judges_before_stepping = True
+        trainer.require_session().engine.judges_before_stepping = True
         module.optimizers()
-        patches = trainer._call.stack.enter_context(closing(Patches()))
+        patches = trainer.require_session().exit_stack.enter_context(closing(Patches()))
         for optimizer in trainer.optimizers:
             wrap_step(optimizer, patches, partial(self._step, trainer, optimizer))
 
     @staticmethod
-    def _step(trainer: Any, optimizer: Optimizer, step: Callable[..., Any], /) -> None:
-        module, has_run = trainer.lightning_module, False
+    def _step(trainer: Trainer, optimizer: Optimizer, step: Callable[..., Any], /) -> None:
+        module, has_run = as_lightning(trainer).lightning_module, False
         gradients = {parameter: parameter.grad for parameter in parameters_of(optimizer)}
 
         def run_closure() -> torch.Tensor:
@@ -100,7 +104,7 @@ class OwnStep(Callback):
             has_run = True
             for parameter, gradient in gradients.items():
                 parameter.grad = gradient
-            return torch.as_tensor(module._services.engine.loss)
+            return torch.as_tensor(trainer.require_session().engine.loss)
 
         def step_once(_: object, /, closure: Callable[[], Any] | None = None) -> Any:
             loss = closure() if closure is not None else None if has_run else run_closure()
@@ -114,19 +118,18 @@ class OwnStep(Callback):
             module.optimizer_step(trainer.current_epoch, _last_batch_of_update(trainer), optimizer, run_closure)
 
 
-def _last_batch_of_update(trainer: Any) -> int:
+def _last_batch_of_update(trainer: Trainer) -> int:
     """As Lightning counts on each rank, and the same on all of them, so that they branch alike."""
     if trainer.data_world_size == 1:
-        return int(trainer._batch_index)
-    (feed,) = trainer._feeds["training"]
-    return int(feed.updates_done * trainer.accumulate_grad_batches - 1)
+        return int(as_lightning(trainer).lightning_state.batch_index)
+    return int(trainer.require_session().data.steps_into_epoch * as_lightning(trainer).accumulate_grad_batches - 1)
 
 
 class Minimum(Callback):
     """The last. Grants a wish to stop once `min_epochs` and `min_steps` are reached."""
 
-    def on_update_end(self, trainer: Any, module: Any) -> None:
-        trainer._stop_if_allowed(trainer.current_epoch)
+    def on_update_end(self, trainer: Trainer, module: Any) -> None:
+        as_lightning(trainer).stop_if_allowed(trainer.current_epoch)
 
-    def on_report(self, trainer: Any, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
-        trainer._stop_if_allowed(trainer.current_epoch + (span == "epoch"))
+    def on_report(self, trainer: Trainer, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
+        as_lightning(trainer).stop_if_allowed(trainer.current_epoch + (span == "epoch"))

@@ -1,0 +1,23 @@
+"""What the Lightning layer keeps beside the core's state of a run."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class LightningState:
+    # Whether loaders are shared out among the ranks, or split by their user.
+    shards_data: bool = True
+    detects_anomaly: bool = False
+    # What this rank has logged since the latest report, and the names that loggers do not get.
+    recent: dict[str, Any] = field(default_factory=dict)
+    unwritten: set[str] = field(default_factory=set)
+    # By optimizer, the name that its scheduler's entry gives to the learning rate.
+    rate_names: dict[Any, str] = field(default_factory=dict)
+    # Of the micro-batch that is running, or ran last.
+    batch_index: int = 0
+    loader_index: int = 0
+    # Whether anything listens to the backward hooks, and whether `on_after_backward` is still due.
+    follows_backward: bool = False
+    in_backward: bool = False
+    wants_to_stop: bool = False
