@@ -126,7 +126,7 @@ def outcomes(makers, strategy, noisy=(), **options):
 
 def documented(strategy):
     """The manual's outcome for each optimizer and scheduler, by the names in its table."""
-    text = (ROOT / "docs/optimizers.md").read_text(encoding="utf-8")
+    text = (ROOT / "docs/guides/optimizers.md").read_text(encoding="utf-8")
     (table,) = re.findall(r"^\| Package .*?\n\n", text, re.MULTILINE | re.DOTALL)
     headings, _, *lines = ([cell.strip() for cell in line.strip("|").split("|")] for line in table.strip().splitlines())
     family = re.sub(r"_stage_\d", "", strategy)

@@ -104,7 +104,7 @@ def test_checkpoints_get_the_same_names(tmp_path):
 
 
 def test_every_argument_of_lightnings_trainer_is_taken_or_refused_and_is_in_the_manual():
-    page = (ROOT / "docs/lightning.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/start/from-lightning.md").read_text(encoding="utf-8")
     theirs = inspect.signature(lightning.Trainer.__init__).parameters
     defaults = {name: parameter.default for name, parameter in list(theirs.items())[1:]}
     assert L.Trainer(**defaults).max_epochs == 1000

@@ -17,7 +17,7 @@ from abreast.testing import run_ranks
 from abreast.testing.tasks import Block
 
 pytestmark = pytest.mark.extended
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # These need an engine, a model from the hub or an installed plug-in, and their like runs in the tests of those.
 ELSEWHERE = ("ray.init", "deepspeed_stage", '"tpu"', "distilgpt2", "check_conformance")
 
@@ -36,7 +36,7 @@ def shell(command, folder):
 @pytest.mark.timeout(900)
 def test_the_tutorial_ends_with_the_model_of_an_unbroken_run(tmp_path):
     output = ""
-    for language, code in blocks_in(ROOT / "docs/tutorial.md"):
+    for language, code in blocks_in(ROOT / "docs/start/tutorial.md"):
         if language == "python":
             (tmp_path / code.partition("\n")[0].removeprefix("# ")).write_text(code, encoding="utf-8")
         else:

@@ -1,4 +1,4 @@
-"""The table of strategies and features in docs/strategies.md, cell by cell."""
+"""The table of strategies and features in docs/reference/strategies.md, cell by cell."""
 
 import copy
 import re
@@ -262,7 +262,7 @@ REASONS = {
 
 
 def read_table():
-    text = (ROOT / "docs/strategies.md").read_text(encoding="utf-8").replace("`", "")
+    text = (ROOT / "docs/reference/strategies.md").read_text(encoding="utf-8").replace("`", "")
     columns = {}
     for table in re.findall(r"^\| Feature .*?\n\n", text, re.MULTILINE | re.DOTALL):
         (_, *names), _, *lines = (
