@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
+.PHONY: demo docs test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -54,6 +54,9 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: .venv/installed
+	$(BIN)/python -m mkdocs build --strict
+
 soak: .venv/installed
 	$(BIN)/python tests/soak.py
 
@@ -75,5 +78,5 @@ bench-memory: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,report,transformers]'
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev,docs,report,transformers]'
 	touch $@
