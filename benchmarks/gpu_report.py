@@ -1,4 +1,4 @@
-"""`make gpu-report`: runs the GPU tests and the GPU benchmark, and writes the figures for docs/reference/hardware.md."""
+"""`make gpu-report`: runs the GPU tests and benchmark, and writes the figures for docs/reference/hardware.md."""
 
 import os
 import signal

@@ -17,7 +17,7 @@ from abreast.testing import run_ranks
 from abreast.testing.tasks import Block
 
 pytestmark = pytest.mark.extended
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TUTORIAL = ROOT / "docs/start/tutorial.md"
 # These need an engine, a model from the hub or an installed plug-in, and their like runs in the tests of those.
 ELSEWHERE = ("ray.init", "deepspeed_stage", '"tpu"', "distilgpt2", "check_conformance")
 
@@ -36,7 +36,7 @@ def shell(command, folder):
 @pytest.mark.timeout(900)
 def test_the_tutorial_ends_with_the_model_of_an_unbroken_run(tmp_path):
     output = ""
-    for language, code in blocks_in(ROOT / "docs/start/tutorial.md"):
+    for language, code in blocks_in(TUTORIAL):
         if language == "python":
             (tmp_path / code.partition("\n")[0].removeprefix("# ")).write_text(code, encoding="utf-8")
         else:
@@ -79,21 +79,22 @@ def run_snippets(snippets):
 
 
 def test_the_other_pages_python_runs():
-    pages = [page for page in PAGES if page.name not in ("README.md", "tutorial.md")]
+    pages = [page for page in sorted((ROOT / "docs").rglob("*.md")) if page != TUTORIAL]
     snippets = [code for page in pages for language, code in blocks_in(page) if language == "python"]
     snippets = [code for code in snippets if not any(words in code for words in ELSEWHERE)]
     assert run_ranks(run_snippets, 1, snippets, timeout=280) == [len(snippets)]
 
 
-def test_links_lead_somewhere():
+def test_the_readmes_links_lead_somewhere():
+    """`make docs` checks the links of the pages under docs/."""
+
     def anchors(page):
         headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
         return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
-    broken = []
-    for page in PAGES:
-        for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text(encoding="utf-8")):
-            target = page.parent / file if file else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {file}#{anchor}")
+    readme, broken = ROOT / "README.md", []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", readme.read_text(encoding="utf-8")):
+        target = ROOT / file if file else readme
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
     assert broken == []
