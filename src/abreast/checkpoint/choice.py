@@ -9,6 +9,7 @@ from abreast.checkpoint.format.manifest import DamagedError, is_ours, read_manif
 from abreast.checkpoint.reader import Checkpoint, open_checkpoint
 from abreast.distributed.communicator import Communicator
 from abreast.errors import CheckpointError, warn
+from abreast.utils.spans import span
 
 WORDS = ("last", "best")
 
@@ -37,6 +38,7 @@ def find_run(given: Location, root: Folder, own: Folder | None) -> tuple[Folder 
         ) from None
 
 
+@span("purpose", "a checkpoint")
 def newest_intact(run: Folder, comm: Communicator) -> Checkpoint | None:
     """None only where no checkpoint was ever finished."""
     damage: list[str] = []
@@ -82,6 +84,7 @@ def best_of(run: Folder, monitor: Callable[[str], bool]) -> Folder:
     return min(next(iter(scored.values())), key=lambda entry: entry[0])[1]
 
 
+@span("purpose", "a checkpoint")
 def open_meant(
     given: Location, root: Folder, own: Folder | None, comm: Communicator, monitor: Callable[[str], bool]
 ) -> Checkpoint:

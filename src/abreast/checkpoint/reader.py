@@ -14,6 +14,7 @@ from abreast.checkpoint.shards import LocalShards
 from abreast.distributed.communicator import Communicator
 from abreast.errors import CheckpointError, listed
 from abreast.utils.heartbeat import heartbeat
+from abreast.utils.spans import span
 
 
 class Checkpoint:
@@ -52,6 +53,7 @@ class Checkpoint:
             raise DamagedError(f"{self.folder} holds a value that cannot be rebuilt: {error}") from None
 
 
+@span("purpose", "a checkpoint")
 def open_checkpoint(folder: Folder, comm: Communicator) -> Checkpoint:
     """The ranks share the work of checking every file, and all raise the same error."""
     manifest = comm.on_first_rank(lambda: read_manifest(folder))

@@ -22,6 +22,7 @@ from abreast.checkpoint.staging import Stage, WritePlan, assign, metadata_of
 from abreast.distributed.communicator import Communicator
 from abreast.errors import CheckpointError, listed
 from abreast.utils.heartbeat import heartbeat
+from abreast.utils.spans import span
 
 _POLL_SECONDS = 0.005
 WEIGHTS = "model/"
@@ -71,6 +72,7 @@ class _Write:
     verdict: dict[str, Any] = field(default_factory=dict)
 
 
+@span("purpose", "a checkpoint")
 class Writer:
     def __init__(self, comm: Communicator, store: dist.Store | None) -> None:
         """The background threads talk through `store`, since the communicator is training's."""
@@ -129,6 +131,7 @@ class Writer:
         self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
         self._thread.start()
 
+    @span("collective")
     def finish(self) -> bool | None:
         """Wait until the latest checkpoint is durable, and say whether its weights are finite. All ranks agree."""
         if self._thread is None or self._write is None:

@@ -22,6 +22,7 @@ from abreast.utils.heartbeat import heartbeat
 from abreast.utils.nested import leaves
 from abreast.utils.randomness import Seeds
 from abreast.utils.samples import count_present
+from abreast.utils.spans import span
 
 # The sampler is drawn from in runs of this many batches, each under a seed of its own. Changing the number
 # changes the order of samplers that draw as they go.
@@ -86,6 +87,8 @@ class _Requests:
         return iter(self.requests)
 
 
+@span("loading")
+@span("purpose", "an exchange about the data")
 class IndexedLoader(ShardedLoader):
     """A `DataLoader` over a map-style dataset, or a sequence of ready batches."""
 

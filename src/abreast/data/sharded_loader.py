@@ -19,10 +19,13 @@ from abreast.errors import CheckpointError, ConfigurationError, inform, warn
 from abreast.utils.attributes import Attributes
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.randomness import Seeds
+from abreast.utils.spans import span
 
 T = TypeVar("T")
 
 
+@span("loading")
+@span("purpose", "an exchange about the data")
 class ShardedLoader(ABC):
     """One loader for the length of one Trainer call. All ranks iterate it together."""
 

@@ -22,6 +22,7 @@ from abreast.utils.heartbeat import heartbeat
 from abreast.utils.nested import map_leaves
 from abreast.utils.randomness import Seeds, random_state
 from abreast.utils.samples import count_present
+from abreast.utils.spans import span
 
 # How many batches must be alike on all ranks before a stream is taken to be the same on all of them.
 _BATCHES_COMPARED = 3
@@ -110,6 +111,8 @@ class _Reader(IterableDataset[Any]):
                 return
 
 
+@span("loading")
+@span("purpose", "an exchange about the data")
 class StreamLoader(ShardedLoader):
     def __init__(self, loader: Any, name: str, comm: Communicator, seeds: Seeds, split: bool | None) -> None:
         super().__init__(loader, name, comm, seeds, split)

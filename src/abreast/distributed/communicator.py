@@ -11,6 +11,7 @@ from torch import Tensor
 
 from abreast.config import Topology
 from abreast.errors import AbreastError
+from abreast.utils.spans import span
 
 T = TypeVar("T")
 Reduction = Literal["sum", "min", "max"]
@@ -30,6 +31,7 @@ class _Unpickler(pickle.Unpickler):
         return storage.to(device=self._device) if location.startswith("cuda") else None
 
 
+@span("collective")
 class Communicator(ABC):
     """All ranks call the same collectives in the same order. Tensors may be on the CPU or on `device`."""
 

@@ -14,6 +14,7 @@ from abreast.distributed.communicator import Communicator
 from abreast.errors import RankLostError
 from abreast.launch import shared_files
 from abreast.launch.supervisor import remove_files
+from abreast.utils.spans import span
 
 # How long a failing rank gives the others to fail in the same way, before it cuts them off.
 _GRACE_SECONDS = 0.5
@@ -66,6 +67,7 @@ def departure_on(store: dist.Store, call: int | None = None) -> str | None:
     return store.get(key).decode() if store.check([key]) else None
 
 
+@span("collective")
 class StoreBackedCommunicator(Communicator):
     """A communicator whose ranks learn from the noticeboard why one of them has left."""
 

@@ -16,6 +16,7 @@ from abreast.distributed.communicator import Reduction, T
 from abreast.distributed.store import StoreBackedCommunicator
 from abreast.errors import RankLostError
 from abreast.utils.heartbeat import heartbeat
+from abreast.utils.spans import span
 
 _OPS = {"sum": dist.ReduceOp.SUM, "min": dist.ReduceOp.MIN, "max": dist.ReduceOp.MAX}
 _COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
@@ -23,11 +24,13 @@ _COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.min
 _DIRECT_BYTES = {2: 32 << 20, 3: 256 << 10, 4: 256 << 10}
 
 
+@span("collective")
 def _post(group: Any, parts: list[Tensor], rank: int) -> list[Any]:
     others = [other for other in range(len(parts)) if other != rank]
     return [group.send([parts[rank]], o, 0) for o in others] + [group.recv([parts[o]], o, 0) for o in others]
 
 
+@span("collective")
 def _wait_for(works: list[Any]) -> None:
     try:
         for work in works:
@@ -38,6 +41,7 @@ def _wait_for(works: list[Any]) -> None:
         works.clear()
 
 
+@span("collective")
 class DistributedCommunicator(StoreBackedCommunicator):
     """Device tensors go over the device's back end, and host tensors over gloo beside it."""
 

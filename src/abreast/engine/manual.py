@@ -18,6 +18,7 @@ from abreast.engine.updates import Updates
 from abreast.errors import ConfigurationError, TrainingError, warn
 from abreast.parallel.negotiator import ORDER_MAX, Decision, Kind, Request
 from abreast.utils.optimizers import parameters_of, wrap_step
+from abreast.utils.spans import span
 
 if TYPE_CHECKING:
     from abreast.engine.torch_engine import TorchEngine
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _BRANCH_ADVICE = "Ranks run different batches, so branch on self.global_step, not on batch_idx or the data."
 
 
+@span("purpose", "the gradient reduction")
 class ManualUpdates(Updates):
     """The ranks run one micro-batch each, side by side, and meet at every backward and every step.
 

@@ -27,11 +27,13 @@ from abreast.parallel.pipeline.stage import Pass, StageMetadata, StageRunner
 from abreast.parallel.users_code import refuse_own_clipping
 from abreast.utils.optimizers import Optimization
 from abreast.utils.randomness import RandomState
+from abreast.utils.spans import span
 
 # Notes travel on the host, apart from the tensors, which have tag 0.
 _NOTE_TAG = 1
 
 
+@span("purpose", "the pipeline")
 class _Stage:
     """What torch's schedules ask of a stage. Its own `PipelineStage` fixes all shapes at the first micro-batch."""
 
@@ -111,6 +113,7 @@ class _Stage:
             _exchange(self.get_fwd_send_ops(chunk))
         self.wait_for_notes()
 
+    @span("collective")
     def wait_for_notes(self) -> None:
         while self._notes_in_flight:
             self._notes_in_flight.pop().wait()
@@ -125,6 +128,7 @@ class _Stage:
         for part in torch.tensor([len(content)]), content:
             self._notes_in_flight.append(self._host.send([part], self.stage_index + direction, _NOTE_TAG))
 
+    @span("collective")
     def _receive_note(self, direction: int) -> Any:
         length = torch.zeros(1, dtype=torch.int64)
         self._host.recv([length], self.stage_index + direction, _NOTE_TAG).wait()
@@ -133,12 +137,14 @@ class _Stage:
         return pickle.loads(content.numpy().tobytes())
 
 
+@span("collective")
 def _exchange(ops: list[dist.P2POp]) -> None:
     # One by one, as torch's schedules send what goes in one direction.
     for work in [op.op(op.tensor, op.peer, op.group) for op in ops]:
         work.wait()
 
 
+@span("purpose", "the pipeline")
 class _PipelineUpdates(AutomaticUpdates):
     engine: "PipelineEngine"
 
@@ -172,6 +178,7 @@ class _PipelineUpdates(AutomaticUpdates):
             self.engine.shows_gradients = False
 
 
+@span("purpose", "the pipeline")
 class PipelineEngine(MeshEngine):
     """Under FSDP a stage's weights are whole for a whole update, since its micro-batches overlap."""
 
@@ -227,6 +234,7 @@ class PipelineEngine(MeshEngine):
         self.shows_gradients = result.status is not Status.EMPTY
         return result
 
+    @span("step")
     def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
         if self.units is not None:
             self.units.gather_all()

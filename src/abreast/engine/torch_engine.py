@@ -31,6 +31,7 @@ from abreast.parallel.transforms import checkpoint_blocks, compile_blocks, compi
 from abreast.utils.nested import moved
 from abreast.utils.optimizers import Optimization, parameters_of
 from abreast.utils.patching import Patches
+from abreast.utils.spans import span
 
 _NOTHING = nullcontext()
 _RUN_BEHIND_THE_HOST = ("cuda",)
@@ -98,6 +99,7 @@ class TorchEngine(Engine):
             batch = self._prefetcher(batch)
         return moved(batch, self.device, self.precision.dtype)
 
+    @span("step")
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
         with self.precision.forward_context():
             return step(batch, index)
@@ -122,12 +124,14 @@ class TorchEngine(Engine):
         )
         self._statistics = BufferSnapshot(running_statistics(self.module))
 
+    @span("step")
     def train(self, update: GlobalBatch, steps: TrainingSteps) -> StepResult:
         assert self._updates is not None
         self._before_passes()
         self._statistics.retake()
         return self._after_step(self._updates.run(update, steps))
 
+    @span("step")
     def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
         assert isinstance(self._updates, AutomaticUpdates)
         self._before_passes()
@@ -135,6 +139,7 @@ class TorchEngine(Engine):
             self._statistics.retake()
         return self._updates.forward_backward(update, steps, accumulate=accumulate)
 
+    @span("step")
     def optimizer_step(
         self, optimizers: Sequence[Optimizer], steps: TrainingSteps, loss: Tensor | float, max_norm: float | None
     ) -> StepResult:
@@ -170,6 +175,7 @@ class TorchEngine(Engine):
             raise ConfigurationError("manual_backward can only be called during fit.")
         self._updates.manual_backward(loss, **options)
 
+    @span("step")
     def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
         for micro in update.micro_batches:
             steps.run(micro)

@@ -14,11 +14,13 @@ from abreast.engine.base import Status, StepResult, TrainingSteps
 from abreast.engine.reduce.base import Factor, add_gradients, scale_gradients
 from abreast.errors import ConfigurationError, TrainingError, listed, warn
 from abreast.utils.optimizers import parameters_of
+from abreast.utils.spans import span
 
 if TYPE_CHECKING:
     from abreast.engine.torch_engine import TorchEngine
 
 
+@span("purpose", "the gradient reduction")
 class Updates:
     """What automatic and manual optimization share: weighting, and the checks before an optimizer step."""
 
@@ -84,6 +86,7 @@ class Updates:
             )
 
 
+@span("purpose", "the gradient reduction")
 class AutomaticUpdates(Updates):
     """Steps every optimizer on the gradient of the update's weighted mean loss."""
 

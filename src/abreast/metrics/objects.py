@@ -13,6 +13,7 @@ from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
 from abreast.utils.nested import moved, on_host
 from abreast.utils.patching import PatchedMethod, Patches
+from abreast.utils.spans import span
 
 
 def is_metric(value: object) -> bool:
@@ -21,6 +22,7 @@ def is_metric(value: object) -> bool:
     return package is not None and isinstance(value, package.Metric)
 
 
+@span("purpose", "the reduction of metrics")
 class MetricObjects:
     """The torchmetrics objects that a module holds."""
 

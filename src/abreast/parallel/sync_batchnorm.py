@@ -13,8 +13,10 @@ from torch.overrides import TorchFunctionMode
 from abreast.distributed.communicator import Communicator
 from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decision, Kind, Request
 from abreast.utils.patching import Patches
+from abreast.utils.spans import span
 
 
+@span("purpose", "synchronised BatchNorm")
 class SyncedBatchNorm:
     """Layers keep their class, their state and their own `forward`; only its call of `batch_norm` changes."""
 
@@ -130,6 +132,7 @@ def _statistics(sums: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (sums[2] / count - mean * mean).clamp(min=0)
 
 
+@span("purpose", "synchronised BatchNorm")
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -13,7 +13,8 @@ Kind = Literal["entry", "purpose", "collective", "loading", "step", "device"]
 
 
 class Span(NamedTuple):
-    """
+    """One mark on a function.
+
     Args:
         kind: What the function is:
             "entry", a public call, above which lies only the script;

@@ -15,11 +15,13 @@ from torch import nn
 from abreast.distributed.communicator import Communicator
 from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decision, Kind, Request, let_generate_run_alone
 from abreast.utils.patching import Patches
+from abreast.utils.spans import span
 
 # Which of DeepSpeed's methods, the parameters' places in the model, and the method's options.
 _Gather = tuple[str, list[int], dict[str, Any]]
 
 
+@span("purpose", "a gather of sharded weights")
 class ServedGathers:
     def __init__(
         self, module: nn.Module, comm: Communicator, negotiator: CollectiveNegotiator, patches: Patches

@@ -17,11 +17,13 @@ from abreast.errors import TrainingError
 from abreast.parallel.negotiator import CollectiveNegotiator, Kind, Request
 from abreast.parallel.zero3 import Piece, piece_within, shape_of
 from abreast.utils.patching import Patches
+from abreast.utils.spans import span
 
 # How torch's operators complain of a partitioned weight, which has no elements.
 _EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|x0\b|must be a matrix")
 
 
+@span("purpose", "the gradient reduction")
 class GradientFeeder:
     def __init__(
         self, engine: Any, parameters: list[Tensor], negotiator: CollectiveNegotiator, patches: Patches

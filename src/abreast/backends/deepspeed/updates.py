@@ -21,6 +21,7 @@ from abreast.engine.reduce.base import Factor, Gradients, add_gradients, squared
 from abreast.engine.updates import AutomaticUpdates
 from abreast.parallel.negotiator import Writes
 from abreast.parallel.optimizers.references import replace_tensors
+from abreast.utils.spans import span
 
 if TYPE_CHECKING:
     from abreast.backends.deepspeed.engine import DeepSpeedEngine
@@ -47,6 +48,7 @@ def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor], *, elementwi
     replace_tensors(optimizer, {id(parameter): piece for parameter, piece in pieces.items()})
 
 
+@span("purpose", "the gradient reduction")
 class PieceGradients(Gradients):
     replicated = has_norm_on_device = False
 
@@ -88,6 +90,7 @@ class PieceGradients(Gradients):
         return math.sqrt(self._comm.reduce_values([squared_norm(values_of(parameters))])[0])
 
 
+@span("purpose", "the gradient reduction")
 class ZeroUpdates(AutomaticUpdates):
     engine: "DeepSpeedEngine"
 

@@ -15,12 +15,14 @@ from abreast.config import Topology
 from abreast.distributed.communicator import Reduction, T
 from abreast.distributed.store import StoreBackedCommunicator
 from abreast.utils.heartbeat import heartbeat
+from abreast.utils.spans import span
 
 _OPS = {"sum": hvd.Sum, "min": hvd.Min, "max": hvd.Max}
 _POLL_SECONDS = 5e-5
 _SECONDS_BETWEEN_LOOKS = 0.25
 
 
+@span("collective")
 class HorovodCommunicator(StoreBackedCommunicator):
     def __init__(self, topology: Topology, device: torch.device) -> None:
         super().__init__(topology, device)

@@ -1,103 +1,119 @@
-"""Reading from a stack what a rank is doing."""
+"""Reading from a stack what a rank is doing.
+
+Abreast's own functions are recognised by their `@span` marks, and those of other libraries by their paths.
+"""
 
 import os
 import sysconfig
 import traceback
 from dataclasses import dataclass
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
 import abreast
+from abreast._compat.frames import COLLECTIVE_DECORATOR, COLLECTIVE_FRAMES, IMPORT_FRAMES, LONG_TASK_FRAMES
+from abreast.utils.spans import Kind, spans_of
 
-_OURS = os.path.dirname(abreast.__file__) + os.sep
+_ABREAST = os.path.dirname(abreast.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
-_ENTRANCES = (f"{_OURS}trainer/trainer.py", f"{_OURS}trainer/helpers.py")
-
-_IMPORTS = ("<frozen importlib",)
-# Parts of a file's path, or of a function's name, that show work which may rightly take long.
-_LONG_TASKS = {
-    "compiling": (
-        *(
-            "_dynamo/convert_frame.py",
-            "_inductor/compile_fx.py",
-            "_inductor/codecache.py",
-            "_inductor/async_compile.py",
-        ),
-        *("triton/compiler/", "triton_heuristics.py:autotune", "cpp_extension.py", "torch_xla/torch_xla.py:sync"),
-        "torch/__init__.py:compile",
-    ),
-    "importing a module": _IMPORTS,
-    "saving": ("torch/serialization.py", "safetensors/", ":save_pretrained", ":on_save_checkpoint", ":state_dict"),
-    "in a debugger": ("/bdb.py", "/pydevd"),
-}
-_COLLECTIVES = ("torch/distributed/", "horovod/", "deepspeed/comm/", "abreast/distributed/")
-_WAITS_FOR_OTHERS = ("checkpoint/writer.py:finish", "engine/pipeline.py:_receive_note", "engine/pipeline.py:_exchange")
-# What a collective is for, by the code that it serves. The first match from the inside counts.
-_PURPOSES = {
-    "the gradient reduction": ("engine/reduce/", "/updates.py", "/gradient_feeder.py", "/manual.py"),
-    "a gather of sharded weights": ("mesh/units.py:_gather", "deepspeed/gathering.py"),
-    "synchronised BatchNorm": ("strategies/batchnorm.py",),
-    "the pipeline": ("engine/pipeline.py",),
-    "the reduction of metrics": ("abreast/metrics/",),
-    "a checkpoint": ("abreast/checkpoint/", "trainer/saving/"),
-    "an exchange about the data": ("abreast/data/",),
-    "the end of a step": ("abreast/loop/",),
-    "the start of a Trainer call": ("trainer/call.py", "trainer/fitting.py"),
-}
-# These do nothing but wait for the device.
-_READS = ("metrics/ledger.py:read_together", "loop/non_finite.py:catch_up")
-_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+# A Module's step is named even if it is in an installed package, and so does not look like the user's code.
+_STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")
 
 
 @dataclass(frozen=True)
 class StackSample:
     # Completes "rank 1 has been ..." or, for a rank that waits, "rank 1 waits ...".
     place: str
-    # In one of Abreast's collectives.
+    # Whether the rank is in one of Abreast's collectives.
     waits: bool
-    # Where no run stays for long: in a collective, a step or the loader.
+    # Whether the rank is where no healthy run stays for long: in a collective, a step or the loader.
     stuck: bool
     long_task: str | None
     stack: str
 
 
+class _Frame(NamedTuple):
+    path: str
+    line: int
+    function: str
+    spans: dict[Kind, str]
+
+    @property
+    def is_abreast(self) -> bool:
+        return self.path.startswith(_ABREAST)
+
+    @property
+    def is_stdlib(self) -> bool:
+        return self.path.startswith(_STDLIB) and "site-packages" not in self.path
+
+    @property
+    def is_user_code(self) -> bool:
+        return not (self.path.startswith((_ABREAST, _TORCH, _STDLIB, "<frozen")) or "site-packages" in self.path)
+
+    def matches(self, patterns: tuple[str, ...]) -> bool:
+        return any(pattern in f"{self.path}:{self.function}" for pattern in patterns)
+
+
 def sample_stack(frame: FrameType | None) -> StackSample:
-    whole = traceback.extract_stack(frame)
-    # What lies above the Trainer's method is the script's way there.
-    start = next((i for i, entry in enumerate(whole) if entry.filename in _ENTRANCES), 0)
-    frames = whole[start:]
-    marks = [f"{entry.filename}:{entry.name}" for entry in frames]
-    long_task = next((name for name, parts in _LONG_TASKS.items() if _any_in(marks, parts)), None)
-    stack = "".join(traceback.format_list(whole))
-    users = [entry for entry in frames if _is_users(entry.filename)]
-    last_own = max((i for i, entry in enumerate(frames) if entry.filename.startswith(_OURS)), default=0)
-    users_below = [entry for entry in frames[last_own:] if _is_users(entry.filename)]
-    own_code = [mark for mark in marks if not mark.startswith(_STANDARD) or "site-packages" in mark]
-    in_collective = _any_in(own_code[-1:], _COLLECTIVES + _WAITS_FOR_OTHERS) and not _any_in(marks, _IMPORTS)
-    if in_collective and not users_below:
-        purposes = (name for mark in reversed(marks) for name, parts in _PURPOSES.items() if _any_in([mark], parts))
-        return StackSample(f"in {next(purposes, 'a collective')}", True, True, None, stack)
-    where = f" ({os.path.basename(users[-1].filename)}:{users[-1].lineno})" if users else ""
-    if in_collective:
-        call = next(entry.name for entry in frames[frames.index(users_below[-1]) + 1 :] if entry.name != "wrapper")
-        place = f"in {call}, a collective that {users[0].name}{where} calls and not all ranks do,"
+    """Say where the thread whose innermost frame is `frame` is, in the words of a hang report."""
+    # Walked once, since the thread keeps running.
+    walked = [] if frame is None else list(traceback.walk_stack(frame))[::-1]
+    stack = "".join(traceback.StackSummary.extract(iter(walked)).format())
+    frames = _from_entry(
+        [_Frame(f.f_code.co_filename, line, f.f_code.co_name, dict(spans_of(f))) for f, line in walked]
+    )
+    if not frames:
+        return StackSample("in a thread that has ended", False, False, None, stack)
+    user_frames = [each for each in frames if each.is_user_code]
+    where = f" ({os.path.basename(user_frames[-1].path)}:{user_frames[-1].line})" if user_frames else ""
+    if _is_in_collective(frames):
+        if (collective := _collective_called_by_user(frames)) is None:
+            purposes = (each.spans["purpose"] for each in reversed(frames) if "purpose" in each.spans)
+            return StackSample(f"in {next(purposes, 'a collective')}", True, True, None, stack)
+        place = f"in {collective}, a collective that {user_frames[0].function}{where} calls and not all ranks do,"
         return StackSample(place, False, True, None, stack)
-    if _any_in(marks, _READS):
+    long_task = next((task for task, patterns in LONG_TASK_FRAMES.items() if _any_matches(frames, patterns)), None)
+    kinds = {kind for each in frames for kind in each.spans}
+    if "device" in kinds:
         return StackSample("reading the latest steps' results from its device", False, True, long_task, stack)
-    if _any_in(marks, ("abreast/data/",)):
+    if "loading" in kinds:
         return StackSample(f"loading a batch{where or ' (waiting for a loader worker)'}", False, True, long_task, stack)
-    in_step = any(entry.name in _STEPS for entry in frames) or _any_in(marks, ("abreast/engine/", "abreast/parallel/"))
-    named = next((entry.name for entry in frames if entry.name in _STEPS), users[0].name if users else None)
-    place = f"in {named}{where}" if named else f"in {frames[-1].name} ({os.path.basename(frames[-1].filename)})"
-    return StackSample(place, False, in_step and not _any_in(marks, (":configure_model",)), long_task, stack)
+    steps = [each for each in frames if each.function in _STEP_METHODS]
+    if named := steps or user_frames:
+        place = f"in {named[0].function}{where}"
+    else:
+        place = f"in {frames[-1].function} ({os.path.basename(frames[-1].path)})"
+    return StackSample(place, False, "step" in kinds or bool(steps), long_task, stack)
 
 
-def _any_in(marks: list[str], parts: tuple[str, ...]) -> bool:
-    return any(part in mark for mark in marks for part in parts)
+def _from_entry(frames: list[_Frame]) -> list[_Frame]:
+    """Drop the frames above the script's call into Abreast, which say nothing about the hang."""
+    entries = [index for index, each in enumerate(frames) if "entry" in each.spans]
+    starts = entries or [index for index, each in enumerate(frames) if each.is_abreast]
+    return frames[starts[0] :] if starts else frames
 
 
-def _is_users(filename: str) -> bool:
-    installed = filename.startswith((_OURS, _TORCH, _STANDARD, "<frozen")) or "site-packages" in filename
-    return not installed
+def _is_in_collective(frames: list[_Frame]) -> bool:
+    innermost = next((each for each in reversed(frames) if not each.is_stdlib), frames[-1])
+    waits = "collective" in innermost.spans or innermost.matches(COLLECTIVE_FRAMES)
+    return waits and not _any_matches(frames, IMPORT_FRAMES)
+
+
+def _collective_called_by_user(frames: list[_Frame]) -> str | None:
+    """The collective's name, if the user's code called it with no frame of Abreast's in between."""
+    name = None
+    for each in reversed(frames):
+        if each.is_abreast:
+            break
+        if each.is_user_code:
+            return name
+        if each.function != COLLECTIVE_DECORATOR:
+            name = each.function
+    return None
+
+
+def _any_matches(frames: list[_Frame], patterns: tuple[str, ...]) -> bool:
+    return any(each.matches(patterns) for each in frames)

@@ -1,13 +1,13 @@
 """The watchdog's threads.
 
-A rank that has shown no sign of life for `hang_timeout` calls a roll on the noticeboard. Every rank's watchdog
-answers with where its main thread is, and the caller judges. No collective is involved, since those are what hang.
+A hang cannot be diagnosed with collectives, since they are what hangs. So a rank that has made no progress for
+`hang_timeout` starts a status poll in the job's store. Every rank's watchdog answers with where its main thread is,
+and the rank that started the poll decides whether the job is stuck.
 """
 
 import contextlib
 import dataclasses
 import json
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 
+from abreast._compat.frames import frames_by_thread
 from abreast.config import Topology
 from abreast.distributed.store import departure_on, job_store
 from abreast.distributed.watchdog.device import DeviceProbe
@@ -31,8 +32,8 @@ _LONGEST_TICK = 5.0
 _UNWIND_SECONDS = 60.0
 # Code that has swallowed this many interrupts in one step would swallow all.
 _MOST_INTERRUPTS = 3
-# Rolls are numbered through the life of the process, so a call that only some ranks make upsets nothing.
-_next_roll = 0
+# Status polls are numbered per process and not per call, so a call that only some ranks make upsets nothing.
+_next_poll = 0
 
 
 class Watchdog:
@@ -47,13 +48,13 @@ class Watchdog:
         self._stopped = threading.Event()
         self._beats, self._moved_at = heartbeat.beats, time.monotonic()
         self._store_answered_at = self._quiet_until = self._beaten_at = self._moved_at
-        self._wants_roll = False
+        self._wants_poll = False
         self._warned_at_beat = -1
         # Set in a process that runs alone, before its main thread is interrupted.
         self.report: str | None = None
         self._interrupted_at_steps: list[int] = []
         self._interrupter = Interrupter() if self._size == 1 else None
-        targets: list[Callable[[], None]] = [self._keep_time, *([self._attend_rolls] if self._size > 1 else [])]
+        targets: list[Callable[[], None]] = [self._keep_time, *([self._answer_polls] if self._size > 1 else [])]
         self._threads = [threading.Thread(target=target, name="abreast-watchdog", daemon=True) for target in targets]
         for thread in self._threads:
             thread.start()
@@ -96,31 +97,31 @@ class Watchdog:
     def _raise_alarm(self, now: float) -> None:
         answers = {self._rank: self._answer()}
         if self._size == 1:
-            if self._judge(answers):
+            if self._is_hung(answers):
                 self._end_alone(full_report(answers, 1, self._timeout))
             return
-        self._wants_roll = True
+        self._wants_poll = True
         if now - self._store_answered_at > 3 * self._patience:
-            # The noticeboard is out of reach, so the ranks cannot agree on who speaks.
+            # The store is out of reach, so the ranks cannot agree on which of them reports.
             if self._rank <= 1:
                 hint = "The job's store, which rank 0 or its launcher holds, does not answer either."
                 print_error(f"abreast: {full_report(answers, self._size, self._timeout)}{hint}")
             local_job.quit_job(1)
 
     def _answer(self) -> Answer:
-        sample = sample_stack(sys._current_frames().get(self._watched.ident or 0))
+        sample = sample_stack(frames_by_thread().get(self._watched.ident or 0))
         if long_tasks := list(heartbeat.long_tasks):
             sample = dataclasses.replace(sample, long_task=long_tasks[0])
         since = self._moved_at
         if self._probe.seconds_waiting >= self._timeout / 2:
-            # The host may be at a chore, and gets nowhere with it.
+            # This overrides a long task on the host, which cannot finish while the GPU is stuck.
             place = f"waiting for its GPU, {sample.place},"
             since, sample = self._beaten_at, StackSample(place, False, True, None, sample.stack)
         seconds = time.monotonic() - since if heartbeat.beats == self._beats else 0.0
         return Answer(seconds, self._step(), sample)
 
-    def _judge(self, answers: dict[int, Answer]) -> bool:
-        """Whether nobody has got anywhere for that long, and somebody is where no run stays."""
+    def _is_hung(self, answers: dict[int, Answer]) -> bool:
+        """Whether no rank has made progress, and some rank is where no healthy run stays for long."""
         if not all_idle(answers, self._timeout):
             return False
         if any(answer.sample.stuck for answer in answers.values()):
@@ -133,43 +134,44 @@ class Watchdog:
             self._warned_at_beat = self._beats
             warn(message, LocalWarning)
 
-    def _attend_rolls(self) -> None:
-        global _next_roll
+    def _answer_polls(self) -> None:
+        global _next_poll
         with contextlib.suppress(RuntimeError, ValueError):
             # A connection of its own, since the main thread may be blocked in the shared one.
             store = job_store().clone()  # type: ignore[attr-defined]
             while not self._stopped.wait(self._tick):
                 while (
-                    store.check([f"roll/{_next_roll}/verdict"]) and store.get(f"roll/{_next_roll}/verdict") != b"hung"
+                    store.check([f"status-poll/{_next_poll}/verdict"])
+                    and store.get(f"status-poll/{_next_poll}/verdict") != b"hung"
                 ):
-                    _next_roll += 1
-                if self._wants_roll or store.check([f"roll/{_next_roll}"]):
-                    self._take_part(store, f"roll/{_next_roll}")
-                    self._wants_roll, self._quiet_until = False, time.monotonic() + self._timeout / 4
+                    _next_poll += 1
+                if self._wants_poll or store.check([f"status-poll/{_next_poll}"]):
+                    self._take_part(store, f"status-poll/{_next_poll}")
+                    self._wants_poll, self._quiet_until = False, time.monotonic() + self._timeout / 4
                 self._store_answered_at = time.monotonic()
 
     def _take_part(self, store: dist.Store, name: str) -> None:
-        roll, is_caller = dist.PrefixStore(name, store), store.add(name, 1) == 1
-        roll.set(str(self._rank), json.dumps(dataclasses.asdict(self._answer())))
-        if is_caller:
-            self._wait_for(roll, [str(rank) for rank in range(self._size)], self._patience)
-            answers = {rank: _parse(roll.get(str(rank))) for rank in range(self._size) if roll.check([str(rank)])}
-            hung = heartbeat.beats == self._beats and not self._stopped.is_set() and self._judge(answers)
+        poll, is_initiator = dist.PrefixStore(name, store), store.add(name, 1) == 1
+        poll.set(str(self._rank), json.dumps(dataclasses.asdict(self._answer())))
+        if is_initiator:
+            self._wait_for(poll, [str(rank) for rank in range(self._size)], self._patience)
+            answers = {rank: _parse(poll.get(str(rank))) for rank in range(self._size) if poll.check([str(rank)])}
+            hung = heartbeat.beats == self._beats and not self._stopped.is_set() and self._is_hung(answers)
             if hung:
                 text = f"abreast: {full_report(answers, self._size, self._timeout, departure_on(store))}"
                 failures.report(lambda: print_error(text, end=""))
-            roll.set("verdict", "hung" if hung else "moving")
-        elif not self._wait_for(roll, ["verdict"], 2 * self._patience) and not self._stopped.is_set():
-            # The caller has frozen too. The next roll will find that.
-            roll.compare_set("verdict", "", "void")
-        if roll.check(["verdict"]) and roll.get("verdict") == b"hung":
-            # Time for the others to read the verdict, should the noticeboard live in this process.
+            poll.set("verdict", "hung" if hung else "moving")
+        elif not self._wait_for(poll, ["verdict"], 2 * self._patience) and not self._stopped.is_set():
+            # The initiator has frozen too. The next poll will find that.
+            poll.compare_set("verdict", "", "void")
+        if poll.check(["verdict"]) and poll.get("verdict") == b"hung":
+            # Time for the others to read the verdict, in case this process hosts the store.
             time.sleep(self._tick)
             local_job.quit_job(1)
 
-    def _wait_for(self, roll: dist.Store, keys: list[str], seconds: float) -> bool:
+    def _wait_for(self, poll: dist.Store, keys: list[str], seconds: float) -> bool:
         deadline = time.monotonic() + seconds
-        while not roll.check(keys):
+        while not poll.check(keys):
             self._store_answered_at = time.monotonic()
             if time.monotonic() > deadline or self._stopped.wait(self._tick / 4):
                 return False

@@ -11,6 +11,7 @@ from torch.autograd.graph import get_gradient_edge
 from abreast.distributed.communicator import Communicator
 from abreast.engine.reduce.base import Gradients
 from abreast.engine.reduce.buckets import Bucket, Bucketing, plan_buckets, start_sending
+from abreast.utils.spans import span
 
 # Room for the loss, the flag for leftovers and the caller's numbers.
 _NUMBERS = 10
@@ -18,6 +19,7 @@ _NUMBERS = 10
 _DENSE = 1000
 
 
+@span("purpose", "the gradient reduction")
 class BucketedGradients(Gradients):
     """Every rank sends every bucket in the same order, with zeros for what it did not use.
 

@@ -12,8 +12,10 @@ from abreast.distributed.communicator import Communicator
 from abreast.engine.reduce.base import Gradients, squared_norm, squared_norm_on
 from abreast.parallel.layout import Layout
 from abreast.parallel.replicas import chunks_of
+from abreast.utils.spans import span
 
 
+@span("purpose", "the gradient reduction")
 class MeshGradients(Gradients):
     """FSDP sums its own units' gradients. This sums the others, along whichever axes hold copies of them."""
 

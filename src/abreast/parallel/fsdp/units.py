@@ -27,6 +27,7 @@ from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.negotiator import CollectiveNegotiator, Decision, Kind, Request, let_generate_run_alone
 from abreast.utils.nested import map_leaves
 from abreast.utils.patching import Patches
+from abreast.utils.spans import span
 from abreast.utils.tensors import has_inner_tensors
 
 
@@ -207,6 +208,7 @@ class Units:
             layer.reshard()
         self.rest()
 
+    @span("purpose", "a gather of sharded weights")
     def _gather_in_float32(self, number: int) -> Tensor:
         if self._negotiator is not None:
             self._negotiator.negotiate(Request(Kind.GATHER_IN_FLOAT32, subject=number))
@@ -215,6 +217,7 @@ class Units:
     def _serve_in_float32(self, decision: Decision) -> None:
         gather_in_float32(list(self.mixed)[decision.request.subject])
 
+    @span("purpose", "a gather of sharded weights")
     def _gather(self, number: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         group = self.groups[number]
         if self._negotiator is not None and not group.is_unsharded and group._all_gather_result is None:
