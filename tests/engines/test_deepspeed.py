@@ -19,6 +19,7 @@ from test_callbacks.test_callbacks import check_watched
 from test_engine.test_construction import Large, Late, Llama, OnMeta, initial
 from test_lightning.test_lightning import weights_under
 from test_parallel import test_sharded_models as models
+from test_parallel.test_all_gather import check_undeclared_gathers
 from test_parallel.test_model_parallel import language_run
 from test_parallel.test_optimizers import OTHER_THAN_YES, unusual
 from test_parallel.test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
@@ -77,6 +78,12 @@ def test_code_that_needs_whole_gradients_or_weights_gets_the_way_out(kind, way_o
 
 def in_lightnings_terms():
     return weights_under(warmed_up, L.strategies.DeepSpeedStrategy(stage=3), global_batch_size=8)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_an_undeclared_all_gather_works_wherever_it_is_called(stage):
+    strategy = DeepSpeedStrategy(stage=stage, config={"zero_optimization": TIGHT})
+    check_undeclared_gathers(strategy, ["late", "idle rank", "some ranks", "unused result", "validation", "hook"])
 
 
 def test_lightnings_strategy_class():

@@ -15,7 +15,6 @@ from torch.nn.utils import clip_grad_norm_ as limit_norm
 
 from abreast._compat.dtensor import local
 from abreast.parallel.optimizers.owners import assign_owners
-from abreast.parallel.users_code import refuse_own_clipping
 from abreast.strategies import FSDPStrategy, PipelineStrategy, TensorParallelStrategy, is_sharded
 from abreast.testing import check_conformance, run_ranks
 from abreast.testing.tasks import TENSOR_PLAN, Block, Network
@@ -325,6 +324,36 @@ class WithAnUnusedHelper(Blocks):
         clip_through_an_alias(self)
 
 
+class ClippingSGD(torch.optim.SGD):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            limit_norm(parameter, 0.01)
+        return super().step(closure)
+
+
+class ClippingOtherThings(WithAnUnusedHelper):
+    def on_before_optimizer_step(self, optimizer):
+        perturbation = torch.ones(2, requires_grad=True)
+        perturbation.sum().backward()
+        limit_norm(perturbation, 0.1)
+
+    def configure_optimizers(self):
+        return ClippingSGD(self.parameters(), lr=0.1)
+
+
+def clipping_under_a_pipeline():
+    job, model = trainer(strategy="pipeline"), ClippingInAHelper()
+    message = error_of(job.fit, model, rows(16))
+    untouched = job.full_state_dict()
+    # The refusal ends with the call.
+    clip_through_an_alias(model)
+    (job := trainer(strategy="pipeline")).fit(ClippingOtherThings(), rows(16))
+    return message, untouched, job.full_state_dict()
+
+
 def test_clipping_is_found_in_the_helpers_of_a_hook_and_in_no_others():
-    assert "ClippingInAHelper calls clip_grad_norm_" in error_of(refuse_own_clipping, ClippingInAHelper(), "")
-    refuse_own_clipping(WithAnUnusedHelper(), "")
+    message, untouched, trained = run_ranks(clipping_under_a_pipeline, 2)[0]
+    assert "ClippingInAHelper calls clip_grad_norm_" in message
+    assert "gradient_clip_val" in message and "optimizer_step(max_norm=" in message
+    assert_close(untouched, Blocks().state_dict(), 0)
+    assert_close(trained, plain_fit(ClippingOtherThings(), rows(16)))

@@ -69,13 +69,15 @@ class ManualUpdates(Updates):
         (micro,) = filled(update, engine.comm)
         self._steps, self._micro, self._losses, self._statuses = steps, micro, [], set()
         self._latest_loss, self._has_unstepped, self._left_a_step = None, False, False
+        self.is_in_manual_step = True
         with engine.training_pass(micro):
             steps.run(micro)
-        engine.negotiator.finish_round()
-        self._steps = self._micro = None
+        engine.finish_round()
+        self._steps, self._micro, self.is_in_manual_step = None, None, False
         worst_first = (Status.NON_FINITE, Status.OVERFLOW, Status.STEPPED)
         status = next((status for status in worst_first if status in self._statuses), Status.EMPTY)
         left_a_step, *votes = engine.comm.reduce_values([self._left_a_step, *steps.votes()])
+        engine.gathers.after_reduction()
         if left_a_step and not self._warned:
             self._warned = True
             warn(

@@ -72,7 +72,7 @@ class MeshEngine(TorchEngine):
         self.state = _MeshState(self)
         self.transform()
         if self.units is not None:
-            self.wrapped = self.units.root
+            self.wrapped, self.always_negotiates = self.units.root, True
             negotiator = self.negotiator if grid.shape.pipeline == 1 else None
             self.units.start(negotiator, self.patches, self.precision.autocast_dtype)
         self._handles = refuse_second_derivatives(module)
@@ -149,10 +149,8 @@ class MeshEngine(TorchEngine):
         return result
 
     def rejoin(self) -> None:
-        if self.units is None:
-            super().rejoin()
-        else:
-            self.negotiator.finish_round(self.call_id)
+        super().rejoin()
+        if self.units is not None:
             self.units.rest()
 
     def settle(self) -> None:

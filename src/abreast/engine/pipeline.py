@@ -21,10 +21,10 @@ from abreast.engine.torch_engine import TorchEngine
 from abreast.engine.updates import AutomaticUpdates
 from abreast.errors import ConfigurationError, TrainingError, inform
 from abreast.parallel import replicas
+from abreast.parallel.clipping import refuse_clip_grad_norm
 from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.pipeline.absent import AbsentWeight
 from abreast.parallel.pipeline.stage import Pass, StageMetadata, StageRunner
-from abreast.parallel.users_code import refuse_own_clipping
 from abreast.utils.optimizers import Optimization
 from abreast.utils.randomness import RandomState
 from abreast.utils.spans import span
@@ -219,7 +219,7 @@ class PipelineEngine(MeshEngine):
         return TorchEngine.call_step(self, step, batch, index)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
-        refuse_own_clipping(self.module, "each pipeline stage has only its own gradients")
+        refuse_clip_grad_norm(self.patches, self.module.parameters, "each pipeline stage has only its own gradients")
         super().start_training(optimization, micro_batches_per_update)
         self._updates = _PipelineUpdates(self, optimization.optimizers)
         stages, wanted = self.grid.shape.pipeline, self.grid.shape.pipeline * self.grid.shape.data

@@ -12,6 +12,7 @@ from abreast._compat.dtensor import local
 from abreast.config import Settings
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
+from abreast.distributed.store import ensure_job_store
 from abreast.engine.base import Engine, Status, StepResult, Steps, TrainingSteps
 from abreast.engine.fused_optimizers import FusedOptimizers
 from abreast.engine.manual import ManualUpdates
@@ -23,8 +24,8 @@ from abreast.engine.spec import spec_of
 from abreast.engine.state import TorchState
 from abreast.engine.updates import AutomaticUpdates, Updates
 from abreast.errors import ConfigurationError
-from abreast.parallel.all_gather import GatheredRows, gathers
 from abreast.parallel.blocks import sparse_weights
+from abreast.parallel.gather_discovery import Gathers
 from abreast.parallel.negotiator import CollectiveNegotiator
 from abreast.parallel.sync_batchnorm import SyncedBatchNorm
 from abreast.parallel.transforms import checkpoint_blocks, compile_blocks, compiler_for, refuse_cuda_graphs
@@ -43,6 +44,8 @@ class TorchEngine(Engine):
     state: TorchState
     # Whether the ranks run a round's micro-batches at the same time, and so can exchange values in a step.
     runs_side_by_side = True
+    # Whether running the model needs the other ranks even in a hook or in evaluation, as it does with sharded weights.
+    always_negotiates = False
 
     def __init__(
         self,
@@ -80,10 +83,10 @@ class TorchEngine(Engine):
         self._prefetcher: DevicePrefetcher | None = None
         # Whether the device drops non-finite updates by itself, so that the host need not wait to see the norm.
         self.judges_on_device = False
-        is_needed = (
-            self.peers.topology.world_size > 1 and self.runs_side_by_side and gathers(module, spec.gathers_across_ranks)
-        )
-        self._rows = GatheredRows(self.peers, self.negotiator) if is_needed else None
+        can_gather = self.peers.topology.world_size > 1 and self.runs_side_by_side
+        if can_gather:
+            ensure_job_store(comm)
+        self.gathers = Gathers(self.peers, self.negotiator, spec.gathers_across_ranks if can_gather else False)
 
     @abstractmethod
     def track_gradients(self, parameters: list[Tensor]) -> Gradients: ...
@@ -91,7 +94,7 @@ class TorchEngine(Engine):
     @property
     def may_overlap(self) -> bool:
         """Synchronised BatchNorm and gathers have collectives in backward, whose order buckets would upset."""
-        return not (self._norms and self._norms.layers) and self._rows is None
+        return not (self._norms and self._norms.layers) and not self.gathers.is_in_use
 
     def prepare_batch(self, batch: Any) -> Any:
         if self.device.type == "cuda":
@@ -184,20 +187,36 @@ class TorchEngine(Engine):
     def all_gather(self, rows: Tensor) -> Tensor:
         if self.peers.topology.world_size == 1:
             return rows
-        if self._rows is not None:
-            return self._rows.gather(rows)
+        if self.gathers.is_allowed:
+            is_padding = self._norms is not None and self._norms.active and self._norms.is_padding
+            return self.gathers.gather(rows, is_negotiated_round=self._is_negotiated_round(), is_padding=is_padding)
         if not self.runs_side_by_side:
             raise ConfigurationError("Pipelines do not run their micro-batches side by side, so cannot all_gather.")
         raise ConfigurationError(
-            "Ranks with no micro-batch must know beforehand that all_gather will need them, and this call is not in "
-            f"a method of {type(self.module).__name__}. Set gathers_across_ranks = True on that class."
+            f"all_gather needs the ranks with no micro-batch too, and {type(self.module).__name__} has declared that "
+            "it never does. Set gathers_across_ranks = True on that class, or leave it unset."
         )
 
     def rejoin(self) -> None:
-        if self._rows is not None:
+        negotiates = bool(self.negotiator.servers) and (self.always_negotiates or self.gathers.is_on)
+        self.gathers.end_round(is_negotiated_round=negotiates)
+        if negotiates:
             self.negotiator.finish_round(self.call_id)
 
+    def finish_round(self) -> None:
+        """Every rank calls this after each round of training passes, with or without a micro-batch."""
+        self.gathers.end_round(is_negotiated_round=bool(self.negotiator.servers))
+        self.negotiator.finish_round()
+
+    def _is_negotiated_round(self) -> bool:
+        """Whether the round that this rank is in will end with a negotiation even if no rank gathers."""
+        in_training_pass = (self._norms is not None and self._norms.active) or (
+            self._updates is not None and self._updates.is_in_manual_step
+        )
+        return bool(self.negotiator.servers) and (self.always_negotiates or in_training_pass)
+
     def close(self) -> None:
+        self.gathers.close()
         self.gradients.close()
         self.patches.close()
         self.fusion.close()

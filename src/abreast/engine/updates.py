@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class Updates:
     """What automatic and manual optimization share: weighting, and the checks before an optimizer step."""
 
+    is_in_manual_step = False
+
     def __init__(self, engine: "TorchEngine", optimizers: list[Optimizer]) -> None:
         self.engine = engine
         self.optimizers = optimizers
@@ -151,6 +153,7 @@ class AutomaticUpdates(Updates):
             weighted = loss.item() * share if loss.is_cpu else loss if share == 1 else loss.float() * share
             own_share, own_loss = own_share + share, weighted if own_loss is None else own_loss + weighted
         total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
+        engine.gathers.after_reduction()
         if share == 0:
             return StepResult(Status.EMPTY, votes), 1.0
         self.note_total(share * unit)
@@ -186,9 +189,10 @@ class AutomaticUpdates(Updates):
                     # A batch of no weight, such as one with no tokens to predict, has a loss of 0/0.
                     if loss is not None and micro.weight > 0:
                         losses.append((micro, loss.detach().reshape(())))
+                        engine.gathers.before_backward()
                         with engine.precision.default_dtype():
                             self._backward(loss, micro.weight * factor, final=micro is last and engine.may_overlap)
-            engine.negotiator.finish_round()
+            engine.finish_round()
         return losses
 
     def _backward(self, loss: Tensor, scale: Factor, *, final: bool) -> None:

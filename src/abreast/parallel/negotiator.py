@@ -75,7 +75,10 @@ class Writes(Protocol):
 class CollectiveNegotiator:
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
+        # How this rank joins each kind of collective that it has no use for itself.
         self.servers: dict[Kind, Callable[[Decision], None]] = {}
+        # Servers that do not by themselves make the ranks negotiate at the end of a round.
+        self.passive_servers: dict[Kind, Callable[[Decision], None]] = {}
         # The meetings so far in this round, which all ranks count alike.
         self.clock = 0
         self.finishing = False
@@ -97,7 +100,8 @@ class CollectiveNegotiator:
                 return decision
             if decision.request.kind is Kind.FINISHED:
                 raise CallMismatchError(decision.request.subject)
-            self.servers[decision.request.kind](decision)
+            kind = decision.request.kind
+            (self.servers.get(kind) or self.passive_servers[kind])(decision)
 
     def finish_round(self, call_id: int = 0) -> None:
         """Serve the other ranks until all have finished their micro-batch. Free if nothing can need it."""

@@ -26,12 +26,12 @@ from abreast.engine.torch_engine import TorchEngine
 from abreast.errors import ConfigurationError, TrainingError, listed
 from abreast.parallel import replicas, zero3
 from abreast.parallel.blocks import sparse_weights
+from abreast.parallel.clipping import refuse_clip_grad_norm
 from abreast.parallel.full_state import copied_state_dict, unshard_model
 from abreast.parallel.optimizers.full import FullParameters, refusal
 from abreast.parallel.optimizers.references import reachable
 from abreast.parallel.optimizers.traits import Traits, traits_of
 from abreast.parallel.placement import move, move_all_but, refuse_to_replicate
-from abreast.parallel.users_code import refuse_own_clipping
 from abreast.parallel.zero3 import is_partitioned, shape_of
 from abreast.utils.optimizers import Optimization, parameters_of
 
@@ -70,7 +70,7 @@ class DeepSpeedEngine(TorchEngine):
                 "Use strategy='fsdp' or 'ddp_sharded'."
             )
         self._config = config
-        self._partitions_weights = config["zero_optimization"]["stage"] == 3
+        self._partitions_weights = self.always_negotiates = config["zero_optimization"]["stage"] == 3
         self._trainable: set[Tensor] = set()
         # Whether hooks have run since the last step, and so may have written to the weights.
         self._maybe_edited = False
@@ -99,7 +99,11 @@ class DeepSpeedEngine(TorchEngine):
             self._initialize(None, 1)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
-        refuse_own_clipping(self.module, "ZeRO keeps the gradients in pieces, and not on the parameters")
+        refuse_clip_grad_norm(
+            self.patches,
+            lambda: [*self.module.parameters(), *self.state.pieces.values()],
+            "ZeRO keeps the gradients in pieces, and not on the parameters",
+        )
         traits = {optimizer: self._traits_of(optimizer) for optimizer in optimization.optimizers}
         super().start_training(optimization, micro_batches_per_update)
         self._updates = ZeroUpdates(self, optimization.optimizers)
@@ -110,7 +114,7 @@ class DeepSpeedEngine(TorchEngine):
         if not trained:
             raise ConfigurationError("All of the optimizers' parameters are frozen, so DeepSpeed has nothing to train.")
         self._initialize(AlreadyStepped(trained), math.ceil(micro_batches_per_update / self.comm.topology.world_size))
-        self.feeder = GradientFeeder(self.wrapped, trained, self.negotiator, self.patches)
+        self.feeder = GradientFeeder(self.wrapped, trained, self.negotiator, self.gathers, self.patches)
         self._undo.callback(self.feeder.close)
         self.state.adopt({parameter: self.feeder.master_of(parameter) for parameter in trained})
         for optimizer, found in traits.items():
@@ -180,10 +184,7 @@ class DeepSpeedEngine(TorchEngine):
 
     def rejoin(self) -> None:
         self._maybe_edited = True
-        if self._partitions_weights:
-            self.negotiator.finish_round(self.call_id)
-        else:
-            super().rejoin()
+        super().rejoin()
 
     def settle(self) -> None:
         if self._writes is not None:

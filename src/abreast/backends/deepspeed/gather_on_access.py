@@ -4,7 +4,6 @@ At stage 3 a parameter is an empty tensor outside its layer's forward pass, so c
 clamps it would do nothing and raise no error. Here one that is touched is gathered, and written back later.
 """
 
-import sys
 from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -17,6 +16,8 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
+from abreast._compat.clipping import is_in_clip_grad_norm
+from abreast._compat.frames import caller
 from abreast.errors import TrainingError
 from abreast.parallel import write_tracking, zero3
 from abreast.parallel.sharded_init import RESIDENT_BYTES
@@ -42,7 +43,7 @@ class _Gatherer(TorchFunctionMode):
         name = getattr(getattr(func, "__self__", None), "__name__", None) or getattr(func, "__name__", "")
         if name not in _NEEDS_NO_VALUES:
             touched = [leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, Tensor) and is_partitioned(leaf)]
-            if touched and not _is_deepspeeds_own(sys._getframe(1)):
+            if touched and not _is_deepspeeds_own(caller(1)):
                 self._gather(touched)
         return func(*args, **kwargs)
 
@@ -111,7 +112,9 @@ class GradientsRefused(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         reads_gradient = getattr(getattr(func, "__self__", None), "__name__", None) == "grad"
-        if reads_gradient and args[0] in self._parameters and not _is_deepspeeds_own(sys._getframe(1)):
+        is_refused = reads_gradient and args[0] in self._parameters and not _is_deepspeeds_own(caller(1))
+        # `clip_grad_norm_` gets a refusal of its own, which names the setting to use.
+        if is_refused and not is_in_clip_grad_norm(caller(1)):
             raise TrainingError(
                 "on_before_optimizer_step reads the .grad of the Module's parameters, or your loop does before "
                 "optimizer_step, but ZeRO keeps the gradients in pieces, on the optimizer's. "

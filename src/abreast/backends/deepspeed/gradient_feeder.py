@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from abreast.errors import TrainingError
+from abreast.parallel.gather_discovery import Gathers
 from abreast.parallel.negotiator import CollectiveNegotiator, Kind, Request
 from abreast.parallel.zero3 import Piece, piece_within, shape_of
 from abreast.utils.patching import Patches
@@ -26,13 +27,18 @@ _EMPTY_WEIGHT = re.compile(r"\(0\)|\[0\]|x0\b|must be a matrix")
 @span("purpose", "the gradient reduction")
 class GradientFeeder:
     def __init__(
-        self, engine: Any, parameters: list[Tensor], negotiator: CollectiveNegotiator, patches: Patches
+        self,
+        engine: Any,
+        parameters: list[Tensor],
+        negotiator: CollectiveNegotiator,
+        gathers: Gathers,
+        patches: Patches,
     ) -> None:
         """`parameters` come in the model's order, whose reverse foretells backward's."""
         self._engine = engine
         self._zero = zero = engine.optimizer
         self._stage: int = engine.zero_optimization_stage()
-        self._negotiator = negotiator
+        self._negotiator, self._gathers = negotiator, gathers
         self._order = parameters[::-1]
         self._done: set[Tensor] = set()
         self._sending = False
@@ -55,6 +61,7 @@ class GradientFeeder:
 
     def backward(self, loss: Tensor | None, *, last: bool) -> None:
         """Every rank calls this for every round of an update, with or without a loss."""
+        self._gathers.before_backward()
         if loss is None:
             loss = self._engine(lambda: torch.zeros((), device=self._engine.device, requires_grad=True).clone())
         assert loss is not None
@@ -130,6 +137,7 @@ class GradientFeeder:
 
     def _in_turn(self, reduce: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         # All ranks come to the same reductions, but some may first need others' help with a gather or a BatchNorm.
+        self._gathers.before_blocking_reduction()
         if self._negotiator.servers:
             self._negotiator.negotiate(Request(Kind.GRADIENTS))
         reduce(*args, **kwargs)

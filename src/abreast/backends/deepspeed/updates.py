@@ -112,7 +112,7 @@ class ZeroUpdates(AutomaticUpdates):
         if not self.has_gradients:
             # A second optimizer steps on one backward pass, and ZeRO spreads weights only after a pass of its own.
             engine.feeder.backward(None, last=True)
-            engine.negotiator.finish_round()
+            engine.finish_round()
         self._step_zero()
         add_gradients(of_others)
         return result
@@ -148,5 +148,5 @@ class ZeroUpdates(AutomaticUpdates):
                         scaled = (loss.float() * scale).reshape(()) if loss.requires_grad else None
                     with engine.precision.default_dtype():
                         engine.feeder.backward(scaled, last=last)
-            engine.negotiator.finish_round()
+            engine.finish_round()
         return losses

@@ -19,8 +19,8 @@ from abreast.engine.spec import TRAINED
 from abreast.errors import ConfigurationError
 from abreast.metrics.objects import is_metric
 from abreast.parallel.optimizers.agreement import describe
-from abreast.parallel.users_code import names_used_by
 from abreast.session.steps import bound_step, returns_weight
+from abreast.tools.check.hints import names_used_by
 from abreast.trainer.module import Module
 from abreast.trainer.trainer import Trainer
 from abreast.utils.modes import evaluating

@@ -1,0 +1,36 @@
+"""Noticing calls of `torch.nn.utils.clip_grad_norm_`, under whichever name it was imported."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor
+from torch.nn.utils import clip_grad
+
+_CODE = inspect.unwrap(clip_grad.clip_grad_norm_).__code__
+
+
+def intercept_clip_grad_norm(
+    patch: Callable[[object, str, object], None], check: Callable[[list[Tensor], FrameType], None]
+) -> None:
+    """Have `clip_grad_norm_` call `check(parameters, frame)` before it measures or changes any gradient.
+
+    Replacing the function itself would miss `from torch.nn.utils import clip_grad_norm_`. This replaces a helper that
+    the function looks up at each call, through `patch(owner, name, value)`.
+    """
+    get_total_norm = clip_grad._get_total_norm
+
+    def checked(*args: Any, **kwargs: Any) -> Tensor:
+        if (frame := sys._getframe(1)).f_code is _CODE:
+            check(frame.f_locals["parameters"], frame)
+        return get_total_norm(*args, **kwargs)
+
+    patch(clip_grad, "_get_total_norm", checked)
+
+
+def is_in_clip_grad_norm(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code is not _CODE:
+        frame = frame.f_back
+    return frame is not None
