@@ -60,6 +60,8 @@ def gather_from_outside(module, values):
 
 
 class Indirect(Linear):
+    gathers_across_ranks = False
+
     def loss(self, batch):
         return gather_from_outside(self, self.net(batch[0])).square().mean()
 
