@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.format import tree
+from abreast.checkpoint.format import shard_files, tree
 from abreast.checkpoint.format.manifest import DamagedError, Manifest, damage_in, read_manifest
 from abreast.checkpoint.format.tensor_file import dtype_named
 from abreast.checkpoint.shards import LocalShards
@@ -27,11 +27,9 @@ class Checkpoint:
         return dtype_named(entry["dtype"]), tuple(entry["shape"])
 
     def read_into(self, targets: Mapping[str, LocalShards]) -> None:
-        from abreast.checkpoint.format import shard_files as dcp
-
         try:
             with heartbeat.busy("loading a checkpoint"):
-                dcp.read_into(self.folder, self.manifest, targets)
+                shard_files.read_into(self.folder, self.manifest, targets)
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.folder}: {reason(error)}.") from None
 

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.format import manifest as manifests
+from abreast.checkpoint.format import shard_files
 from abreast.checkpoint.format.manifest import MANIFEST, UNFINISHED
 from abreast.checkpoint.format.schema import TENSOR_FILE
 from abreast.checkpoint.format.tensor_file import SLAB_BYTES
@@ -110,9 +111,6 @@ class Writer:
 
         `in_run` says that the folder is one of a run's, where files with a checkpoint's names are never the user's.
         """
-        # Here, so that no thread is in the middle of an import when a loader forks its workers.
-        from abreast.checkpoint.format import shard_files as dcp
-
         assert self._write is None
         parts = self._comm.gather_object((metadata_of(snapshot.tensors), snapshot.notes))
         with heartbeat.busy("saving"):
@@ -128,7 +126,7 @@ class Writer:
                 self._warming.join()
             files = self._stage.copy(snapshot.tensors, share)
         self._write = _Write(folder, key, earlier, files, snapshot.trainable, content, afterwards)
-        self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
+        self._thread = threading.Thread(target=self._run, args=(self._write,), name="abreast-writer")
         self._thread.start()
 
     @span("collective")
@@ -159,12 +157,12 @@ class Writer:
             self._thread.join()
         self._write = self._thread = None
 
-    def _run(self, write: _Write, write_file: Callable[..., dict[str, Any]]) -> None:
+    def _run(self, write: _Write) -> None:
         try:
             if self._rank == 0:
                 self._post(write, "open", self._attempt(lambda: _open(write)))
             opened = self._await(write, "open")
-            part = opened if opened["errors"] else self._attempt(lambda: _write_files(write, write_file))
+            part = opened if opened["errors"] else self._attempt(lambda: _write_files(write))
             self._post(write, str(self._rank), part)
             if self._rank == 0:
                 parts = [self._await(write, str(rank)) for rank in range(self._size)]
@@ -239,7 +237,7 @@ def _open(write: _Write) -> None:
         write.folder.write(UNFINISHED, [])
 
 
-def _write_files(write: _Write, write_file: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+def _write_files(write: _Write) -> dict[str, Any]:
     weights = (
         (slab, key in write.trainable)
         for tensors in write.files.values()
@@ -248,7 +246,7 @@ def _write_files(write: _Write, write_file: Callable[..., dict[str, Any]]) -> di
         for slab in held.shards[0].values.reshape(-1).split(SLAB_BYTES // 4)
     )
     finite = all(_is_sound(*weight) for weight in weights)
-    files = {name: write_file(write.folder, name, tensors) for name, tensors in write.files.items()}
+    files = {name: shard_files.write_file(write.folder, name, tensors) for name, tensors in write.files.items()}
     return {"files": files, "finite": finite}
 
 

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-_PRELOADED = ("torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.fsdp", "numpy.random")
+_PRELOADED = ("torch", "torch._dynamo", "torch.distributed.fsdp", "numpy.random")
 _SERVER_CODE = "import runpy, sys; sys.path[:] = {!r}; runpy.run_path({!r}, run_name='__main__')"
 
 
