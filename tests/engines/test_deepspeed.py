@@ -4,12 +4,14 @@ import copy
 import json
 import pickle
 import sys
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import optimizer_matrix
 import pytest
 import torch
+import torch.distributed as dist
 from lightning_scripts import warmed_up
 from loader_matrix import check_loaders
 from resuming import Rich, attempt, interrupted
@@ -28,10 +30,17 @@ from torch import nn
 
 import abreast
 import abreast.lightning as L
+from abreast._compat import deepspeed as compat
+from abreast.backends.deepspeed.runtime import connected
 from abreast.cli import main
+from abreast.config import Topology
+from abreast.distributed import groups
+from abreast.distributed.torch_communicator import DistributedCommunicator
+from abreast.parallel.zero3 import piece_within
 from abreast.strategies import DeepSpeedStrategy, is_sharded
 from abreast.testing import CASES, check_conformance, preload, run_ranks
 from abreast.testing.tasks import Branching
+from abreast.utils.patching import Patches
 
 preload("deepspeed")
 
@@ -483,3 +492,70 @@ def test_on_simulated_gpus_offloaded_gradients_are_read_once_they_have_arrived(t
     command = "-m", "simulated_cuda", 2, sys.executable, write(tmp_path / "train.py", ON_SIMULATED_GPUS)
     code, output = run(*command, cwd=tmp_path, gpus=True, env={"DS_ACCELERATOR": "cuda"})
     assert code == 0, output
+
+
+def zeros_private_state(stage):
+    """DeepSpeed's own engine, with none of Abreast's around it."""
+    import deepspeed
+
+    comm, rank = DistributedCommunicator(Topology(dist.get_rank(), 2), torch.device("cpu"), 60), dist.get_rank()
+    weight, model, sent = torch.arange(9.0).view(3, 3), nn.Linear(3, 3, bias=False), []
+    model.weight.data, plain = weight.clone(), set(vars(model))
+    config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True, "gradient_clipping": 0.0}
+    config["zero_optimization"] = {"stage": stage, **TIGHT}
+    with connected(comm, 60), closing(Patches()) as patches:
+        assert deepspeed.utils.groups._clone_world_group() is groups.own_group("cpu", 60, for_mesh=True)
+        engine, zero, *_ = deepspeed.initialize(
+            model=model, optimizer=torch.optim.SGD(model.parameters(), 1.0), config=config
+        )
+        compat.wrap_bucket_reduction(patches.wrap, zero, stage, lambda send, *a, **k: sent.append(send(*a, **k)))
+        engine.backward(engine(torch.full((3,), 1.0 + 2 * rank)).sum())
+        if stage == 3:
+            start, master = piece_within(model.weight, compat.master_partition(zero, model.weight))
+            gradient = piece_within(model.weight, compat.gradient_partition(zero, model.weight)).values
+        else:
+            (start, master), gradient = (
+                compat.master_fragment(zero, model.weight),
+                compat.gradient_fragment(model.weight),
+            )
+        assert sent and torch.equal(master, weight.view(-1)[start : start + len(master)])
+        assert gradient[: len(master)].tolist() == [2] * len(master)
+        # What is written to the master weights reaches the model with the next step.
+        master.add_(10)
+        engine.step()
+        assert torch.equal(engine(torch.eye(3)).T, weight + 10 - 2)
+        assert [
+            name for name, value in vars(model.weight).items() if not compat.is_deepspeed_attribute(name, value)
+        ] == []
+        assert not any(compat.is_deepspeed_attribute(name, None) for name in plain)
+        compat.remove_gradient_hooks(zero)
+        patches.set(engine, "allreduce_gradients", lambda *_: None)
+        engine.backward(engine(torch.ones(3)).sum())
+        assert model.weight.grad is not None
+    return len(master)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_contract_of_zeros_weights_gradients_and_hooks(stage):
+    assert sum(run_ranks(zeros_private_state, 2, stage)) == 9
+
+
+def zero_inits_hook():
+    comm, built = DistributedCommunicator(Topology(dist.get_rank(), 2), torch.device("cpu"), 60), []
+
+    def on_built(module, partition):
+        built.append(type(module))
+        if module.in_features == 3:
+            partition(module)
+
+    with connected(comm, 60):
+        before = [dict(vars(cls)) for cls in (nn.Module, nn.Linear, torch.Tensor)]
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+        with compat.classes_restored(), compat.make_zero_init(on_built, config_dict_or_path=config):
+            layers = nn.Linear(3, 3), nn.Linear(2, 2)
+        assert [dict(vars(cls)) for cls in (nn.Module, nn.Linear, torch.Tensor)] == before
+    return built, [layer.weight.numel() for layer in layers]
+
+
+def test_contract_of_zero_init():
+    assert run_ranks(zero_inits_hook, 2)[0] == ([nn.Linear] * 2, [0, 4])

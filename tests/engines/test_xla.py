@@ -10,6 +10,7 @@ from support import Linear, assert_close, error_of, plain_fit, recorded_warnings
 from test_engine.test_fast_paths import Poisoned, PoisonedNorm
 from test_trainer.test_features import check_column, read_table
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from abreast.callbacks import GradientNormMonitor
@@ -208,3 +209,48 @@ def test_the_device_drops_the_updates_that_the_host_would(strategy, kind):
     assert_close(weights, by_host.full_state_dict())
     assert metrics == pytest.approx(by_host.callback_metrics, rel=1e-5)
     assert (messages, len(messages)) == (expected, 1)
+
+
+def xlas_sharding_state():
+    import torch_xla
+    from torch_xla.distributed import spmd
+
+    from abreast._compat import xla
+
+    assert not xla.is_spmd_choice_final()
+    torch_xla.runtime.use_spmd()
+    tensor = torch.ones(4).to(torch_xla.device())
+    assert xla.is_spmd_choice_final() and not xla.is_sharded(tensor)
+    spmd.mark_sharding(tensor, spmd.Mesh([0, 1], (2,), ("data",)), ("data",))
+    assert xla.is_sharded(tensor)
+
+
+def test_contract_of_the_sharding_state():
+    run_ranks(xlas_sharding_state, 1)
+
+
+def xlas_adam_and_random_state():
+    import torch_xla
+
+    from abreast._compat import xla
+
+    device, expected = torch_xla.device(), nn.Parameter(torch.linspace(1, 2, 4))
+    weight = expected.detach().to(device)
+    view, state = weight[:2], [[torch.zeros(shape, device=device)] for shape in ((), 4, 4, 0)]
+    expected.grad, options = torch.linspace(-1, 1, 4), {"lr": 0.1, "weight_decay": 0.5, "eps": 1e-8, "maximize": False}
+    torch.optim.AdamW([expected], betas=(0.8, 0.9), **options).step()
+    for found_inf in 1.0, 0.0:
+        arguments = torch.tensor(found_inf).to(device), state[0], [weight], [expected.grad.to(device)], *state[1:]
+        xla.adam_step(*arguments, amsgrad=False, beta1=0.8, beta2=0.9, use_adamw=True, **options)
+        xla.commit_update(weight)
+    assert state[0][0].item() == 1
+    assert_close(view.cpu(), expected.detach()[:2])
+    torch.xla = xla.DEVICE_MODULE
+    ones = torch.ones(64, device=device, requires_grad=True)
+    dropped = checkpoint(lambda values: nn.functional.dropout(values) * values, ones, use_reentrant=False)
+    dropped.sum().backward()
+    assert_close(ones.grad.cpu(), 2 * dropped.detach().cpu())
+
+
+def test_contract_of_the_fused_adam_and_of_checkpointings_device_module():
+    run_ranks(xlas_adam_and_random_state, 1)

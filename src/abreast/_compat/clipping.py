@@ -9,16 +9,16 @@ from typing import Any
 from torch import Tensor
 from torch.nn.utils import clip_grad
 
+from abreast._compat import Patch
+
 _CODE = inspect.unwrap(clip_grad.clip_grad_norm_).__code__
 
 
-def intercept_clip_grad_norm(
-    patch: Callable[[object, str, object], None], check: Callable[[list[Tensor], FrameType], None]
-) -> None:
+def intercept_clip_grad_norm(patch: Patch, check: Callable[[list[Tensor], FrameType], None]) -> None:
     """Have `clip_grad_norm_` call `check(parameters, frame)` before it measures or changes any gradient.
 
     Replacing the function itself would miss `from torch.nn.utils import clip_grad_norm_`. This replaces a helper that
-    the function looks up at each call, through `patch(owner, name, value)`.
+    the function looks up at each call.
     """
     get_total_norm = clip_grad._get_total_norm
 

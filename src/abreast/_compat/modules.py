@@ -4,9 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules import batchnorm, conv, dropout, loss
 
-__all__ = ["BatchNorm", "buffer_table", "child_table", "non_persistent_buffers", "parameter_table", "unwrap_compiled"]
+BatchNorm = batchnorm._BatchNorm
+# BatchNorm and InstanceNorm, which may keep running statistics.
+NormBase = batchnorm._NormBase
+Convolution = conv._ConvNd
+Dropout = dropout._DropoutNd
+Loss = loss._Loss
 
 
 def parameter_table(layer: nn.Module) -> dict[str, nn.Parameter | None]:
@@ -24,6 +29,24 @@ def child_table(layer: nn.Module) -> dict[str, nn.Module | None]:
 
 def non_persistent_buffers(layer: nn.Module) -> set[str]:
     return layer._non_persistent_buffers_set
+
+
+def set_parameter_table(layer: nn.Module, table: dict[str, nn.Parameter | None]) -> None:
+    layer._parameters = table
+
+
+def set_child_table(layer: nn.Module, table: dict[str, nn.Module | None]) -> None:
+    layer._modules = table
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """What `module.to` does, with any function. Layers extend it, as torchmetrics objects do for their states."""
+    module._apply(convert)
+
+
+def initializer_of(layer: nn.Module) -> Callable[[], None] | None:
+    """Its `reset_parameters`, which the attention and transformer layers have under a private name."""
+    return getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
 
 
 def unwrap_compiled(model: Any) -> tuple[Any, Callable[..., Any] | None]:

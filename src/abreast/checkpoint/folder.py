@@ -84,7 +84,7 @@ class Folder:
             self.parent.make()
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path)
-            self.parent._sync()
+            self.parent.sync()
 
     def write(self, name: str, parts: Iterable[bytes | memoryview], *, exclusive: bool = False) -> None:
         with open(f"{self.path}/{name}", "xb" if exclusive else "wb") as file:
@@ -92,7 +92,7 @@ class Folder:
                 file.write(part)
             file.flush()
             os.fsync(file.fileno())
-        self._sync()
+        self.sync()
 
     def replace(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
         """A reader finds the old content or the new, never a part."""
@@ -107,7 +107,7 @@ class Folder:
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(f"{self.path}/{name}")
-        self._sync()
+        self.sync()
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
@@ -116,8 +116,8 @@ class Folder:
     def _with(self, path: str) -> "Folder":
         return Folder(path)
 
-    def _sync(self) -> None:
-        """A file's name is the folder's to make durable."""
+    def sync(self) -> None:
+        """Make the folder's entries durable. Syncing a file does not cover its name."""
         # Some network file systems refuse, and have nothing to do.
         with contextlib.suppress(OSError):
             handle = os.open(self.path, os.O_RDONLY)

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
 
+from abreast._compat.dataloader import has_fixed_sample_count
+
 # From this many rows on, drawing a whole permutation takes seconds. Changing the number changes runs' orders.
 _TOO_MANY_TO_DRAW = 10_000_000
 _BLOCK = 2048
@@ -81,7 +83,7 @@ def direct_order(sampler: Any) -> DirectOrder | None:
         return DirectOrder(inner.draw(), sampler.batch_size, len(sampler))
     if type(inner) is SequentialSampler:
         return DirectOrder(range(len(inner)), sampler.batch_size, len(sampler))
-    if type(inner) is not RandomSampler or inner.replacement or inner.generator or inner._num_samples is not None:
+    if type(inner) is not RandomSampler or inner.replacement or inner.generator or has_fixed_sample_count(inner):
         return None
     generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64, device="cpu").random_()))
     if len(inner) >= _TOO_MANY_TO_DRAW:

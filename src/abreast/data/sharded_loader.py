@@ -9,6 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import DataLoader, DistributedSampler, IterDataPipe
 
+from abreast._compat.dataloader import has_stock_iterator
 from abreast.config import Topology
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.data.fingerprint import chosen_rows
@@ -356,8 +357,7 @@ def is_plain_loader(loader: Any) -> bool:
     return (
         # Not `isinstance`, which a wrapper can satisfy through `__class__`.
         issubclass(type(loader), DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and type(loader)._get_iterator is DataLoader._get_iterator
+        and has_stock_iterator(type(loader))
         and not isinstance(loader.dataset, IterDataPipe)
     )
 

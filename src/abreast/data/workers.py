@@ -4,18 +4,18 @@ import multiprocessing
 import signal
 import sys
 import time
-import traceback
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from multiprocessing import connection, resource_sharer, resource_tracker
+from multiprocessing import connection, resource_tracker
 from types import TracebackType
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from abreast._compat import dataloader
 from abreast.launch.output import guard_output
 from abreast.launch.supervisor import die_with_parent
 from abreast.utils.heartbeat import heartbeat
@@ -79,7 +79,7 @@ def sockets_off_the_disk() -> Iterator[None]:
 
     with closing(Patches()) as patches:
         if sys.platform == "linux":
-            patches.wrap(vars(resource_sharer)["_resource_sharer"], "_start", start_abstract)
+            dataloader.wrap_socket_creation(patches.wrap, start_abstract)
         yield
 
 
@@ -120,33 +120,31 @@ class Workers:
 
     def close(self) -> None:
         _end_workers(self._running)
-        self._running = self._loader._iterator = None
+        self._running = None
+        dataloader.forget_iterator(self._loader)
 
 
 def end_stuck_workers(trace: TracebackType | None) -> None:
     """End the workers that an interrupted stack was waiting for, also where the user's own iterable started them."""
-    for frame, _ in traceback.walk_tb(trace):
-        if frame.f_code.co_name == "_next_data":
-            _end_workers(frame.f_locals.get("self"))
+    for iterator in dataloader.iterators_waited_on(trace):
+        _end_workers(iterator)
 
 
 def _end_workers(iterator: Any) -> None:
-    if not hasattr(iterator, "_shutdown_workers"):
+    if not (workers := dataloader.workers_of(iterator)):
         return
     exit_by = time.monotonic() + (0 if heartbeat.hung else _SECONDS_TO_EXIT)
     with closing(Patches()) as patches:
         # torch would wait up to 10 s for each stuck worker in turn.
-        for worker in iterator._workers:
+        for worker in workers:
             patches.wrap(worker, "join", lambda join, timeout=None: join(max(0.0, exit_by - time.monotonic())))
-        iterator._shutdown_workers()
+        dataloader.shut_down_workers(iterator)
     # A stuck worker has just been sent SIGTERM, which it holds back.
-    for worker in iterator._workers:
+    for worker in workers:
         worker.kill()
     # torch waits for neither killed workers nor the threads that feed its queues.
-    queues = (*iterator._index_queues, iterator._worker_result_queue)
-    feeders = [queue._thread for queue in queues if queue._thread is not None]
     deadline = time.monotonic() + _SECONDS_TO_END
-    for ending in (*iterator._workers, *feeders):
+    for ending in (*workers, *dataloader.feeder_threads(iterator)):
         ending.join(max(0.0, deadline - time.monotonic()))
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from torch import Tensor
 
+from abreast._compat.tensors import STORAGE_LOADER
 from abreast.config import Topology
 from abreast.errors import AbreastError
 from abreast.utils.spans import span
@@ -23,7 +24,7 @@ class _Unpickler(pickle.Unpickler):
         self._device = device
 
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("torch.storage", "_load_from_bytes"):
+        if (module, name) == STORAGE_LOADER:
             return lambda content: torch.load(io.BytesIO(content), self._place, weights_only=False)
         return super().find_class(module, name)
 

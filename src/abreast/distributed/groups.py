@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from abreast._compat.process_groups import abort_together
 from abreast.config import Job
 from abreast.distributed.rendezvous import meet
 from abreast.errors import ConfigurationError
@@ -140,12 +141,7 @@ def destroy_groups() -> None:
     table = _groups.get(dist.group.WORLD, {}) if dist.group.WORLD is not None else {}
     keys = [key for key in table if key[0] == "messages"]
     if on_gpus := [table[key] for key in keys if key[1] == "nccl"]:
-        # As one call. Ranks that abort their communicators one by one can each wait for the other's next.
-        nccl: Any = on_gpus[0]._get_backend(torch.device("cuda"))
-        nccl._group_start()
-        for group in on_gpus:
-            group.abort()
-        nccl._group_end()
+        abort_together(on_gpus)
     for key in keys:
         dist.destroy_process_group(table.pop(key))
 

@@ -9,6 +9,7 @@ import time
 import torch
 import torch.distributed as dist
 
+from abreast._compat.process_groups import default_store
 from abreast.config import Topology
 from abreast.distributed.communicator import Communicator
 from abreast.errors import RankLostError
@@ -26,7 +27,7 @@ _calls = 0
 
 
 def job_store() -> dist.Store:
-    return dist.PrefixStore("abreast", _own or dist.distributed_c10d._get_default_store())
+    return dist.PrefixStore("abreast", _own or default_store())
 
 
 def ensure_job_store(comm: Communicator) -> None:

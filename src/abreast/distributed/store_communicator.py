@@ -3,7 +3,7 @@
 import functools
 import pickle
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from abreast.utils.spans import span
 # A TCPStore refuses values of more than 8 MB.
 _CHUNK_BYTES = 4 << 20
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 1e-4, 0.02
-_COMBINE = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
+_COMBINE: dict[str, Callable[..., Tensor]] = {"sum": torch.add, "min": torch.minimum, "max": torch.maximum}
 
 
 @span("collective")

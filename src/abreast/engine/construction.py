@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.autograd import has_gradient_hooks
 from abreast._compat.dtensor import is_distributed, local
+from abreast._compat.modules import child_table, initializer_of, parameter_table, set_child_table, set_parameter_table
 from abreast.distributed.communicator import Communicator
 from abreast.engine.spec import builds_layers, is_trained, spec_of
 from abreast.errors import ConfigurationError, listed
@@ -37,7 +39,7 @@ def configure(module: nn.Module, comm: Communicator) -> None:
 class _Guard:
     def __init__(self, module: nn.Module) -> None:
         self._module = module
-        self._tables = [(layer, dict(layer._modules), dict(layer._parameters)) for layer in module.modules()]
+        self._tables = [(layer, dict(child_table(layer)), dict(parameter_table(layer))) for layer in module.modules()]
         self._weights = {name: (p, _some_values(p)) for name, p in module.named_parameters() if not is_lazy(p)}
 
     def check(self, comm: Communicator) -> None:
@@ -54,7 +56,8 @@ class _Guard:
         advice = "It runs at the start of every Trainer call, so make it return early once the layers exist."
         if replaced:
             for layer, modules, parameters in self._tables:
-                layer._modules, layer._parameters = modules, parameters
+                set_child_table(layer, modules)
+                set_parameter_table(layer, parameters)
             raise ConfigurationError(
                 f"configure_model is not idempotent: it would replace layers that are already trained or "
                 f"sharded ({listed(replaced, 4)}). They have been put back. {advice}"
@@ -91,7 +94,7 @@ def _materialise(module: nn.Module, elsewhere: set[Tensor]) -> None:
         buffers = [name for name, buffer in layer.named_buffers(recurse=False) if buffer.is_meta]
         if not empty and not buffers:
             continue
-        reset = getattr(layer, "reset_parameters", None) or getattr(layer, "_reset_parameters", None)
+        reset = initializer_of(layer)
         if reset is None or any(map(is_distributed, empty)):
             raise ConfigurationError(
                 f"{path or 'The Module'} is on the meta device, and is sharded or has no reset_parameters() to "
@@ -115,7 +118,7 @@ def _inner_first(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mo
 
 @contextmanager
 def gradient_hooks_kept(module: nn.Module) -> Iterator[None]:
-    hooked = {name: p for name, p in module.named_parameters() if p._backward_hooks or p._post_accumulate_grad_hooks}
+    hooked = {name: p for name, p in module.named_parameters() if has_gradient_hooks(p)}
     yield
     now = dict(module.named_parameters())
     if lost := [name for name, parameter in hooked.items() if now[name] is not parameter and not now[name].is_meta]:

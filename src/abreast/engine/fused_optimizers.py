@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from abreast._compat.dtensor import is_distributed, local
-from abreast.utils.optimizers import is_schedulers_wrapper, parameters_of
+from abreast._compat.optimizers import fused_adam_, fused_adamw_, is_schedulers_wrapper, is_step_observed
+from abreast._compat.tensors import foreach_add_
+from abreast.utils.optimizers import parameters_of
 
 # A plain 1 would be made into a tensor for each parameter.
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -54,14 +55,16 @@ class FusedOptimizers:
 
     def step(self, optimizer: Optimizer) -> None:
         """`optimizer.step()`. Where nothing could tell, without the Python that takes most of a small model's."""
-        batches = self._arguments(optimizer) if optimizer in self._plain and _is_unwatched(optimizer) else None
+        # The two hooks are those that `apply` has registered.
+        is_unobserved = optimizer in self._plain and not is_step_observed(optimizer, 2) and not is_wrapped(optimizer)
+        batches = self._arguments(optimizer) if is_unobserved else None
         if batches is None:
             optimizer.step()
             return
         with torch.no_grad():
             for group, (parameters, gradients, means, squares, steps) in batches:
-                torch._foreach_add_(steps, _ONE, alpha=1.0)
-                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                foreach_add_(steps, _ONE, alpha=1.0)
+                kernel = fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_
                 kernel(
                     *(parameters, gradients, means, squares, [], steps),
                     lr=group["lr"],
@@ -106,13 +109,6 @@ def is_wrapped(optimizer: Optimizer) -> bool:
     """Whether something other than a scheduler has replaced its `step`."""
     wrapper = vars(optimizer).get("step")
     return wrapper is not None and not is_schedulers_wrapper(wrapper)
-
-
-def _is_unwatched(optimizer: Optimizer) -> bool:
-    """By hooks other than this file's two, by a profiler, or by a wrapper."""
-    hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-    of_all = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
-    return hooks == 2 and not of_all and not is_wrapped(optimizer)
 
 
 def _is_open(group: dict[str, Any]) -> bool:

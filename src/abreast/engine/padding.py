@@ -6,9 +6,10 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.modules import NormBase, buffer_table, non_persistent_buffers
+from abreast._compat.tensors import foreach_copy_
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
 from abreast.utils.nested import on_host
@@ -38,7 +39,7 @@ class BufferSnapshot:
     @torch.no_grad()
     def retake(self) -> None:
         if self._buffers:
-            torch._foreach_copy_(self._values, self._buffers)
+            foreach_copy_(self._values, self._buffers)
 
     def restore(self) -> None:
         for buffer, value in zip(self._buffers, self._values, strict=True):
@@ -52,7 +53,7 @@ class BufferSnapshot:
 
 
 def running_statistics(module: nn.Module) -> list[Tensor]:
-    layers = (layer for layer in module.modules() if isinstance(layer, _NormBase))
+    layers = (layer for layer in module.modules() if isinstance(layer, NormBase))
     return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
 
 
@@ -60,13 +61,13 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
 def buffers_kept(module: nn.Module, exempt: Iterable[nn.Module]) -> Iterator[None]:
     """Undo what a muted pass writes to buffers, or assigns to them."""
     layers = set(module.modules()).difference(exempt)
-    tables = [(layer, dict(layer._buffers)) for layer in layers if layer._buffers]
+    tables = [(layer, dict(table)) for layer in layers if (table := buffer_table(layer))]
     # Caches stay as the pass leaves them: their layers track their sizes in plain attributes.
     kept = [
         (layer, name, buffer)
         for layer, table in tables
         for name, buffer in table.items()
-        if buffer is not None and name not in layer._non_persistent_buffers_set
+        if buffer is not None and name not in non_persistent_buffers(layer)
     ]
     snapshot = BufferSnapshot(buffer for *_, buffer in kept)
     try:
@@ -74,4 +75,4 @@ def buffers_kept(module: nn.Module, exempt: Iterable[nn.Module]) -> Iterator[Non
     finally:
         snapshot.restore()
         for layer, name, buffer in kept:
-            layer._buffers[name] = buffer
+            buffer_table(layer)[name] = buffer

@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 from torch.optim import Optimizer
 
+from abreast._compat.modules import buffer_table, non_persistent_buffers
+from abreast._compat.pipelining import run_schedule
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.engine.base import Status, StepResult, Steps, TrainingSteps
 from abreast.engine.mesh import MeshEngine
@@ -156,13 +158,8 @@ class _PipelineUpdates(AutomaticUpdates):
         if count:
             # With fewer micro-batches than stages, 1F1B never gets past filling the pipeline, and is GPipe.
             kind = Schedule1F1B if engine.schedule == "1f1b" and count >= stage.num_stages else ScheduleGPipe
-            schedule: Any = kind(stage, stage.num_stages, scale_grads=False)  # type: ignore[arg-type]
-            # Only now, since torch 2.9 refuses fewer than there are stages.
-            schedule._n_microbatches = count
-            schedule._initialize_stage = lambda *_, **__: None
-            schedule._has_backward = True
             with engine.precision.default_dtype():
-                schedule._step_microbatches()
+                run_schedule(kind, stage, count)
             stage.wait_for_notes()
         if engine.units is not None:
             engine.units.scatter_all()
@@ -265,8 +262,8 @@ class PipelineEngine(MeshEngine):
         kinds = self.grid.stages.broadcast_object(own, stage)
         for path, layer in layers:
             for name, (shape, dtype) in kinds[path].items():
-                if own[path].get(name) != (shape, dtype) and name not in layer._non_persistent_buffers_set:
-                    layer._buffers[name] = torch.zeros(shape, dtype=dtype, device=self.device)
+                if own[path].get(name) != (shape, dtype) and name not in non_persistent_buffers(layer):
+                    buffer_table(layer)[name] = torch.zeros(shape, dtype=dtype, device=self.device)
 
     def close(self) -> None:
         AbsentWeight.writes_reach_owner = True

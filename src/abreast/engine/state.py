@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from abreast._compat.dtensor import is_distributed, local
+from abreast._compat.dtensor import is_distributed, local, local_offsets
 from abreast.checkpoint.shards import LocalShards, OptimizerState, Shard
 from abreast.engine.base import EngineState
 from abreast.parallel.optimizers.full import FullParameters
@@ -59,8 +59,7 @@ class TorchState(EngineState):
             return LocalShards(tuple(tensor.shape), tensor.dtype, [])
         if not is_distributed(tensor):
             return LocalShards.full(tensor)
-        (chunk,) = tensor.__create_chunk_list__()  # type: ignore[attr-defined]
-        return LocalShards(tuple(tensor.shape), tensor.dtype, [Shard(tuple(chunk.offsets), local(tensor).detach())])
+        return LocalShards(tuple(tensor.shape), tensor.dtype, [Shard(local_offsets(tensor), local(tensor).detach())])
 
     def blank(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from abreast._compat.optimizers import run_post_hook_first
 from abreast.checkpoint.shards import OptimizerState
 from abreast.distributed.communicator import Communicator
 from abreast.engine.replicated import ReplicatedEngine
@@ -47,7 +48,7 @@ class _ShardedSteps:
         for optimizer in optimizers:
             after = optimizer.register_step_post_hook(self._after)
             # First, so that the user's own hooks see all of the new weights.
-            optimizer._optimizer_step_post_hooks.move_to_end(after.id, last=False)  # type: ignore[attr-defined]
+            run_post_hook_first(optimizer, after)
             self._handles += optimizer.register_step_pre_hook(self._before), after
 
     def close(self) -> None:

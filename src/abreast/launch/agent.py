@@ -10,16 +10,15 @@ import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
+from abreast._compat.elastic import HookedAgent
 from abreast.launch import local_job, restarts, shared_files
 from abreast.launch.clusters import LOCALHOST, OWN_RANKS
 from abreast.launch.output import print_error
@@ -75,7 +74,7 @@ class _OneNode(rendezvous.RendezvousHandler):
         return True
 
 
-class _Agent(LocalElasticAgent):
+class _Agent(HookedAgent):
     def __init__(self, spec: WorkerSpec, board_file: str) -> None:
         # The ranks report their own errors, so torch needs no folder for them.
         super().__init__(spec, DefaultLogsSpecs(os.devnull))
@@ -117,39 +116,36 @@ class _Agent(LocalElasticAgent):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signum)
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+    def before_start(self, group: WorkerGroup) -> None:
         self._attempts += 1
         os.environ[restarts.ATTEMPT] = str(self._attempts)
-        if self._attempts > 1 and worker_group.group_rank == 0:
-            _say(f"starting again on {worker_group.group_world_size} node(s).")
-        pids: dict[int, Any] = super()._start_workers(worker_group)
-        self._pids = list(pids.values())
+        if self._attempts > 1 and group.group_rank == 0:
+            _say(f"starting again on {group.group_world_size} node(s).")
+
+    def after_start(self, pids: list[int]) -> None:
+        self._pids = pids
         self._listen()
-        return pids
 
-    def _stop_workers(self, *args: Any, **kwargs: Any) -> None:
-        super()._stop_workers(*args, **kwargs)
+    def after_stop(self) -> None:
         self._pids = ()
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+    def before_poll(self) -> None:
         self._looked_at = time.monotonic()
-        result: RunResult = super()._monitor_workers(worker_group)
-        if not result.is_failed():
-            return result
+
+    def on_failure(self, group: WorkerGroup, result: RunResult) -> None:
         self._pids = ()
-        allowed = worker_group.spec.max_restarts
+        allowed = group.spec.max_restarts
         if self.signum is not None or self._board.has(local_job.FINAL):
-            self._remaining_restarts = 0
-            return result
+            self.forbid_restarts()
+            return
         # The agent itself ends the ranks that outlive the first, with SIGTERM.
         rank, failure = min(result.failures.items(), key=lambda item: (item[1].exitcode != -signal.SIGKILL, item[0]))
-        code, left = failure.exitcode, self._remaining_restarts
+        code, left = failure.exitcode, self.restarts_left
         cause = f"rank {rank} was killed by SIGKILL" if code == -signal.SIGKILL else "the ranks have stopped"
         if left:
             _say(f"{cause}; restart {allowed - left + 1} of {allowed}.")
         else:
             _say(f"{cause}, and --max-restarts {allowed} allows no more restarts.")
-        return result
 
 
 def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, nodes: Nodes | None) -> int:

@@ -25,7 +25,7 @@ def can_rerun() -> bool:
     if is_interactive() or not script or not os.path.exists(script):
         return False
     package = getattr(getattr(_MAIN, "__spec__", None), "parent", None)
-    if "_pytest" in sys.modules and (package == "pytest" or Path(script).stem in ("pytest", "py.test")):
+    if "pytest" in sys.modules and (package == "pytest" or Path(script).stem in ("pytest", "py.test")):
         return False
     return multiprocessing.parent_process() is None and not script.endswith("/workers/default_worker.py")
 

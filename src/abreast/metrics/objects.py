@@ -9,6 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.torchmetrics import (
+    UPDATE_COUNT,
+    clear_cached_result,
+    reductions_of,
+    replace_sync,
+    set_update_count,
+)
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
 from abreast.utils.nested import moved, on_host
@@ -93,7 +100,7 @@ class MetricObjects:
                 name: value.clone() if isinstance(value, Tensor) else copy.copy(value)
                 for name, value in {
                     **self._metrics[path].metric_state,
-                    "_update_count": self._metrics[path].update_count,
+                    UPDATE_COUNT: self._metrics[path].update_count,
                 }.items()
             }
             for path in paths
@@ -108,12 +115,12 @@ class MetricObjects:
         """Take over what `save` gave on any number of ranks."""
         for path, metric in self._metrics.items():
             states = [moved(each[path], metric.device) for each in saved if path in each]
-            states = [state for state in states if state["_update_count"] and set(metric.metric_state) < set(state)]
+            states = [state for state in states if state[UPDATE_COUNT] and set(metric.metric_state) < set(state)]
             if len(states) == 1:
                 self.restore({path: states[0]})
             elif states:
                 _merge(metric, states, for_good=True)
-                metric._update_count = sum(state["_update_count"] for state in states)
+                set_update_count(metric, sum(state[UPDATE_COUNT] for state in states))
             else:
                 metric.reset()
 
@@ -126,7 +133,7 @@ class MetricObjects:
             )
         # A rank that has a cached value would not come to the collective.
         self._patches.set(metric, "compute_with_cache", False)
-        metric._computed = None
+        clear_cached_result(metric)
         joins = PatchedMethod(
             lambda: self._comm.topology.world_size > 1 and not self.in_step, metric.distributed_available_fn
         )
@@ -135,7 +142,7 @@ class MetricObjects:
         if metric.metric_state and metric.dist_sync_fn is None:
             # Not through `dist_sync_fn`, which is called once for each tensor: ranks with different numbers of
             # batches in a list state would hang in it.
-            self._patches.wrap(metric, "_sync_dist", lambda *_, **__: self._join(metric))
+            replace_sync(self._patches.wrap, metric, lambda: self._join(metric))
 
     def _join(self, metric: Any) -> None:
         own = on_host(metric.metric_state) if self._comm.topology.reports else None
@@ -144,7 +151,7 @@ class MetricObjects:
 
 
 def _merge(metric: Any, states: list[dict[str, Any]], *, for_good: bool = False) -> None:
-    for name, reduce in metric._reductions.items():
+    for name, reduce in reductions_of(metric).items():
         values = [state[name] for state in states]
         if isinstance(values[0], list):
             joined: Any = [item for value in values for item in value]

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from abreast._compat.dtensor import is_distributed
+from abreast._compat.fsdp import remove_parallel_state
+from abreast._compat.modules import parameter_table
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import class_of, holders_of
@@ -15,15 +17,6 @@ from abreast.parallel.layout import ATTRIBUTE, Layout, is_sharded, layout_of, ow
 from abreast.parallel.placement import offloaded_value
 from abreast.parallel.zero3 import is_partitioned, unpartition, whole_value
 from abreast.utils.tensors import map_inner_tensors
-
-_HOOK_TABLES = (
-    "_forward_pre_hooks",
-    "_forward_hooks",
-    "_state_dict_pre_hooks",
-    "_load_state_dict_pre_hooks",
-    "_load_state_dict_post_hooks",
-)
-_TORCHS_MARKS = ("__composable_api", "_is_fsdp_managed_module", "_fsdp_use_orig_params", "_distribute_module_applied")
 
 
 def full_state_dict_of(module: nn.Module, comm: Communicator) -> dict[str, Any]:
@@ -80,7 +73,8 @@ def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: boo
     vars(module).pop(ATTRIBUTE, None)
     for layer in module.modules():
         owners.pop(layer, None)
-        _remove_torchs_traces(layer)
+        layer.__class__ = class_of(layer)
+        remove_parallel_state(layer)
 
 
 def accept_full_weights(module: nn.Module, layout: Layout) -> list[RemovableHandle]:
@@ -106,7 +100,7 @@ def accept_full_weights(module: nn.Module, layout: Layout) -> list[RemovableHand
             elif own.is_meta:
                 state[name] = own
 
-    return [layer.register_load_state_dict_pre_hook(divide) for layer in module.modules() if layer._parameters]
+    return [layer.register_load_state_dict_pre_hook(divide) for layer in module.modules() if parameter_table(layer)]
 
 
 def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
@@ -126,17 +120,3 @@ def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
 def _on_host(tensor: Tensor, module: nn.Module, key: str) -> Tensor:
     offloaded = offloaded_value(module, key) if tensor.is_meta else None
     return map_inner_tensors(lambda part: part.to("cpu", copy=True), tensor if offloaded is None else offloaded)
-
-
-def _remove_torchs_traces(layer: nn.Module) -> None:
-    """torch has no call that undoes `fully_shard` or `parallelize_module`."""
-    from torch.distributed._composable_state import _module_state_mapping
-
-    layer.__class__ = class_of(layer)
-    _module_state_mapping.pop(layer, None)
-    for name in [name for name in vars(layer) if name.startswith(_TORCHS_MARKS)]:
-        del vars(layer)[name]
-    for table in (getattr(layer, name) for name in _HOOK_TABLES):
-        for key, hook in list(table.items()):
-            if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed."):
-                del table[key]

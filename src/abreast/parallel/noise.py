@@ -1,14 +1,12 @@
 """Random numbers for a divided weight, drawn as one process draws them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode, _pop_mode, _push_mode
 
+from abreast._compat.dispatch import TorchDispatchMode, is_mutating, without_modes_above
 from abreast._compat.dtensor import local
 from abreast.utils.nested import leaves, map_leaves
 
@@ -26,11 +24,11 @@ class FullSizeNoise(TorchDispatchMode):
 
     # It stays beneath the user's modes, since one hook may enter a FlopCounterMode that another exits.
     def __enter__(self) -> None:
-        with _without_modes_above(None):
+        with without_modes_above(None):
             super().__enter__()  # type: ignore[no-untyped-call]
 
     def __exit__(self, *error: Any) -> None:
-        with _without_modes_above(self):
+        with without_modes_above(self):
             super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +38,7 @@ class FullSizeNoise(TorchDispatchMode):
             divided = [leaf for leaf in leaves([args, kwargs]) if _is_divided(leaf)]
             if divided and "scaled_dot_product" not in func.__name__:
                 return self._draw(func, args, kwargs, divided[0])
-        elif DTensor in types and torch.Tag.pointwise in tags and (_is_divided(args[0]) or not _writes(func)):
+        elif DTensor in types and torch.Tag.pointwise in tags and (_is_divided(args[0]) or not is_mutating(func)):
             like = next(arg for arg in leaves([args, kwargs]) if isinstance(arg, DTensor))
             if not kwargs.keys() - _OPTIONS and all(_goes_with(arg, like) for arg in args):
                 return _on_shards(func, args, kwargs, like)
@@ -48,7 +46,7 @@ class FullSizeNoise(TorchDispatchMode):
 
     def _draw(self, func: Any, args: Any, kwargs: Any, like: Any) -> Any:
         # These read nothing of their first argument but its shape, so it need not be gathered.
-        is_blank = _writes(func) or func.__name__.partition(".")[0].endswith("_like")
+        is_blank = is_mutating(func) or func.__name__.partition(".")[0].endswith("_like")
 
         def full(leaf: Any) -> Any:
             if not _is_divided(leaf):
@@ -66,22 +64,10 @@ class FullSizeNoise(TorchDispatchMode):
             return distribute_tensor(drawn, like.device_mesh, placements, src_data_rank=None).to(like.device)
 
         result = map_leaves(own_part, func(*map_leaves(full, args), **map_leaves(full, kwargs)))
-        if not _writes(func):
+        if not is_mutating(func):
             return result
         local(args[0]).copy_(local(result))
         return args[0]
-
-
-@contextmanager
-def _without_modes_above(mode: TorchDispatchMode | None) -> Iterator[None]:
-    above = []
-    while _get_current_dispatch_mode() is not mode:
-        above.append(_pop_mode())
-    try:
-        yield
-    finally:
-        for each in reversed(above):
-            _push_mode(each)
 
 
 def _goes_with(value: Any, like: DTensor) -> bool:
@@ -103,13 +89,9 @@ def _on_shards(func: Any, args: Any, kwargs: Any, like: DTensor) -> Any:
         return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     result = func(*map(own_part, args), **kwargs)
-    return args[0] if _writes(func) else map_leaves(divided, result)
+    return args[0] if is_mutating(func) else map_leaves(divided, result)
 
 
 def _is_divided(value: object) -> bool:
     """A shard, or a weight of another pipeline stage."""
     return isinstance(value, DTensor) or (isinstance(value, Tensor) and value.is_meta)
-
-
-def _writes(func: Any) -> bool:
-    return bool(func._schema.is_mutable)

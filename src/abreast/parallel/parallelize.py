@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from abreast._compat.dtensor import is_distributed
+from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError, TrainingError, listed
 from abreast.parallel import replicas
 from abreast.parallel.blocks import holders_of, sparse_weights
@@ -125,7 +126,7 @@ def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
         if stage != layout.grid.stage:
             stand_in = AbsentWeight.like(parameter)
             for layer, name in holders:
-                layer._parameters[name] = stand_in
+                parameter_table(layer)[name] = stand_in
             # Freed now, and not when the tables above let go of it.
             parameter.data = parameter.new_empty(0)
     for name, stage in layout.chain.items():

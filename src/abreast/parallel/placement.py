@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from abreast._compat.dtensor import is_distributed
+from abreast._compat.huggingface import offloaded_weights
+from abreast._compat.modules import convert_tensors, parameter_table
 from abreast.errors import ConfigurationError, listed
 from abreast.parallel.blocks import holders_of
 
@@ -16,12 +18,11 @@ def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | No
     module.to(device, dtype)
     for (first, first_name), *others in ties:
         for layer, name in others:
-            layer._parameters[name] = first._parameters[first_name]
+            parameter_table(layer)[name] = parameter_table(first)[first_name]
 
 
 def move_all_but(module: nn.Module, device: torch.device, stays: Callable[[Tensor], bool]) -> None:
-    # As `module.to` does, which also moves the states of torchmetrics objects.
-    module._apply(lambda tensor: tensor if stays(tensor) else tensor.to(device))
+    convert_tensors(module, lambda tensor: tensor if stays(tensor) else tensor.to(device))
 
 
 def how_spread(module: nn.Module) -> str | None:
@@ -43,7 +44,7 @@ def how_spread(module: nn.Module) -> str | None:
 def offloaded_value(module: nn.Module, name: str) -> Tensor | None:
     """A weight that a device_map has offloaded lives in its layer's hook."""
     path, _, own_name = name.rpartition(".")
-    weights = getattr(getattr(module.get_submodule(path), "_hf_hook", None), "weights_map", None)
+    weights = offloaded_weights(module.get_submodule(path))
     return None if weights is None else weights[own_name]
 
 

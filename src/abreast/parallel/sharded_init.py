@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
+from abreast._compat.tensors import DisableTorchFunction
 from abreast.distributed.communicator import Communicator
 from abreast.errors import TrainingError
 from abreast.utils.malloc import return_freed_memory
@@ -58,7 +59,7 @@ class _Pager(TorchFunctionMode):
         self._loads = [0] * comm.topology.world_size
 
     def track(self, layer: nn.Module, name: str, parameter: Tensor | None) -> None:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             storage = _storage_of(parameter)
             if storage is None or storage in self._by_storage or id(storage) in self._existing:
                 return
@@ -75,7 +76,7 @@ class _Pager(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def release(self, tensor: Tensor) -> None:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             storage = _storage_of(tensor)
             if storage is not None and (page := self._by_storage.pop(storage, None)) is not None:
                 self._touch([page])

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from abreast._compat.modules import BatchNorm
 from abreast.distributed.communicator import Communicator
 from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decision, Kind, Request
 from abreast.utils.patching import Patches
@@ -32,9 +32,9 @@ class SyncedBatchNorm:
         """Without `everywhere`, only `nn.SyncBatchNorm` layers are synchronised."""
         self._comm = comm
         self._negotiator = negotiator
-        kind = _BatchNorm if everywhere else nn.SyncBatchNorm
+        kind = BatchNorm if everywhere else nn.SyncBatchNorm
         found = [layer for layer in module.modules() if isinstance(layer, kind)]
-        self.layers: list[_BatchNorm] = found if comm.topology.world_size > 1 else []
+        self.layers: list[BatchNorm] = found if comm.topology.world_size > 1 else []
         # Only a training pass has the other ranks at hand.
         self.active = False
         self.is_padding = False
@@ -49,7 +49,7 @@ class SyncedBatchNorm:
     def _forward(self, number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if type(self.layers[number]) is nn.SyncBatchNorm:
             # Its own forward refuses the CPU, and hangs when a rank is idle.
-            forward = partial(_BatchNorm.forward, self.layers[number])
+            forward = partial(BatchNorm.forward, self.layers[number])
         if not (self.active and self.layers[number].training):
             return forward(*args, **kwargs)
         with InPlaceOfBatchNorm(partial(self._batch_norm, number)):
@@ -90,13 +90,13 @@ class SyncedBatchNorm:
     def _serve_backward(self, decision: Decision) -> None:
         self._contribute_nothing(self.layers[decision.request.subject])
 
-    def _contribute_nothing(self, layer: _BatchNorm) -> Tensor:
+    def _contribute_nothing(self, layer: BatchNorm) -> Tensor:
         sums = torch.zeros(3, layer.num_features, dtype=torch.float64, device=self._comm.device)
         self._comm.all_reduce(sums)
         return sums
 
     @torch.no_grad()
-    def _track(self, layer: _BatchNorm, sums: Tensor, *, counted: bool) -> None:
+    def _track(self, layer: BatchNorm, sums: Tensor, *, counted: bool) -> None:
         """Update the running statistics. `counted` says that the layer's `forward` has counted this batch."""
         mean_so_far, variance_so_far, batches = (
             layer.running_mean,

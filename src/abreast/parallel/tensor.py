@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from abreast._compat.dtensor import is_distributed
+from abreast._compat.huggingface import tensor_parallel_plan
+from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError, TrainingError, inform, listed, require_choice, suggestion
 from abreast.parallel.blocks import holders_of, names_in_plans
 
@@ -94,8 +96,8 @@ def refuse_second_derivatives(module: nn.Module) -> list[RemovableHandle]:
 
 
 def _transformers_plan(module: nn.Module, size: int, prefix: str = "") -> dict[str, str]:
-    own = getattr(module, "_tp_plan", None)
-    if not isinstance(own, dict) or not own:
+    own = tensor_parallel_plan(module)
+    if not own:
         plans = (_transformers_plan(child, size, f"{prefix}{name}.") for name, child in module.named_children())
         return {pattern: style for plan in plans for pattern, style in plan.items()}
     for setting in "num_attention_heads", "num_key_value_heads":
@@ -117,7 +119,7 @@ def _check_layer(name: str, layer: nn.Module, style: str, size: int) -> None:
             f"The tensor plan cuts {name}, a {type(layer).__name__}, but only Linear and Embedding layers can be "
             "cut. Name the layers inside it, or give a torch ParallelStyle object."
         )
-    if "weight" not in layer._parameters:
+    if "weight" not in parameter_table(layer):
         raise ConfigurationError(
             f"The weight of {name} is computed, as by weight_norm or pruning, so it cannot be cut. Take the layer "
             "out of the tensor plan, or use 'fsdp'."

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from abreast._compat.dynamo import compiler_of, uses_cuda_graphs
 from abreast.errors import ConfigurationError, require_choice
 from abreast.parallel.blocks import repeated_blocks, size_of
 from abreast.utils import generators
@@ -30,7 +31,7 @@ def checkpoint_blocks(
     compilers = {
         inner: compiler
         for layer in module.modules()
-        if (compiler := vars(layer).get("dynamo_ctx")) is not None
+        if (compiler := compiler_of(layer)) is not None
         for inner in layer.modules()
         if inner is not layer
     }
@@ -95,12 +96,7 @@ def compiler_for(backend: bool | str) -> Callable[..., Any]:
 
 def refuse_cuda_graphs(compiler: Callable[..., Any]) -> None:
     """Blocks share a graph, and a weight with no `.grad` adopts its output, which the next replay overwrites."""
-    context = vars(compiler(nn.Identity()))["dynamo_ctx"]
-    backend = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    options = context.compiler_config or {}
-    if options.get("triton.cudagraphs") or getattr(backend, "compiler_name", None) == "cudagraphs":
+    if uses_cuda_graphs(compiler):
         raise ConfigurationError(
             "The model is compiled block by block, and CUDA graphs then give wrong gradients. Use compile=True, or "
             "torch.compile(model, mode='max-autotune-no-cudagraphs')."

@@ -4,7 +4,6 @@ An in-place operation raises a tensor's version. One that goes through `.data` d
 that attribute is replaced on the classes of the watched tensors. For all other tensors it does what it always did.
 """
 
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,10 +11,11 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from abreast._compat.frames import caller
+from abreast._compat.tensors import DATA_DESCRIPTOR, version_of
 from abreast.distributed.communicator import Communicator
 from abreast.errors import listed, warn
 
-_DATA = vars(torch._C.TensorBase)["data"]
 # What these do to a weight is the engine's own work.
 _ENGINES = (
     "deepspeed.",
@@ -30,7 +30,7 @@ Assign = Callable[[Tensor, Tensor], None]
 
 def assign_data(tensor: Tensor, value: Tensor) -> None:
     """`tensor.data = value`, unnoticed."""
-    _DATA.__set__(tensor, value)
+    DATA_DESCRIPTOR.__set__(tensor, value)
 
 
 @dataclass(slots=True)
@@ -47,7 +47,7 @@ _records: dict[int, _Record] = {}
 
 
 def _get_data(tensor: Tensor) -> Tensor:
-    alias: Tensor = _DATA.__get__(tensor)
+    alias: Tensor = DATA_DESCRIPTOR.__get__(tensor)
     if (record := _records.get(id(tensor))) is not None and _is_called_by_user():
         record.aliases.append(alias)
     return alias
@@ -62,7 +62,7 @@ def _set_data(tensor: Tensor, value: Tensor) -> None:
 
 
 def _is_called_by_user() -> bool:
-    return not sys._getframe(2).f_globals.get("__name__", "").startswith(_ENGINES)
+    return not caller(2).f_globals.get("__name__", "").startswith(_ENGINES)
 
 
 class WriteWatch:
@@ -75,16 +75,16 @@ class WriteWatch:
         if "data" not in vars(kind := type(tensor)) and kind is not Tensor:
             kind.data = property(_get_data, _set_data)  # type: ignore[assignment]
             self._classes.add(kind)
-        _records[id(tensor)] = _Record(tensor, assign, tensor._version)
+        _records[id(tensor)] = _Record(tensor, assign, version_of(tensor))
         self._watched.append(id(tensor))
 
     def new_writes(self, tensor: Tensor) -> int:
         """How often it has been written to since this was last asked."""
         record = _records[id(tensor)]
-        count = (version := tensor._version) - record.reported
+        count = (version := version_of(tensor)) - record.reported
         record.reported = version
         while record.aliases:
-            count += record.aliases.pop()._version
+            count += version_of(record.aliases.pop())
         return count
 
     def written(self, tensors: Iterable[Tensor]) -> list[Tensor]:

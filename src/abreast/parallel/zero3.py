@@ -7,13 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.deepspeed import is_deepspeed_attribute
 from abreast.distributed.communicator import Communicator
-
-_ITS_PREFIXES = ("ds_", "_ds_", "_z3_", "_hp_", "_zero_", "_external_params")
-_ITS_NAMES = {
-    *("_dp_group", "_index_in_param_group", "param_idx_in_group", "grad_accum", "is_external_param", "nvme_swapper"),
-    *("item", "pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "_original_parameters"),
-}
 
 
 class Piece(NamedTuple):
@@ -74,10 +69,5 @@ def unpartition(module: nn.Module, comm: Communicator) -> None:
 def remove_marks(owner: nn.Module | Tensor) -> None:
     """Take off what DeepSpeed has set on a layer or a parameter."""
     for name, value in list(vars(owner).items()):
-        if is_its_mark(name, value):
+        if is_deepspeed_attribute(name, value):
             del vars(owner)[name]
-
-
-def is_its_mark(name: str, value: object) -> bool:
-    its_function = callable(value) and str(getattr(value, "__module__", "")).startswith("deepspeed.")
-    return name.startswith(_ITS_PREFIXES) or name in _ITS_NAMES or its_function

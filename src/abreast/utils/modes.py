@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
-from torch.nn.modules.loss import _Loss
 
+from abreast._compat.modules import Dropout, Loss
 from abreast.errors import inform, listed
 
 
@@ -29,10 +28,10 @@ def enter_training(module: nn.Module) -> None:
 
 def _shows_intent(layer: nn.Module, root: nn.Module) -> bool:
     # The Module that holds a pretrained model is in train mode only because it is new. So are its losses.
-    if isinstance(layer, _Loss):
+    if isinstance(layer, Loss):
         return False
     has_buffers = layer is not root and any(True for _ in layer.buffers(recurse=False))
-    return has_buffers or isinstance(layer, _DropoutNd) or any(True for _ in layer.parameters(recurse=False))
+    return has_buffers or isinstance(layer, Dropout) or any(True for _ in layer.parameters(recurse=False))
 
 
 def _is_frozen(part: nn.Module) -> bool:

@@ -8,9 +8,10 @@ from itertools import chain
 from typing import Any
 
 from torch import Tensor
-from torch.optim import Optimizer, lr_scheduler
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from abreast._compat.optimizers import mark_as_schedulers_wrapper
 from abreast.errors import ConfigurationError, require_choice, require_count, suggestion, warn
 from abreast.utils.attributes import Attributes
 from abreast.utils.patching import Patches
@@ -83,11 +84,6 @@ def split_state_dict(optimizer: Optimizer) -> tuple[dict[str, Any], dict[Tensor,
     return packed, dict(zip(parameters, keys, strict=True))
 
 
-def is_schedulers_wrapper(function: object) -> bool:
-    """torch's schedulers put one in place of the optimizer's `step`, to see that it is called."""
-    return getattr(getattr(function, "__code__", None), "co_filename", "") == lr_scheduler.__file__
-
-
 def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """Each parameter once, in the optimizers' order."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
@@ -96,8 +92,7 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
 
 def wrap_step(optimizer: Optimizer, patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(optimizer, "step", around)
-    # torch's schedulers warn if they do not find their own wrapper there.
-    vars(optimizer.step)["_wrapped_by_lr_sched"] = True
+    mark_as_schedulers_wrapper(optimizer.step)
 
 
 def read_optimization(returned: Any, *, manual: bool) -> Optimization:

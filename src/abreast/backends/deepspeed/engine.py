@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from abreast._compat.modules import parameter_table, set_parameter_table
 from abreast.backends.deepspeed.config import for_deepspeed, half_type, offloads_to_host, stated
 from abreast.backends.deepspeed.gather_on_access import GradientsRefused, gathered_when_touched
 from abreast.backends.deepspeed.gathering import ServedGathers
@@ -228,7 +229,7 @@ class DeepSpeedEngine(TorchEngine):
         size = sum(shape_of(parameter).numel() for parameter in self.module.parameters())
         zero = config["zero_optimization"]
         zero["reduce_bucket_size"] = int(min(zero.get("reduce_bucket_size", 5e8), size + 1024))
-        self._undo.callback(self._restore_model, {layer: layer._parameters for layer in self.module.modules()})
+        self._undo.callback(self._restore_model, {layer: parameter_table(layer) for layer in self.module.modules()})
         self.wrapped, *_ = deepspeed.initialize(model=_Root(self.module), optimizer=optimizer, config=config)
         self._undo.callback(self._destroy, self.wrapped)
         if self._partitions_weights and self.comm.topology.world_size > 1:
@@ -241,8 +242,8 @@ class DeepSpeedEngine(TorchEngine):
 
     def _restore_model(self, tables: dict[nn.Module, Any]) -> None:
         for layer, table in tables.items():
-            table.update(layer._parameters.items())
-            layer._parameters = table
+            table.update(parameter_table(layer).items())
+            set_parameter_table(layer, table)
             zero3.remove_marks(layer)
         for parameter in self.module.parameters():
             parameter.grad = None

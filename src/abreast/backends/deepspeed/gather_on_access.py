@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import torch
 from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
@@ -18,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from abreast._compat.clipping import is_in_clip_grad_norm
 from abreast._compat.frames import caller
+from abreast._compat.tensors import DisableTorchFunction, storage_use_count
 from abreast.errors import TrainingError
 from abreast.parallel import write_tracking, zero3
 from abreast.parallel.sharded_init import RESIDENT_BYTES
@@ -26,8 +26,9 @@ from abreast.utils.nested import leaves
 
 # Their answers are the same for a partitioned weight.
 _NEEDS_NO_VALUES = ("__hash__", "requires_grad_", "requires_grad", "dtype", "device", "is_meta", "grad", "is_leaf")
-_GO_BETWEENS = ("torch.", f"{write_tracking.__name__}.")
-_MACHINERY = ("deepspeed.", "abreast.backends.deepspeed.", zero3.__name__)
+# Frames of these modules act for their caller, which decides whether an access is the user's.
+_PASS_THROUGH_MODULES = ("torch.", "abreast._compat.", f"{write_tracking.__name__}.")
+_ENGINE_MODULES = ("deepspeed.", "abreast.backends.deepspeed.", zero3.__name__)
 
 
 class _Gatherer(TorchFunctionMode):
@@ -48,7 +49,7 @@ class _Gatherer(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def put_all_away(self, *_: Any) -> None:
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             self._put_away(0, 0)
             for parameter, values in self._viewed.values():
                 _write_back(parameter, values)
@@ -75,7 +76,7 @@ class _Gatherer(TorchFunctionMode):
                 values = parameter.data
                 parameter.partition(has_been_updated=True)
                 # `values` is one user, and the storage's own Python object another.
-                if torch._C._storage_Use_Count(values.untyped_storage()._cdata) > 2:
+                if storage_use_count(values.untyped_storage()) > 2:
                     self._viewed[key] = parameter, values
 
 
@@ -85,9 +86,9 @@ def _write_back(parameter: Any, values: Tensor) -> None:
 
 
 def _is_deepspeeds_own(frame: FrameType | None) -> bool:
-    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+    while frame is not None and f"{frame.f_globals.get('__name__')}.".startswith(_PASS_THROUGH_MODULES):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__", "").startswith(_MACHINERY)
+    return frame is not None and frame.f_globals.get("__name__", "").startswith(_ENGINE_MODULES)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 ZeRO fills its buckets as gradients arrive, so ranks that took different branches would sum unrelated numbers or
 wait for ever. Its hooks are replaced by these, which keep a gradient back until its turn and send zeros for one
-that does not come. All use of the private state of ZeRO's optimizers is in this file.
+that does not come.
 """
 
 import re
@@ -13,6 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._compat.deepspeed import (
+    gradient_fragment,
+    gradient_partition,
+    master_fragment,
+    master_partition,
+    remove_gradient_hooks,
+    wrap_bucket_reduction,
+)
 from abreast.errors import TrainingError
 from abreast.parallel.gather_discovery import Gathers
 from abreast.parallel.negotiator import CollectiveNegotiator, Kind, Request
@@ -46,17 +54,15 @@ class GradientFeeder:
         self._absent: set[Tensor] = set()
         self._expects_absences = True
         self.used: set[Tensor] = set()
-        for hook in [*zero._grad_acc_hooks, *getattr(zero, "_leaf_module_hooks", ())]:
-            hook.remove()
+        remove_gradient_hooks(zero)
         self._handles = [parameter.register_post_accumulate_grad_hook(self._take) for parameter in parameters]
         self._feed: dict[Tensor, Callable[[], None]]
         if self._stage == 3:
             self._feed = {p: partial(zero.reduce_ready_partitions_and_remove_grads, p) for p in parameters}
-            patches.wrap(zero, f"_{type(zero).__name__}__reduce_and_partition_ipg_grads", self._in_turn)
         else:
             groups = enumerate(zero.bit16_groups)
             self._feed = {p: partial(zero.process_gradients, p, index) for index, group in groups for p in group}
-            patches.wrap(zero, "reduce_ipg_grads", self._in_turn)
+        wrap_bucket_reduction(patches.wrap, zero, self._stage, self._in_turn)
         patches.wrap(engine, "allreduce_gradients", self._send_the_rest)
 
     def backward(self, loss: Tensor | None, *, last: bool) -> None:
@@ -84,18 +90,14 @@ class GradientFeeder:
     def master_of(self, parameter: Any) -> Piece:
         """This rank's piece of the float32 weights that ZeRO's step copies into the model."""
         if self._stage == 3:
-            return piece_within(parameter, self._zero._get_fp32_opt_state_partition(parameter, True)[0])
-        mapping = parameter._hp_mapping
-        if mapping is None:
-            return Piece(0, self._zero.single_partition_of_fp32_groups[0].detach()[:0])
-        return Piece(mapping.lp_fragment_address.start, mapping.hp_fragment.detach())
+            return piece_within(parameter, master_partition(self._zero, parameter))
+        return Piece(*master_fragment(self._zero, parameter))
 
     def gradient_of(self, parameter: Any) -> Tensor:
         """The mean over the ranks, for a piece that is not empty."""
         if self._stage == 3:
-            return piece_within(parameter, self._zero._get_fp32_grad_state_partition(parameter, True)[0]).values
-        gradient: Tensor = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-        return gradient.detach().view(-1)
+            return piece_within(parameter, gradient_partition(self._zero, parameter)).values
+        return gradient_fragment(parameter)
 
     def close(self) -> None:
         while self._handles:

@@ -5,12 +5,12 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from importlib import import_module
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
+from abreast._compat.deepspeed import patch_runtime
 from abreast.distributed import groups
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
@@ -32,11 +32,7 @@ def connected(comm: Communicator, timeout: float) -> Iterator[None]:
         stack.enter_context(_linear_restored())
         _import_for(comm.device)
         import deepspeed
-        from deepspeed.runtime.zero import partitioned_param_coordinator
-        from deepspeed.utils import groups as its_groups
 
-        # By name, because their package has other things under these.
-        its_comm, its_backend = import_module("deepspeed.comm.comm"), import_module("deepspeed.comm.torch")
         if comm.topology.world_size == 1:
             stack.enter_context(groups.group_of_one(comm.device))
         stack.enter_context(environment({"LOCAL_RANK": comm.device.index or 0}))
@@ -46,13 +42,8 @@ def connected(comm: Communicator, timeout: float) -> Iterator[None]:
         deepspeed.logger.addFilter(_is_news)
         stack.callback(deepspeed.logger.removeFilter, _is_news)
         patches = stack.enter_context(closing(Patches()))
-        # Its shared-memory collectives serve inference alone, and take two minutes to compile.
-        patches.set(its_backend, "build_shm_op", lambda: None)
-        # It would stop ranks that run different layers. Here they serve each other's gathers.
-        patches.set(partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda _: None)
-        patches.set(its_groups, "_WORLD_GROUP", groups.own_group(comm.device.type, timeout, for_mesh=True))
-        if comm.topology.world_size == 1:
-            patches.set(its_comm, "cdb", None)
+        group = groups.own_group(comm.device.type, timeout, for_mesh=True)
+        patch_runtime(patches.set, group, is_alone=comm.topology.world_size == 1)
         deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False)
         yield
 
@@ -76,29 +67,3 @@ def _linear_restored() -> Iterator[None]:
         yield
     finally:
         nn.functional.linear = linear
-
-
-@contextmanager
-def classes_restored() -> Iterator[None]:
-    """`zero.Init` patches every Module class and `Tensor`, and leaves copies and stand-ins behind."""
-    before = {cls: dict(vars(cls)) for cls in (Tensor, *_module_classes())}
-    try:
-        yield
-    finally:
-        for cls in (Tensor, *_module_classes()):
-            own = before.get(cls, {name: value for name, value in vars(cls).items() if not name.startswith("_old_")})
-            for name in [name for name in vars(cls) if name.startswith(("_old_", "__old_")) or name in _PATCHED]:
-                if name not in own:
-                    delattr(cls, name)
-                elif vars(cls)[name] is not own[name]:
-                    setattr(cls, name, own[name])
-
-
-_PATCHED = ("__new__", "__init__", "__init_subclass__", "apply", "_apply")
-
-
-def _module_classes() -> list[type]:
-    classes: list[type] = [nn.Module]
-    for cls in classes:
-        classes += type.__subclasses__(cls)
-    return list(dict.fromkeys(classes))

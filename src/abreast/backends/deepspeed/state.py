@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.deepspeed import is_deepspeed_attribute
 from abreast.checkpoint.shards import LocalShards
 from abreast.engine.state import TorchState
 from abreast.engine.torch_engine import TorchEngine
@@ -41,7 +42,7 @@ class ZeroState(TorchState):
         self.pieces = {parameter: nn.Parameter(piece.values) for parameter, piece in masters.items()}
         for parameter, stepped in self.pieces.items():
             # Flags that an optimizer may read.
-            vars(stepped).update({k: v for k, v in vars(parameter).items() if not zero3.is_its_mark(k, v)})
+            vars(stepped).update({k: v for k, v in vars(parameter).items() if not is_deepspeed_attribute(k, v)})
         self._parameters = {piece: parameter for parameter, piece in self.pieces.items()}
 
     def rebind_pieces(self) -> None:

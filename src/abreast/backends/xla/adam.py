@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
-from torch_xla.amp.syncfree._functional import adam_step
 
+from abreast._compat.optimizers import mark_as_stepped
+from abreast._compat.xla import adam_step, commit_update
 from abreast.engine.fused_optimizers import is_wrapped
 from abreast.utils.optimizers import parameters_of, wrap_step
 from abreast.utils.patching import Patches
@@ -36,7 +37,7 @@ def suits(optimizer: Optimizer) -> bool:
 def _step(optimizer: Optimizer, torchs_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if "found_inf" not in vars(optimizer):
         return torchs_step(*args, **kwargs)
-    vars(optimizer)["_opt_called"] = True
+    mark_as_stepped(optimizer)
     # With the optimizer's hooks round it.
     return Optimizer.profile_hook_step(_step_on_device)(optimizer, *args, **kwargs)
 
@@ -69,7 +70,7 @@ def _step_some(optimizer: Optimizer, group: dict[str, Any], parameters: list[Ten
     )
     for parameter in parameters:
         # The operation writes behind torch's back, and a view that a callback holds would keep the old weights.
-        torch._functionalize_commit_update(parameter)
+        commit_update(parameter)
 
 
 def _filled(state: dict[str, Any], parameter: Tensor, *, amsgrad: bool) -> dict[str, Any]:

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from abreast._compat.modules import BatchNorm
 from abreast.parallel.sync_batchnorm import InPlaceOfBatchNorm
 from abreast.utils.patching import Patches
 
 
 def correct_running_variances(module: nn.Module, patches: Patches) -> None:
     for layer in module.modules():
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, BatchNorm):
             patches.wrap(layer, "forward", _forward)
 
 

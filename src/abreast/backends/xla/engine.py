@@ -5,8 +5,6 @@ step is a graph of its own. So the number of graphs depends on the batches' shap
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch.optim import Optimizer
 from torch_xla.core import xla_model
 from torch_xla.distributed import spmd
 
+from abreast._compat.xla import DEVICE_MODULE, is_sharded
 from abreast.backends.xla import adam
 from abreast.backends.xla.batchnorm import correct_running_variances
 from abreast.checkpoint.shards import LocalShards
@@ -35,13 +34,6 @@ from abreast.utils.optimizers import Optimization, parameters_of
 
 _AXIS = "data"
 _HOST = torch.device("cpu")
-# What torch's activation checkpointing looks for as `torch.xla`, to draw the same masks in a block's second pass.
-_DEVICE_MODULE = SimpleNamespace(
-    _initialized=True,
-    device=lambda _: nullcontext(),
-    get_rng_state=lambda *_: xla_model.get_rng_state(),
-    set_rng_state=lambda state, *_: xla_model.set_rng_state(state),
-)
 
 
 class _LazyGradients(Gradients):
@@ -152,7 +144,7 @@ class XLAEngine(ReplicatedEngine):
     def transform(self) -> None:
         correct_running_variances(self.module, self.patches)
         if "xla" not in vars(torch):
-            self.patches.set(torch, "xla", _DEVICE_MODULE)
+            self.patches.set(torch, "xla", DEVICE_MODULE)
         if self.settings.activation_checkpointing:
             for block in repeated_blocks(self.module).values():
                 self.patches.wrap(block, "forward", self._behind_a_barrier)
@@ -189,7 +181,7 @@ class XLAEngine(ReplicatedEngine):
             for value in leaves(optimizer.state.get(parameter)):
                 if not isinstance(value, Tensor) or value.shape != parameter.shape or value.device != parameter.device:
                     continue
-                if "devices" not in torch_xla._XLAC._get_xla_sharding_spec(value):
+                if not is_sharded(value):
                     self._shard_widest(value)
 
     def _shard_widest(self, tensor: Tensor) -> None:

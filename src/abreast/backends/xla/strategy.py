@@ -69,6 +69,8 @@ class XLAStrategy(Strategy):
         import torch_xla
         from torch_xla import runtime
 
+        from abreast._compat.xla import is_spmd_choice_final
+
         if settings.accelerator == "tpu" and runtime.device_type() != "TPU":
             raise ConfigurationError(
                 f"accelerator='tpu', but XLA's device here is {runtime.device_type()}. Use accelerator='xla' for that."
@@ -82,7 +84,7 @@ class XLAStrategy(Strategy):
             )
         self.devices_per_rank = asked or present
         if self.devices_per_rank > 1 and not runtime.is_spmd():
-            if torch_xla._XLAC._xla_get_spmd_config_is_locked():
+            if is_spmd_choice_final():
                 raise ConfigurationError(
                     "XLA cannot start to use several devices once a tensor is on one of them. Leave the model and the "
                     "data on the CPU for the Trainer to move, and use one device count in a script."

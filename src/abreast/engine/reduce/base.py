@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from abreast._compat.dtensor import local
+from abreast._compat.tensors import foreach_mul_, foreach_norm
 
 # A tensor where it depends on something that only the device knows yet.
 Factor = float | Tensor
@@ -82,7 +83,7 @@ def _norms_of(tensors: list[Tensor]) -> list[Tensor]:
     for tensor in tensors:
         groups.setdefault((tensor.device, tensor.dtype), []).append(tensor.detach() if tensor.requires_grad else tensor)
     return [
-        torch.stack(torch._foreach_norm(group, 2, dtype=torch.float32 if dtype.itemsize < 4 else None))
+        torch.stack(foreach_norm(group, 2, dtype=torch.float32 if dtype.itemsize < 4 else None))
         for (_, dtype), group in groups.items()
     ]
 
@@ -90,7 +91,7 @@ def _norms_of(tensors: list[Tensor]) -> list[Tensor]:
 def squared_norm(tensors: list[Tensor]) -> float:
     """Reads each device once."""
     if tensors and all([tensor.is_cpu and tensor.dtype is torch.float32 for tensor in tensors]):
-        return sum([(value := norm.item()) * value for norm in torch._foreach_norm(tensors)])
+        return sum([(value := norm.item()) * value for norm in foreach_norm(tensors)])
     return sum([norm * norm for norms in _norms_of(tensors) for norm in norms.tolist()])
 
 
@@ -103,7 +104,7 @@ def scale_gradients(parameters: Sequence[Tensor], factor: Factor) -> None:
     if (isinstance(factor, Tensor) or factor != 1) and (values := values_of(parameters)):
         with torch.no_grad():
             # CUDA's one kernel for all of them takes no tensor of another type.
-            torch._foreach_mul_(values, factor.float() if isinstance(factor, Tensor) else factor)
+            foreach_mul_(values, factor.float() if isinstance(factor, Tensor) else factor)
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from abreast._compat.autograd import will_execute_node
 from abreast.distributed.communicator import Communicator
 from abreast.engine.reduce.base import Gradients
 from abreast.engine.reduce.buckets import Bucket, Bucketing, plan_buckets, start_sending
@@ -154,7 +155,7 @@ class BucketedGradients(Gradients):
 
         def hook(_: Tensor) -> None:
             # Autograd has just worked out what it will run, so asking it costs no search.
-            coming = {key for key, node in nodes.items() if torch._C._will_engine_execute_node(node)}
+            coming = {key for key, node in nodes.items() if will_execute_node(node)}
             for bucket in self._buckets:
                 bucket.awaited &= coming | self._always_awaited
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._compat.tensors import storage_use_count
 from abreast.distributed.communicator import Communicator
 
 # The first bucket is small, so that sending starts early in the backward pass.
@@ -72,7 +73,7 @@ class Bucket:
 
     def _references(self) -> int:
         """To the views themselves, and to their memory through other tensors."""
-        return sum(map(sys.getrefcount, self.views.values())) + torch._C._storage_Use_Count(self._storage._cdata)
+        return sum(map(sys.getrefcount, self.views.values())) + storage_use_count(self._storage)
 
     def take(self, key: int) -> bool:
         """Move a parameter's gradient into its view. False if it has no dense gradient."""

@@ -13,11 +13,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._guards import CompileContext
 from torch.nn import functional
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from abreast._compat import fsdp
+from abreast._compat.autograd import is_in_compiled_backward
 from abreast._compat.dtensor import is_distributed
+from abreast._compat.dynamo import is_compiler_running
+from abreast._compat.tensors import (
+    DisableTorchFunctionSubclass,
+    make_parameter_subclass,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 from abreast.utils.patching import Patches
 
 _CAST_BY_AUTOCAST = {
@@ -49,7 +57,7 @@ class _Weight16(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_traced = torch.compiler.is_dynamo_compiling()
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             if func in _READ_NO_VALUES or (not is_traced and _is_the_compilers_call()):
                 return func(*args, **kwargs)
             if func == _GET_DTYPE:
@@ -66,8 +74,7 @@ class _Weight16(Tensor):
 
 def _is_the_compilers_call() -> bool:
     """It inspects its inputs, and its backward pass uses those that it has saved. Both need them as they are."""
-    in_its_backward = type(torch._C._current_autograd_node()).__name__ == "CompiledFunctionBackward"
-    return (in_its_backward and not torch.is_grad_enabled()) or CompileContext.try_get() is not None
+    return (is_in_compiled_backward() and not torch.is_grad_enabled()) or is_compiler_running()
 
 
 def _suits_autocast(weight: _Weight16) -> bool:
@@ -126,13 +133,13 @@ class MixedWeight:
         self._hooks = []
         if is_distributed(leaf):
             # Tensor parallelism needs a real DTensor. Its layers are plain linear ones.
-            self._hooks.append(member._module_info.module.register_forward_pre_hook(self._check_autocast))
+            self._hooks.append(fsdp.module_of(member).register_forward_pre_hook(self._check_autocast))
         else:
-            self.leaf = leaf = Tensor._make_subclass(_Weight16, leaf.data)
-            vars(leaf).update(vars(member.sharded_param), source=self, _is_param=True)
+            self.leaf = leaf = make_parameter_subclass(_Weight16, leaf.data)
+            vars(leaf).update(vars(member.sharded_param), source=self)
         # Python's collector cannot see what such a hook holds, so the model would never be freed.
         take_gradient = partial(MixedWeight._take_gradient, weakref.proxy(self))
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             leaf.grad_dtype = torch.float32
             self._hooks.append(leaf.requires_grad_().register_post_accumulate_grad_hook(take_gradient))
         patches.wrap(member, "to_unsharded", self._show)
@@ -146,16 +153,16 @@ class MixedWeight:
         return _Widened.apply(self.leaf, self.full) if is_trained else self.full  # type: ignore[no-untyped-call]
 
     def set_values(self, values: Tensor) -> None:
-        self.full, self._seen_version = values, values._version
+        self.full, self._seen_version = values, version_of(values)
 
     def assign(self, values: Tensor) -> None:
         self.full, self._seen_version = values, -1
 
     def newly_written(self) -> Tensor | None:
         """The float32 values, if they have been written to since this was last asked."""
-        if self.full is None or self.full._version == self._seen_version:
+        if self.full is None or version_of(self.full) == self._seen_version:
             return None
-        self._seen_version = self.full._version
+        self._seen_version = version_of(self.full)
         return self.full
 
     def close(self) -> None:
@@ -163,7 +170,7 @@ class MixedWeight:
             self._hooks.pop().remove()
 
     def _take_gradient(self, leaf: Tensor) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             gradient, leaf.grad = leaf.grad, None
         if gradient is not None:
             earlier = self._member.unsharded_accumulated_grad
@@ -171,9 +178,9 @@ class MixedWeight:
 
     def _show(self, to_unsharded: Callable[[], None]) -> None:
         to_unsharded()
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             self.leaf.requires_grad_(self._member.sharded_param.requires_grad)
-        self._member._setattr_on_modules(self.leaf)
+        fsdp.set_on_modules(self._member, self.leaf)
 
     def _hide(self, to_sharded: Callable[[], None]) -> None:
         self.full = None
@@ -181,7 +188,7 @@ class MixedWeight:
 
     def _check_autocast(self, layer: nn.Module, inputs: Any) -> None:
         if _autocast_dtype(self.leaf.device.type) != self.leaf.dtype:
-            torch.compiler.disable(lambda: self._member._setattr_on_modules(self.in_float32()))()
+            torch.compiler.disable(lambda: fsdp.set_on_modules(self._member, self.in_float32()))()
 
 
 def gather_in_float32(member: Any) -> Tensor:
@@ -189,11 +196,12 @@ def gather_in_float32(member: Any) -> Tensor:
     ranks = member.mesh_info.shard_process_group
     # An inference tensor has no version counter.
     with torch.inference_mode(False), torch.no_grad():
-        own = member._sharded_param_data.to(member.device)
+        own = fsdp.padded_shard(member).to(member.device)
         padded = own.new_empty(len(own) * ranks.size())
         torch.distributed.all_gather(list(padded.chunk(ranks.size())), own, ranks)
-        values = padded[: member._orig_size.numel()].view(member._orig_size)
+        size = fsdp.unsharded_size(member)
+        values = padded[: size.numel()].view(size)
         if not is_distributed(like := member.unsharded_param):
-            return values  # type: ignore[no-any-return]
+            return values
         from_local = partial(type(like).from_local, shape=like.shape, stride=like.stride())
         return from_local(values, like.device_mesh, like.placements)  # type: ignore[no-any-return]

@@ -4,8 +4,8 @@ FSDP assumes that all ranks gather and reduce the same units in the same order. 
 is announced first, and a rank that has no use for it serves it: with its shard of the weights, or with zeros for
 the gradients. Idle ranks, skipped batches, branches and `generate` then need no filler passes.
 
-torch has no public hook at those points. All use of FSDP's private state is here, in `autocast.py`
-and in `weight_writes.py`.
+torch has no public hook at those points. This file, `autocast.py` and `weight_writes.py` therefore wrap methods
+of FSDP's parameter groups, which they reach through `_compat.fsdp`.
 """
 
 import dataclasses
@@ -19,6 +19,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 
+from abreast._compat import fsdp
+from abreast._compat.tensors import is_view
 from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import class_of
 from abreast.parallel.fsdp.autocast import MixedWeight, gather_in_float32
@@ -68,10 +70,9 @@ class Units:
         self.root: Any = Root(module)
         shard(self.root, reshard_after_forward=False)
         for layer in module.modules():
-            # transformers takes this for a sign that all ranks must run the same layers, and turns layerdrop off.
-            vars(layer).pop("_is_fsdp_managed_module", None)
+            fsdp.hide_from_transformers(layer)
         self._layers: list[Any] = [layer for layer in self.root.modules() if isinstance(layer, FSDPModule)]
-        self.groups = list(dict.fromkeys(group for layer in self._layers for group in _groups_of(layer)))
+        self.groups = list(dict.fromkeys(group for layer in self._layers for group in fsdp.groups_of(layer)))
         for group in self.groups:
             if group.mesh_info.mesh.size() != grid.shape.data:
                 raise ConfigurationError(
@@ -80,7 +81,7 @@ class Units:
                 )
             # Micro-batches are already weighted, so their gradients are summed and not averaged.
             group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
-        in_root = {member.sharded_param for group in _groups_of(self.root) for member in group.fsdp_params}
+        in_root = {member.sharded_param for group in fsdp.groups_of(self.root) for member in group.fsdp_params}
         self._users_of_root = [layer for layer in module.modules() if not in_root.isdisjoint(layer.parameters())]
         self._started = False
         # The weights that are gathered in autocast's type, by FSDP's record of each.
@@ -142,7 +143,7 @@ class Units:
             self._in_step = False
 
     def gather_root(self) -> None:
-        if not all(group.is_unsharded for group in _groups_of(self.root)):
+        if not all(group.is_unsharded for group in fsdp.groups_of(self.root)):
             self.root.unshard()
 
     def gather_all(self) -> None:
@@ -156,12 +157,10 @@ class Units:
     def end_backward(self) -> None:
         """Reduce what is left. FSDP does so by itself only if the backward pass ran through a unit's output."""
         self._stays_gathered = False
-        state = self.root._get_fsdp_state()
-        state._root_post_backward_final_callback()
-        state._state_ctx.iter_forward_root = None
+        fsdp.finalize_backward(self.root)
 
     def has_unsent_gradients(self) -> bool:
-        return any(_gradient_of(member) is not None for group in self.groups for member in group.fsdp_params)
+        return any(fsdp.unsharded_gradient(member) is not None for group in self.groups for member in group.fsdp_params)
 
     def rest(self) -> None:
         """Back to shards alone, whatever a pass has left behind. Sends nothing."""
@@ -189,17 +188,16 @@ class Units:
         matrices = {
             member
             for block in self._blocks
-            for group in _groups_of(block)
+            for group in fsdp.groups_of(block)
             for member in group.fsdp_params
-            if is_cast_by_autocast(member._module_info.module, member.sharded_param)
+            if is_cast_by_autocast(fsdp.module_of(member), member.sharded_param)
         }
         for member in matrices:
             self._autocast_patches.wrap(member, "init_dtype_attrs", partial(_with_param_dtype, autocast_dtype))
-            member.all_gather_outputs = []
-            vars(member).pop("_unsharded_param", None)
+            fsdp.forget_unsharded_param(member)
         for layer in self._layers:
             layer.unshard()
-            for member in (member for group in _groups_of(layer) for member in group.fsdp_params):
+            for member in (member for group in fsdp.groups_of(layer) for member in group.fsdp_params):
                 own = vars(member.sharded_param).items()
                 vars(member.unsharded_param).update({k: v for k, v in own if not hasattr(member.unsharded_param, k)})
                 if autocast_dtype is not None and member in matrices:
@@ -220,7 +218,7 @@ class Units:
     @span("purpose", "a gather of sharded weights")
     def _gather(self, number: int, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         group = self.groups[number]
-        if self._negotiator is not None and not group.is_unsharded and group._all_gather_result is None:
+        if self._negotiator is not None and fsdp.needs_all_gather(group):
             self._negotiator.negotiate(Request(Kind.GATHER_WEIGHTS, subject=number))
         unshard(*args, **kwargs)
 
@@ -236,7 +234,9 @@ class Units:
         if self._stays_gathered:
             return
         group = self.groups[number]
-        if self._negotiator is not None and any(_gradient_of(member) is not None for member in group.fsdp_params):
+        if self._negotiator is not None and any(
+            fsdp.unsharded_gradient(member) is not None for member in group.fsdp_params
+        ):
             # Later units first, which is backward's order.
             self._negotiator.negotiate(Request(Kind.SCATTER_GRADIENTS, len(self.groups) - number, number))
             self._fill_gradients(group)
@@ -245,31 +245,26 @@ class Units:
     def _serve_weights(self, decision: Decision) -> None:
         """Send what FSDP would, without changing a unit that this rank may be in the middle of."""
         group = self.groups[decision.request.subject]
-        ranks = group.mesh_info.shard_process_group
-        shards = [member._sharded_param_data.to(group.device, member.param_dtype) for member in group.fsdp_params]
+        shards = [fsdp.padded_shard(member).to(group.device, member.param_dtype) for member in group.fsdp_params]
         mixed = len({shard.dtype for shard in shards}) > 1
         own = torch.cat([shard.detach().view(torch.uint8) if mixed else shard.detach() for shard in shards])
-        if ranks.size() > 1:
-            group._all_gather_comm(own.new_empty(len(own) * ranks.size()), own, ranks, False)
+        fsdp.all_gather_and_discard(group, own)
 
     def _serve_gradients(self, decision: Decision) -> None:
         self._reduce(self.groups[decision.request.subject])
 
     def _reduce(self, group: Any) -> None:
         self._fill_gradients(group)
-        before = group._training_state, group.reshard_after_backward, group.reduce_grads
-        group.reshard_after_backward, group.reduce_grads = False, True
-        type(group).post_backward(group)
-        group._training_state, group.reshard_after_backward, group.reduce_grads = before
+        fsdp.reduce_gradients(group)
 
     def _fill_gradients(self, group: Any) -> None:
         """All ranks must send the same parameters, so unused ones go as zeros."""
         for member in group.fsdp_params:
-            if _gradient_of(member) is not None:
+            if fsdp.unsharded_gradient(member) is not None:
                 self.used.add(member.sharded_param)
             if not member.sharded_param.requires_grad:
                 member.unsharded_accumulated_grad = member.unsharded_param.grad = None
-            elif _gradient_of(member) is None:
+            elif fsdp.unsharded_gradient(member) is None:
                 dtype = torch.float32 if member in self.mixed else None
                 member.unsharded_accumulated_grad = torch.zeros_like(member.unsharded_param, dtype=dtype)
 
@@ -286,11 +281,11 @@ class Units:
 
     def _call_whole(self, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run one of a unit's methods that was not called through the unit, and so not through FSDP's hooks."""
-        if not self._in_step or all(group.is_unsharded for group in _groups_of(layer)):
+        if not self._in_step or all(group.is_unsharded for group in fsdp.groups_of(layer)):
             return method(*args, **kwargs)
         layer.unshard()
         kept = Patches()
-        for group in _groups_of(layer):
+        for group in fsdp.groups_of(layer):
             # The method may call the unit, and go on to use its weights.
             kept.set(group, "post_forward_mesh_info", None)
         try:
@@ -319,17 +314,6 @@ def _with_param_dtype(dtype: torch.dtype | None, init_dtype_attrs: Callable[...,
     init_dtype_attrs(dataclasses.replace(policy, param_dtype=dtype))
 
 
-def _groups_of(layer: Any) -> list[Any]:
-    state = layer._get_fsdp_state()
-    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-    return [group for group in groups if group is not None]
-
-
-def _gradient_of(member: Any) -> Tensor | None:
-    accumulated: Tensor | None = member.unsharded_accumulated_grad
-    return member.unsharded_param.grad if accumulated is None else accumulated
-
-
 def _own_methods(layer: nn.Module) -> list[str]:
     kind = class_of(layer)
     names = (name for name in dir(kind) if name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name)))
@@ -338,4 +322,4 @@ def _own_methods(layer: nn.Module) -> list[str]:
 
 def _copy_views(layer: nn.Module, inputs: Any, output: Any) -> Any:
     # Changing a view in place would drop the hook that gathers the weights for backward.
-    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) and x.requires_grad and x._is_view() else x, output)
+    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) and x.requires_grad and is_view(x) else x, output)

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from abreast._compat.dtensor import is_distributed, local
+from abreast._compat import fsdp
+from abreast._compat.dtensor import is_distributed, local, set_local
+from abreast._compat.tensors import version_of
 from abreast.distributed.communicator import Communicator
 from abreast.errors import TrainingError, listed, warn
 from abreast.parallel.write_tracking import WriteWatch, assign_data, share_writes
@@ -47,8 +49,8 @@ class WeightWrites:
         for place, member in enumerate(self._members):
             self._watch.watch(member.unsharded_param, partial(self._assign_gathered, place))
         for group in groups:
-            patches.wrap(group, "_to_sharded", partial(self._before_dropping, group))
-            patches.wrap(group, "_to_unsharded", partial(self._after_gathering, group))
+            before, after = partial(self._before_dropping, group), partial(self._after_gathering, group)
+            fsdp.wrap_transitions(patches.wrap, group, to_sharded=before, to_unsharded=after)
             if group.device.type == "cuda":
                 patches.wrap(group, "unshard", partial(self._wait_for_shard_writes, group))
 
@@ -83,7 +85,7 @@ class WeightWrites:
         if self._comm.device.type == "cuda":
             self.count_shard_writes()
             self._unsynchronised.clear()
-            self._versions = {member: local(member.sharded_param)._version for member in self._members}
+            self._versions = {member: version_of(local(member.sharded_param)) for member in self._members}
 
     def warn_of_uneven_writes(self) -> None:
         """A rank with no micro-batch does not run the step, so its shard misses what the others write to theirs."""
@@ -107,10 +109,10 @@ class WeightWrites:
         shards = [member.sharded_param for member in group.fsdp_params]
         self.count_shard_writes(shards)
         # A write through `to_local()` shows only there.
-        versions = {member: local(member.sharded_param)._version for member in group.fsdp_params}
+        versions = {member: version_of(local(member.sharded_param)) for member in group.fsdp_params}
         is_written = not (self._unsynchronised.isdisjoint(shards) and versions.items() <= self._versions.items())
         # A foreach operator on shards shows nowhere, so the first of each list of blocks waits in any case.
-        earlier, self._parent = self._parent, (group._module_fqn or "").rpartition(".")[0]
+        earlier, self._parent = self._parent, fsdp.module_name(group).rpartition(".")[0]
         if is_written or earlier != self._parent:
             group.comm_ctx.all_gather_copy_in_stream.wait_stream(torch.cuda.current_stream())
             self._unsynchronised.difference_update(shards)
@@ -162,9 +164,9 @@ class WeightWrites:
             _rebind(shard, part)
             return
         # FSDP gathers from a padded buffer, of which the shard is a view.
-        old = member._sharded_param_data
-        member._sharded_param_data = torch.zeros_like(old, pin_memory=old.is_pinned())
-        padded, dim = member._sharded_param_data.view(member.padded_sharded_param_size), member.fsdp_placement.dim
+        old = fsdp.padded_shard(member)
+        fsdp.set_padded_shard(member, new := torch.zeros_like(old, pin_memory=old.is_pinned()))
+        padded, dim = new.view(member.padded_sharded_param_size), member.fsdp_placement.dim
         room = padded.narrow(dim, 0, part.shape[dim] if part.numel() else 0)
         _rebind(shard, room.copy_(part.reshape(room.shape)))
 
@@ -188,6 +190,6 @@ def _own_part(value: Any, like: Any) -> Tensor:
 
 def _rebind(weight: Any, values: Tensor) -> None:
     if is_distributed(weight):
-        weight._local_tensor = values
+        set_local(weight, values)
     else:
         assign_data(weight, values)

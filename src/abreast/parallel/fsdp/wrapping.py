@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
+from abreast._compat.modules import Convolution
 from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import holders_of, repeated_blocks, size_of
 
@@ -52,4 +52,4 @@ def is_cast_by_autocast(layer: nn.Module, weight: Tensor) -> bool:
     """Going by its shape and its layer, whether it is a float32 operand of a matrix product or a convolution."""
     if weight.dtype != torch.float32 or isinstance(layer, nn.Embedding | nn.EmbeddingBag | nn.RNNBase):
         return False
-    return weight.ndim == 2 or (weight.ndim > 2 and isinstance(layer, _ConvNd))
+    return weight.ndim == 2 or (weight.ndim > 2 and isinstance(layer, Convolution))

@@ -9,15 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from abreast._compat.optimizers import is_hook_table
 from abreast.utils.patching import PatchedMethod
 
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 _SCALARS = {bool, int, float, str, type(None)}
 _NOT_ENTERED = (Tensor, nn.Module, type, PatchedMethod, functools.partial, logging.Logger)
-
-
-def is_hook_table(name: object) -> bool:
-    return isinstance(name, str) and name.startswith("_optimizer_") and name.endswith("_hooks")
 
 
 def reachable(optimizer: object) -> Iterator[Any]:

@@ -21,12 +21,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from abreast._compat.dtensor import is_distributed
+from abreast._compat.optimizers import is_hook_table, is_schedulers_wrapper, runs_step_hooks
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
-from abreast.parallel.optimizers.references import is_hook_table, reachable, replace_tensors
+from abreast.parallel.optimizers.references import reachable, replace_tensors
 from abreast.parallel.zero3 import shape_of
 from abreast.utils.generators import get_state, is_generator
-from abreast.utils.optimizers import inner_optimizers, is_schedulers_wrapper, parameters_of, split_state_dict
+from abreast.utils.optimizers import inner_optimizers, parameters_of, split_state_dict
 from abreast.utils.randomness import RandomState, preserved_random_state, seed_torch
 
 _ELEMENTWISE = {
@@ -113,7 +114,7 @@ def _probe(optimizer: Optimizer, device: torch.device) -> Traits:
         coupling = "holds another optimizer"
     elif split_state_dict(whole.optimizer) is None:
         coupling = "has a state_dict that is not by parameter"
-    elif not hasattr(type(optimizer).step, "hooked"):
+    elif not runs_step_hooks(optimizer):
         coupling = "is not built on torch's Optimizer"
     else:
         coupling = None
@@ -170,11 +171,10 @@ class _Trial:
 
     def agrees_with(self, other: "_Trial") -> bool:
         """On this trial's parameters and their state, and on all that belongs to no parameter."""
-        own, theirs = (
-            (each._describe([each._parameters[place] for place in self._places]), each._shared_state())
-            for each in (self, other)
-        )
-        return own == theirs
+        return self.state_at(self._places) == other.state_at(self._places)
+
+    def state_at(self, places: Collection[int]) -> tuple[Any, Any]:
+        return self._describe([self._parameters[place] for place in places]), self._shared_state()
 
     def find_writers(self) -> tuple[str, ...]:
         methods = [name for name in dir(type(self.optimizer)) if _is_extra_method(self.optimizer, name)]

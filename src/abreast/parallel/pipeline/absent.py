@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.tensors import DisableTorchFunctionSubclass
 from abreast.errors import TrainingError
 from abreast.utils.nested import leaves
 
@@ -37,14 +38,14 @@ class AbsentWeight(Tensor):
             _require_sound_write(kwargs["out"], list(args))
         if len(types) > 1:
             # Beside a DTensor or a subclass of the user's, which torch's own method would refuse.
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return result.as_subclass(Tensor) if isinstance(result, cls) and not _is_meta(result) else result
 
 
 def _is_meta(tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return tensor.is_meta
 
 

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.autograd import is_in_function_forward, preserve_version
+from abreast._compat.tensors import is_view
 from abreast.errors import TrainingError
 from abreast.parallel.pipeline.absent import AbsentWeight
 from abreast.parallel.pipeline.side_outputs import AttributeWatch, SideOutput, run_watching_for_lost_losses
@@ -218,7 +220,7 @@ class StageRunner:
             if this.received is None or [t.shape for t in own] != [t.shape for t in received]:
                 raise TrainingError(f"The pipeline's stages disagree on how the step calls {self._entry}. {_ADVICE}")
             # Inside an autograd Function's forward, which has already tied itself to the placeholders.
-            if any(tensor.requires_grad for tensor in this.inputs) and not torch._C._is_fwd_grad_enabled():
+            if any(tensor.requires_grad for tensor in this.inputs) and is_in_function_forward():
                 raise TrainingError(
                     f"{self._entry} begins a pipeline stage, so it cannot run in a reentrant checkpoint. "
                     "Pass use_reentrant=False, or use Trainer(activation_checkpointing=True)."
@@ -250,10 +252,10 @@ class StageRunner:
 
 def _fill(own: Tensor, received: Tensor) -> bool:
     """Give the step's own tensor the received values and history, since it may be used again: `x + layer(x)`."""
-    if own._is_view() or (own.is_leaf and own.requires_grad) or own.dtype != received.dtype:
+    if is_view(own) or (own.is_leaf and own.requires_grad) or own.dtype != received.dtype:
         return False
     # An enclosing activation checkpoint has saved the tensor, and must see it as it is now.
-    with torch.autograd._unsafe_preserve_version_counter(own):
+    with preserve_version(own):
         own.detach_().copy_(received)
     return True
 
