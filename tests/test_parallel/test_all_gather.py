@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
-from support import Linear, assert_close, error_of, rows, trainer
+from support import Linear, assert_close, error_of, extended, rows, trainer
 from torch import nn
 
 from abreast.callbacks import Callback
@@ -95,6 +95,11 @@ class WithNorm(Undeclared):
         return super().training_step(batch, batch_idx)
 
 
+class Compiled(Undeclared):
+    def training_step(self, batch, batch_idx):
+        return torch.compile(super().training_step, backend="eager")(batch, batch_idx)
+
+
 class GathersInHooks(Callback):
     def __init__(self):
         self.seen = []
@@ -160,8 +165,9 @@ def check_undeclared_gathers(strategy, cases, kind=Undeclared):
         ("ddp", Manual, ["late", "idle rank", "some ranks", "validation", "hook"]),
         ("ddp", WithNorm, ["idle rank", "validation", "hook"]),
         ("fsdp", Undeclared, ["idle rank", "some ranks", "validation", "hook"]),
+        extended("ddp", Compiled, ["idle rank"]),
     ],
-    ids=["ddp", "manual", "batchnorm", "fsdp"],
+    ids=["ddp", "manual", "batchnorm", "fsdp", "compiled"],
 )
 def test_an_undeclared_all_gather_works_wherever_it_is_called(strategy, kind, cases):
     check_undeclared_gathers(strategy, cases, kind)

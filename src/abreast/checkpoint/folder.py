@@ -69,7 +69,7 @@ class Folder:
             return file.read()
 
     def read_small_json(self, name: str) -> dict[str, Any] | None:
-        """None if the file holds anything but a JSON object. One that is missing or not yet filled gives `{}`."""
+        """None if the file holds anything but a JSON object. A missing or empty file gives `{}`."""
         try:
             with self.open(name) as file:
                 content = parse_json(file.read(_SMALL_BYTES) or b"{}")
@@ -129,7 +129,7 @@ class Folder:
 
 @dataclass(frozen=True)
 class RemoteFolder(Folder):
-    """Through fsspec. In an object store, a file appears whole when it is closed, or not at all."""
+    """A folder behind a URL, through fsspec. In an object store, a file appears atomically when it is closed."""
 
     system: Any = field(default=None, compare=False)
 

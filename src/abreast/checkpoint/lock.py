@@ -20,7 +20,7 @@ _RENEWAL_SECONDS = 15.0
 _LEASE_SECONDS = 60.0
 _HOLDER_RULES = {"host": str, "pid": lambda pid: is_positive(pid) and pid < 1 << 31, "time": is_finite}
 # A process gives up a file lock by closing any handle of that file, so it must not open one twice.
-_held_here: set[Folder] = set()
+_locked_here: set[Folder] = set()
 
 
 class InUseError(CheckpointError):
@@ -29,13 +29,13 @@ class InUseError(CheckpointError):
 
 @contextlib.contextmanager
 def locked(run: Folder) -> Iterator[None]:
-    if run in _held_here:
+    if run in _locked_here:
         raise _in_use(run, _identity())
     with contextlib.ExitStack() as stack:
         if run.local is None or not _lock_file(run, stack):
             stack.enter_context(_leased(run))
-        _held_here.add(run)
-        stack.callback(_held_here.discard, run)
+        _locked_here.add(run)
+        stack.callback(_locked_here.discard, run)
         yield
 
 

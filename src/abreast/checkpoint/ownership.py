@@ -21,15 +21,15 @@ _HEADER_START = b'{"__metadata__":{"format":"pt","DCP_SHARDING_INFO"'
 def replaceable_files(folder: Folder, sizes: Mapping[str, int]) -> set[str]:
     """The files that an earlier save wrote, judged by their content. Raises if the folder is not a checkpoint's.
 
-    Other files may lie beside a checkpoint, and stay. A manifest that is damaged beyond recognition is not among
-    those returned, and needs `keep_copy_of_manifest`.
+    Other files may lie beside a checkpoint, and stay. A manifest that is damaged beyond recognition is not returned,
+    and needs `keep_copy_of_manifest`.
     """
     heads = {name: _head(folder, name) for name in sizes if is_ours(name)}
     own = {name for name, head in heads.items() if head is not None and _is_recognised(name, head)}
     if any(TENSOR_FILE.fullmatch(name) for name in heads.keys() - own) and MANIFEST in own:
         with contextlib.suppress(CheckpointError):
             own |= heads.keys() & read_manifest(folder)["files"].keys()
-    # A crash leaves an empty mark and files that are cut short, perhaps too short to recognise.
+    # A crash leaves an empty marker file and files that are truncated, perhaps too short to recognise.
     if heads.get(UNFINISHED) == b"" and (own or heads.keys() == sizes.keys()):
         own.add(UNFINISHED)
     if own:
@@ -44,7 +44,7 @@ def replaceable_files(folder: Folder, sizes: Mapping[str, int]) -> set[str]:
 
 
 def keep_copy_of_manifest(folder: Folder) -> None:
-    """For one that is probably a damaged manifest, but that cannot be told from a user's text."""
+    """Back up a file that is probably a damaged manifest, but could be the user's own."""
     names = folder.sizes()
     copies = (f"{MANIFEST}.damaged-{number}" for number in itertools.count(1))
     folder.write(next(name for name in copies if name not in names), [folder.read(MANIFEST)], exclusive=True)

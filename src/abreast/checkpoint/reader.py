@@ -34,14 +34,17 @@ class Checkpoint:
             raise CheckpointError(f"Cannot read {self.folder}: {reason(error)}.") from None
 
     def decode(self, node: Any, given: Mapping[str, tuple[Tensor, LocalShards]] | None = None) -> Any:
-        """A stored tree's value. Its tensors are made whole on the CPU, unless `given` has a place for them."""
+        """Rebuild a stored tree.
+
+        Its tensors are loaded in full on the CPU, unless `given` has a destination for their keys.
+        """
         places = dict(given or {})
         for key in tree.keys_in(node):
             if key not in places:
                 dtype, shape = self.kind_of(key)
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
                 places[key] = tensor, LocalShards.full(tensor)
-        self.read_into({key: held for key, (_, held) in places.items()})
+        self.read_into({key: local_shards for key, (_, local_shards) in places.items()})
         try:
             return tree.decode(node, {key: tensor for key, (tensor, _) in places.items()})
         except CheckpointError:

@@ -33,7 +33,7 @@ def runs_under(root: Folder) -> list[Folder]:
 
 
 def new_run(root: Folder) -> Folder:
-    """Make `root/runs/run-N`. Jobs that start at the same moment get different ones."""
+    """Make `root/runs/run-N`. Jobs that start at the same moment get different folders."""
     try:
         number = max((int(run.name[4:]) for run in runs_under(root)), default=0)
         while True:
@@ -68,12 +68,12 @@ def step_folder(run: Folder, step: int) -> Folder:
 
 
 def step_folders(run: Folder) -> list[Folder]:
-    """Oldest first, unfinished ones included."""
+    """The run's checkpoint folders, oldest first, whether or not they are finished."""
     return _numbered(run / CHECKPOINTS, _STEP)
 
 
 def checkpoints_in(run: Folder) -> list[Folder]:
-    """Oldest first. Damaged ones are among them, since it takes reading to tell."""
+    """The run's finished checkpoints, oldest first. Some may be damaged, which only reading them can tell."""
     try:
         return [folder for folder in step_folders(run) if counts(folder.sizes())]
     except OSError as error:

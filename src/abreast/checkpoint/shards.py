@@ -1,4 +1,4 @@
-"""What one rank holds of a tensor, in terms that ignore how it came to be divided."""
+"""A rank's shards of a tensor, described in the same way for every strategy."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ class Shard(NamedTuple):
 
     @property
     def region(self) -> tuple[slice, ...]:
-        """Its place in the full tensor, as an index."""
+        """The shard's place in the full tensor, as an index."""
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.values.shape, strict=True))
 
 
@@ -36,7 +36,7 @@ class LocalShards:
 
     @staticmethod
     def flat(shape: Sequence[int], start: int, values: Tensor) -> "LocalShards":
-        """`values` are those from `start` on in the flattened tensor."""
+        """The shards of a contiguous range of the flattened tensor, which begins at `start` and has `values`."""
         shards, taken = [], 0
         for offsets, sizes in _shards_between(tuple(shape), start, start + len(values)):
             shards.append(Shard(offsets, values.detach().narrow(0, taken, math.prod(sizes)).view(sizes)))
@@ -45,7 +45,7 @@ class LocalShards:
 
 
 def _shards_between(shape: tuple[int, ...], start: int, stop: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """In order: the end of a row, whole rows, and the start of one."""
+    """The offsets and sizes of the rectangles that cover a flat range: a partial row, full rows, and a partial row."""
     if start < stop and not shape:
         yield (), ()
         return
@@ -75,7 +75,7 @@ class OptimizerState(ABC):
 
     @abstractmethod
     def claim(self, parameters: list[Tensor]) -> list[Tensor]:
-        """These are about to be given optimizer state. Returns those whose state belongs on this rank."""
+        """Of the parameters that are about to get optimizer state, return the ones whose state belongs on this rank."""
 
     def holds_state_of(self, parameter: Tensor) -> bool:
         return not parameter.is_meta

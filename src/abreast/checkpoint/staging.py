@@ -1,4 +1,4 @@
-"""Deciding which rank writes each part of a tensor, and copying those parts out of training's way."""
+"""Deciding which rank writes each shard, and copying the shards to host memory so that training can go on."""
 
 import contextlib
 import math
@@ -20,44 +20,44 @@ _ALIGNMENT = 64
 # cudaHostRegisterPortable.
 _FOR_ALL_DEVICES = 1
 
-# What a rank tells the others of a tensor: its type, its shape, whether all holders agree, and its boxes.
+# What a rank reports of a tensor: its dtype, its shape, whether it is replicated, and its shards' offsets and sizes.
 ShardMetadata = tuple[str, tuple[int, ...], bool, list[tuple[tuple[int, ...], tuple[int, ...]]]]
-# The boxes that one rank writes: the file, the tensor's key, and the offsets.
+# The shards that one rank writes: for each, the file, the tensor's key, and the offsets.
 WritePlan = list[tuple[str, str, tuple[int, ...]]]
 
 
 def metadata_of(tensors: Mapping[str, LocalShards]) -> dict[str, ShardMetadata]:
     return {
         key: (
-            dtype_name(held.dtype, key),
-            held.shape,
-            held.replicated,
-            [(shard.offsets, tuple(shard.values.shape)) for shard in held.shards if shard.values.numel()],
+            dtype_name(local_shards.dtype, key),
+            local_shards.shape,
+            local_shards.replicated,
+            [(shard.offsets, tuple(shard.values.shape)) for shard in local_shards.shards if shard.values.numel()],
         )
-        for key, held in tensors.items()
+        for key, local_shards in tensors.items()
     }
 
 
-def assign(offers: list[dict[str, ShardMetadata]], suffix: str) -> tuple[dict[str, Any], list[WritePlan]]:
+def assign(metadata: list[dict[str, ShardMetadata]], suffix: str) -> tuple[dict[str, Any], list[WritePlan]]:
     """The manifest's table of tensors, and each rank's share."""
     table: dict[str, Any] = {}
     holders: dict[tuple[str, bool, tuple[int, ...], tuple[int, ...]], list[int]] = {}
-    # State that is not divided is that of the first rank with any of its values, whatever shape the others' has.
-    shapes = {key: offer[1] for offered in reversed(offers) for key, offer in offered.items() if offer[3]}
-    for rank, offered in enumerate(offers):
-        for key, (dtype, shape, alike, shards) in offered.items():
+    # Unsharded state may differ in shape between ranks. The first rank that has any values decides.
+    shapes = {key: entry[1] for of_rank in reversed(metadata) for key, entry in of_rank.items() if entry[3]}
+    for rank, of_rank in enumerate(metadata):
+        for key, (dtype, shape, replicated, shards) in of_rank.items():
             if shapes.get(key, shape) != shape:
                 continue
             table.setdefault(key, {"dtype": dtype, "shape": list(shape), "chunks": []})
             for offsets, sizes in shards:
-                holders.setdefault((key, alike, offsets, sizes), []).append(rank)
-    loads = [0] * len(offers)
-    shares: list[WritePlan] = [[] for _ in offers]
+                holders.setdefault((key, replicated, offsets, sizes), []).append(rank)
+    loads = [0] * len(metadata)
+    shares: list[WritePlan] = [[] for _ in metadata]
     written: Counter[tuple[str, int]] = Counter()
-    for (key, alike, offsets, sizes), ranks in holders.items():
-        writer = min(ranks, key=loads.__getitem__) if alike else ranks[0]
+    for (key, replicated, offsets, sizes), ranks in holders.items():
+        writer = min(ranks, key=loads.__getitem__) if replicated else ranks[0]
         loads[writer] += math.prod(sizes)
-        # A file has room for one box of each tensor.
+        # A file has room for one shard of each tensor.
         name = f"shard-{writer:05}-{written[key, writer]}{suffix}.safetensors"
         written[key, writer] += 1
         table[key]["chunks"].append({"file": name, "offsets": list(offsets), "sizes": list(sizes)})
@@ -103,9 +103,9 @@ class Stage:
         for (name, key, shard), room in zip(own, self._block[: sum(sizes)].split(sizes) if own else (), strict=True):
             copy = room.view(shard.values.dtype)[: shard.values.numel()].view(shard.values.shape)
             copy.copy_(shard.values, non_blocking=shard.values.is_cuda)
-            held = tensors[key]
+            local_shards = tensors[key]
             files.setdefault(name, {})[key] = LocalShards(
-                held.shape, held.dtype, [Shard(shard.offsets, copy)], held.replicated
+                local_shards.shape, local_shards.dtype, [Shard(shard.offsets, copy)], local_shards.replicated
             )
         for gpu in gpus:
             torch.cuda.synchronize(gpu)

@@ -43,15 +43,15 @@ class Snapshot:
 
 @dataclass
 class _Earlier:
-    """What the folder held before a write. Only rank 0 knows."""
+    """What the folder contained before a write. Only rank 0 knows."""
 
     names: set[str] = field(default_factory=set)
-    # Those of the names that a save wrote, and that this one may therefore replace or remove.
+    # The files that an earlier save wrote, and that this save may therefore replace or remove.
     own: set[str] = field(default_factory=set)
 
     @property
     def is_a_checkpoint(self) -> bool:
-        """It then stays whole until the new manifest takes its place."""
+        """If so, that checkpoint stays valid until the new manifest replaces its manifest."""
         return manifests.counts(self.own)
 
     def suffix(self) -> str:
@@ -138,7 +138,7 @@ class Writer:
             # In short waits, so that signals are handled.
             self._thread.join(0.05)
         write, self._write, self._thread = self._write, None, None
-        # The board may end with rank 0, so that waits until all have read the verdict.
+        # Rank 0 may host the store, so it must not exit before all ranks have read the verdict.
         self._comm.reduce_values([0])
         if write.verdict["errors"]:
             raise CheckpointError(
@@ -207,10 +207,10 @@ def _plan(
     folder: Folder, snapshot: Snapshot, parts: list[Any], in_run: bool
 ) -> tuple[_Earlier, dict[str, Any], list[tuple[str, WritePlan] | str]]:
     """What is there, the manifest's content, and for each rank what it is to write, or why nothing can be."""
-    offers, notes = zip(*parts, strict=True)
+    metadata, notes = zip(*parts, strict=True)
     try:
         earlier = _inspect(folder, in_run)
-        table, shares = assign(list(offers), earlier.suffix())
+        table, shares = assign(list(metadata), earlier.suffix())
     except CheckpointError as error:
         return _Earlier(), {}, [str(error)] * len(parts)
     key = str(time.time_ns())
@@ -241,9 +241,9 @@ def _write_files(write: _Write) -> dict[str, Any]:
     weights = (
         (slab, key in write.trainable)
         for tensors in write.files.values()
-        for key, held in tensors.items()
-        if key.startswith(WEIGHTS) and held.dtype.is_floating_point and held.dtype.itemsize > 1
-        for slab in held.shards[0].values.reshape(-1).split(SLAB_BYTES // 4)
+        for key, local_shards in tensors.items()
+        if key.startswith(WEIGHTS) and local_shards.dtype.is_floating_point and local_shards.dtype.itemsize > 1
+        for slab in local_shards.shards[0].values.reshape(-1).split(SLAB_BYTES // 4)
     )
     finite = all(_is_sound(*weight) for weight in weights)
     files = {name: shard_files.write_file(write.folder, name, tensors) for name, tensors in write.files.items()}

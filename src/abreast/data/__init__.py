@@ -1,4 +1,4 @@
-"""Dealing a user's loader out to the ranks."""
+"""Sharding a user's loader over the ranks."""
 
 from abreast.data.declared import same_on_all_ranks, split_by_user
 

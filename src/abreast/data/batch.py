@@ -1,7 +1,11 @@
 """The units of work: a micro-batch, and one rank's share of a global batch."""
 
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -35,3 +39,9 @@ class GlobalBatch:
     @property
     def micro_batches(self) -> list[MicroBatch]:
         return [micro for micro in self.slots if micro is not None]
+
+
+def groups_of(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while group := list(itertools.islice(iterator, size)):
+        yield group

@@ -15,10 +15,23 @@ class Declared:
 
 
 def split_by_user(loader: Iterable[Any]) -> Declared:
-    """Mark a loader that gives each rank its own share. Every rank then runs all of its batches."""
+    """Declare that a loader gives each rank its own share of the data, so that Abreast does not shard it again.
+
+    Every rank then runs all of its loader's batches, and their number may differ between ranks. Pass the result
+    wherever a loader is expected.
+
+    Args:
+        loader: A `DataLoader`, or any other iterable of batches.
+    """
     return Declared(loader, split=True)
 
 
 def same_on_all_ranks(loader: Iterable[Any]) -> Declared:
-    """Mark a loader that gives every rank the same samples. Its batches are dealt out, uncompared."""
+    """Declare that a loader gives every rank the same samples, so that Abreast does not compare the ranks' data.
+
+    Its batches go to the ranks round-robin. Pass the result wherever a loader is expected.
+
+    Args:
+        loader: A `DataLoader`, or any other iterable of batches.
+    """
     return Declared(loader, split=False)

@@ -1,4 +1,4 @@
-"""The batches of torch's usual samplers by their number, so that no rank walks through those of the others."""
+"""Random access to the batches of torch's usual samplers, so that no rank iterates over the other ranks' batches."""
 
 from abc import abstractmethod
 from collections.abc import Sized
@@ -12,14 +12,14 @@ from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSam
 
 from abreast._compat.dataloader import has_fixed_sample_count
 
-# From this many rows on, drawing a whole permutation takes seconds. Changing the number changes runs' orders.
+# From this many rows on, drawing a full permutation takes seconds. Changing the number changes runs' orders.
 _TOO_MANY_TO_DRAW = 10_000_000
 _BLOCK = 2048
 _ROUNDS = 8
 
 
 class Permutation:
-    """A random order of `range(count)`, any stretch of which can be worked out by itself."""
+    """A random permutation of `range(count)`, any slice of which can be computed without the rest."""
 
     def __init__(self, count: int, generator: torch.Generator) -> None:
         self._count, self._bits = count, max(2, (count - 1).bit_length())
@@ -30,7 +30,8 @@ class Permutation:
         start, stop, _ = places.indices(self._count)
         if not self._start <= start <= stop <= self._start + len(self._block):
             rows = self._scrambled(np.arange(start, min(self._count, max(stop, start + _BLOCK)), dtype=np.uint64))
-            # One that falls outside is scrambled again, which must lead back inside, and to a row that no other has.
+            # An index that is out of range is scrambled again. That must lead back into range, to a row that no other
+            # index has.
             while (outside := rows >= self._count).any():
                 rows[outside] = self._scrambled(rows[outside])
             self._start, self._block = start, rows
@@ -38,7 +39,7 @@ class Permutation:
         return found
 
     def _scrambled(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        """Each step can be undone, so the whole is one to one on numbers of that many bits."""
+        """A bijection on numbers of that many bits, since each step can be undone."""
         mask, half = np.uint64((1 << self._bits) - 1), np.uint64(self._bits // 2)
         for factor, offset in self._keys:
             numbers = (numbers * (factor | np.uint64(1)) + offset) & mask
@@ -51,7 +52,7 @@ class IndexSequence(Protocol):
 
 
 class DrawnSampler(Sampler[int], Sized):
-    """One of Abreast's own, whose order is a matter of the random state alone, and can be read at any place."""
+    """A sampler of Abreast's whose order depends only on the random state, and can be indexed at any position."""
 
     @abstractmethod
     def draw(self) -> IndexSequence: ...
@@ -72,9 +73,9 @@ class DirectOrder:
 
 
 def direct_order(sampler: Any) -> DirectOrder | None:
-    """What iterating it would give from the current random state, or None where only iterating can tell.
+    """The batches that the sampler would give from the current random state, or None if only iterating can tell.
 
-    A huge data set gets another shuffle than that, which is as much a matter of the random state alone.
+    A huge dataset gets another shuffle than torch's, which also depends only on the random state.
     """
     if type(sampler) is not BatchSampler:
         return None

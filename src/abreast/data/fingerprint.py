@@ -13,7 +13,7 @@ from abreast.utils.nested import leaves
 
 _VALUES_KEPT = 512
 _INDICES_KEPT = 10_000
-WHOLE = -1
+STRUCTURE = -1
 
 
 @dataclass(frozen=True)
@@ -50,9 +50,9 @@ def fingerprint(batch: Any, depth: int = 2) -> Fingerprint:
 
 
 def differences(first: Fingerprint, second: Fingerprint) -> set[int]:
-    """The places where they differ, or `WHOLE` if they are not even built alike."""
+    """The indices of the leaves that differ, or `STRUCTURE` if the numbers of leaves do."""
     if len(first) != len(second):
-        return {WHOLE}
+        return {STRUCTURE}
     return {place for place, (a, b) in enumerate(zip(first, second, strict=True)) if not a.matches(b)}
 
 

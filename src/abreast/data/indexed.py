@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from abreast.data.batch import GlobalBatch, MicroBatch
+from abreast.data.batch import GlobalBatch, MicroBatch, groups_of
 from abreast.data.direct import DirectOrder, direct_order
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
 from abreast.data.position import has_set_epoch, may_have_hidden_state, set_epoch
-from abreast.data.sharded_loader import ShardedLoader, groups_of, iterate, length_of, parts_of, round_robin
+from abreast.data.sharded_loader import ShardedLoader, iterate, length_of, parts_of, round_robin
 from abreast.data.workers import Workers, needs_workers
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError, LocalWarning, inform, listed, warn
@@ -28,15 +28,15 @@ from abreast.utils.spans import span
 # changes the order of samplers that draw as they go.
 _ORDER_RUN = 64
 
-# The epoch, the batch's place in it, its lane, and what the sampler gave.
+# The epoch, the batch's place in it, its `shard_id`, and what the sampler gave.
 Request = tuple[int, int, int, Any]
-# The same without the lane.
+# A `Request` without the `shard_id`.
 Wanted = tuple[int, int, Any]
 
 
 @dataclass
 class _Reader:
-    """Loads and collates a whole batch under its own seed, in whichever process."""
+    """Loads and collates a batch under its own seed, in whichever process."""
 
     dataset: Any
     collate: Any
@@ -167,14 +167,14 @@ class IndexedLoader(ShardedLoader):
             self._check_order(digest(head), "sampler")
             order = itertools.chain(head, order)
         if direct is not None and not self.split and not self._follows_rank_zero:
-            return self._directly_dealt_updates(epoch, direct, size)
+            return self._direct_round_robin_updates(epoch, direct, size)
         # Only indices are passed over, so a resumed run loads nothing that it has seen.
         left = itertools.islice(enumerate(order), self._own_done if self.split else self.updates_done * size, None)
         if self.split:
             return self._split_updates(self._load(epoch, ((epoch, *item) for item in left)), size, self.updates_done)
-        return self._dealt_updates(epoch, left, size)
+        return self._round_robin_updates(epoch, left, size)
 
-    def _dealt_updates(self, epoch: int, order: Iterator[tuple[int, Any]], size: int) -> Iterator[GlobalBatch]:
+    def _round_robin_updates(self, epoch: int, order: Iterator[tuple[int, Any]], size: int) -> Iterator[GlobalBatch]:
         topology = self.comm.topology
         share = slice(topology.data_rank, None, topology.data_size)
         groups = groups_of(order, size)
@@ -186,7 +186,7 @@ class IndexedLoader(ShardedLoader):
         for group in groups:
             yield round_robin(list(itertools.islice(loaded, len(group[share]))), len(group), topology)
 
-    def _directly_dealt_updates(self, epoch: int, order: DirectOrder, size: int) -> Iterator[GlobalBatch]:
+    def _direct_round_robin_updates(self, epoch: int, order: DirectOrder, size: int) -> Iterator[GlobalBatch]:
         topology, first = self.comm.topology, self.updates_done * size
         ahead, self._ahead = self._ahead, None
         if ahead is not None and ahead[:3] == (epoch, size, len(order)) and not first:
@@ -251,7 +251,7 @@ class IndexedLoader(ShardedLoader):
             yield MicroBatch(request[1], batch, samples, shard_id)
 
     def _agree_on_order(self, head: list[Any], order: Iterator[Any]) -> Iterator[Any]:
-        """Deal with a sampler that differs between ranks, by design or through a generator of its own."""
+        """Handle a sampler that differs between ranks, by design or through a generator of its own."""
         length = length_of(self._sampler)
         if len(set(self.comm.all_gather_object((length, digest(head))))) == 1:
             self.split = False

@@ -89,7 +89,7 @@ class ShardedLoader(ABC):
         return count
 
     def updates(self, epoch: int, size: int) -> Generator[GlobalBatch, None, None]:
-        """The epoch's updates, of `size` micro-batches each. After `load_state_dict`, those that are left."""
+        """The epoch's updates, of `size` micro-batches each. After `load_state_dict`, only the remaining updates."""
         topology = self.comm.topology
         self._end_stale_workers()
         if not self.keeps_position:
@@ -161,7 +161,10 @@ class ShardedLoader(ABC):
 
     @contextmanager
     def without_latest_batch(self) -> Iterator[None]:
-        """In here, `state_dict` gives the position before the latest global batch, for one that was not trained on."""
+        """Inside the block, `state_dict` gives the position before the latest global batch.
+
+        For a batch that was not trained on.
+        """
         now = self.updates_done, self._own_done, self._cursors
         self.updates_done, self._own_done, self._cursors = self._before_latest
         try:
@@ -198,7 +201,7 @@ class ShardedLoader(ABC):
             self.split = self.declared = True
         has_changed = bool(self.comm.reduce_values([saved.get("replay", False)])[0])
         for earlier in range(epoch):
-            # It may build on what it did for the epoch before.
+            # `set_epoch` may build on what it did for the previous epoch.
             self.announce_epoch(earlier)
             self._replay_epoch(earlier, size, has_changed=has_changed)
         self.updates_done, self._own_done, self._order_digest = saved["updates"], saved["own"], saved["order"]
@@ -268,7 +271,10 @@ class ShardedLoader(ABC):
                 self._copied_as = self._copied.signatures()
 
     def _end_stale_workers(self) -> None:
-        """Persistent workers would not see what a hook has done to the dataset, as new ones do after a resume."""
+        """Restart persistent workers if a hook has changed the dataset.
+
+        They would miss the change, unlike a resumed run's.
+        """
         if (now := self._copied.signatures()) != self._copied_as:
             self._copied_as = now
             self.close()
@@ -321,12 +327,12 @@ class ShardedLoader(ABC):
                 taken.append(upcoming)
                 upcoming = next(own, None)
             donor_rank = -topology.rank if taken else -topology.world_size
-            most, any_idle, lender_found, any_left = self.comm.reduce_values(
+            most, any_idle, first_donor, any_left = self.comm.reduce_values(
                 [len(taken), not taken, donor_rank, upcoming is not None], "max"
             )
             self._note_cursors(filter(None, taken))
             if most:
-                yield GlobalBatch(taken + [None] * (int(most) - len(taken)), int(-lender_found) if any_idle else None)
+                yield GlobalBatch(taken + [None] * (int(most) - len(taken)), int(-first_donor) if any_idle else None)
             if not any_left:
                 return
 
@@ -384,12 +390,6 @@ def length_of(collection: Any) -> int | None:
 def iterate(source: Iterable[T]) -> Iterator[T]:
     """Calls `iter` once, as a `for` loop does. `islice` would call it again, and so restart some iterators."""
     return (item for item in source)
-
-
-def groups_of(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while group := list(itertools.islice(iterator, size)):
-        yield group
 
 
 def round_robin(own: list[MicroBatch], count: int, topology: Topology) -> GlobalBatch:

@@ -1,4 +1,4 @@
-"""Cutting a batch into one slice for each device, as `DataParallel` does, and joining the outputs."""
+"""Splitting a batch into one slice for each device, as `DataParallel` does, and joining the outputs."""
 
 from typing import Any
 
@@ -16,19 +16,19 @@ _PLAIN = (str, bytes, int, float, np.generic, type(None))
 
 
 def slice_update(update: GlobalBatch, topology: Topology) -> GlobalBatch:
-    """This rank's slices. A batch with fewer samples than there are devices runs whole on the first."""
+    """This rank's slices. A batch with fewer samples than there are devices runs unsplit on the first device."""
     slots: list[MicroBatch | None] = []
-    any_cut = False
+    any_sliced = False
     for micro in update.micro_batches:
         size = count_samples(micro.batch, micro.samples)
         if size < topology.slice_count:
             slots.append(None if topology.slice_rank else micro)
             continue
-        any_cut = True
+        any_sliced = True
         rows = slice_bounds(size, topology.slice_rank, topology.slice_count)
         piece = cut_rows(micro.batch, size, rows)
         slots.append(MicroBatch(micro.index, piece, rows.stop - rows.start, shard_id=topology.slice_rank))
-    return GlobalBatch(slots, donor_rank=None if any_cut else 0)
+    return GlobalBatch(slots, donor_rank=None if any_sliced else 0)
 
 
 def slice_bounds(size: int, part: int, parts: int) -> slice:
@@ -38,10 +38,10 @@ def slice_bounds(size: int, part: int, parts: int) -> slice:
 
 
 def cut_rows(batch: Any, size: int, rows: slice) -> Any:
-    return _cut(batch, size, rows, top=True)
+    return _slice(batch, size, rows, top=True)
 
 
-def _cut(node: Any, size: int, rows: slice, *, top: bool = False) -> Any:
+def _slice(node: Any, size: int, rows: slice, *, top: bool = False) -> Any:
     if isinstance(node, Tensor | np.ndarray):
         if node.ndim == 0:
             return node
@@ -55,7 +55,7 @@ def _cut(node: Any, size: int, rows: slice, *, top: bool = False) -> Any:
     elif isinstance(node, list | tuple) and len(items) == size and not _are_fields(node, size, top):
         return node[rows]
     else:
-        return rebuilt(node, [_cut(item, size, rows) for item in items])
+        return rebuilt(node, [_slice(item, size, rows) for item in items])
     raise ConfigurationError(
         f"strategy='dp' cuts each batch along its first dimension, but a batch of {size} samples holds "
         f"{problem}. Put the samples first in every tensor, or use strategy='ddp', which keeps batches whole."
@@ -79,7 +79,7 @@ def _are_fields(items: Any, size: int, top: bool) -> bool:
 
 
 def join_slices(outputs: list[Any], sizes: list[int]) -> Any:
-    """One batch's output, from those of its slices, which held `sizes` samples."""
+    """Join the outputs of a batch's slices, which had `sizes` samples."""
     first = outputs[0]
     if len(outputs) == 1 or first is None:
         return first

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from abreast.data.batch import GlobalBatch, MicroBatch
+from abreast.data.batch import GlobalBatch, MicroBatch, groups_of
 from abreast.data.fingerprint import differences, fingerprint, rough_digest
 from abreast.data.position import StreamState, has_set_epoch, is_stateful, set_epoch
-from abreast.data.sharded_loader import ShardedLoader, groups_of, is_plain_loader, iterate, length_of, round_robin
-from abreast.data.workers import Workers, needs_workers, signals_held_back
+from abreast.data.sharded_loader import ShardedLoader, is_plain_loader, iterate, length_of, round_robin
+from abreast.data.workers import Workers, needs_workers, signals_blocked
 from abreast.distributed.communicator import Communicator
 from abreast.errors import CheckpointError, TrainingError, inform, warn
 from abreast.utils.attributes import Attributes
@@ -34,7 +34,7 @@ _Loaded = tuple[Any, int | None, Any]
 
 
 class _Reader(IterableDataset[Any]):
-    """Reads and collates whole batches, each under its own seed, in whichever process."""
+    """Reads and collates batches, each under its own seed, in whichever process."""
 
     def __init__(self, loader: Any, seeds: Seeds) -> None:
         plain = is_plain_loader(loader)
@@ -43,7 +43,7 @@ class _Reader(IterableDataset[Any]):
         self.batch_size = loader.batch_size if plain else None
         self.drop_last = plain and loader.drop_last
         self.seeds = seeds
-        # The epoch and the lane, where persistent workers can see them change.
+        # The epoch and the `shard_id`, where persistent workers can see them change.
         self.place = torch.zeros(2, dtype=torch.int64, device="cpu")
         # Set by a persistent worker whose copy of the stream is changed by reading it.
         self.changes_in_workers = torch.zeros((), dtype=torch.bool, device="cpu")
@@ -84,10 +84,11 @@ class _Reader(IterableDataset[Any]):
         if state is not None:
             self.dataset.load_state_dict(copy.deepcopy(state))
         if cursors and number <= next(reversed(cursors)):
-            # Workers take turns from the first on. Those that have had theirs in this round pass.
+            # Workers are polled in turn from worker 0. A worker that has had its turn in this round yields a
+            # placeholder.
             yield None
             self.seeds.apply("load", epoch, number, shard_id)
-        with signals_held_back(self.dataset):
+        with signals_blocked(self.dataset):
             items = iterate(self.dataset)
         # This is each batch's place in the epoch until one of the workers runs out.
         for index in itertools.count(first, workers):
@@ -166,7 +167,7 @@ class StreamLoader(ShardedLoader):
         elif self._state is not None:
             self._state.restore(saved.get("attributes", {}))
         source, workers = self._reader.dataset, getattr(self.loader, "num_workers", 0)
-        # With none and with one, a single reader goes through the whole stream.
+        # With 0 workers as with 1, a single reader goes through the entire stream.
         least = int(is_plain_loader(self.loader))
         same_readers = max(least, saved["workers"]) == max(least, workers)
         if not same_readers:
@@ -220,7 +221,7 @@ class StreamLoader(ShardedLoader):
         )
         if self.split:
             return self._split_updates(micro_batches, size, self.updates_done)
-        return self._dealt_updates(micro_batches, size)
+        return self._round_robin_updates(micro_batches, size)
 
     def _replay(self, loaded: Iterator[Any], count: int, size: int) -> None:
         inform(
@@ -252,7 +253,10 @@ class StreamLoader(ShardedLoader):
         return _without_passes(loaded)
 
     def _detect(self, epoch: int) -> Iterator[Any]:
-        """Compare the first batches, read under seeds that all ranks share, and give the whole stream back."""
+        """Decide whether the stream is split by rank, by comparing its first batches.
+
+        Returns the stream from its start.
+        """
         dataset = getattr(self.loader, "dataset", None)
         if isinstance(dataset, Dataset) and not isinstance(dataset, IterableDataset):
             # A loader with an `__iter__` of its own: other rows here are a mistake, not a split.
@@ -273,7 +277,8 @@ class StreamLoader(ShardedLoader):
         self._decide(not alike, f"the ranks' first batches {'match' if alike else 'differ'}")
         if not self._shard_id:
             return itertools.chain(seen, loaded)
-        # Noise that was drawn for those batches lacks the rank in its seed. Draw it again, if that loses nothing.
+        # Noise that was drawn for the compared batches lacks the rank in its seed. Draw it again, if that loses
+        # nothing.
         restarts = self._workers is not None and self.loader.num_workers > 0
         if not restarts and drew and self._seems_restartable(attributes):
             again = list(itertools.islice(self._read(epoch, shard_id=0), 1))
@@ -294,7 +299,7 @@ class StreamLoader(ShardedLoader):
         prints = self.comm.all_gather_object(fingerprint(batches))
         return not any(differences(prints[0], other) for other in prints)
 
-    def _dealt_updates(self, micro_batches: Iterator[MicroBatch], size: int) -> Iterator[GlobalBatch]:
+    def _round_robin_updates(self, micro_batches: Iterator[MicroBatch], size: int) -> Iterator[GlobalBatch]:
         topology = self.comm.topology
         for number, group in enumerate(itertools.chain(groups_of(micro_batches, size), [[]]), start=1):
             if topology.world_size > 1:

@@ -22,26 +22,32 @@ from abreast.utils.heartbeat import heartbeat
 from abreast.utils.patching import Patches
 
 # The ranks save at the next step boundary, for which they need their workers, and then end them.
-_THE_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
+_RANK_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP}
 # How long all of a loader's workers together may take to finish their batches and exit, before they are killed.
 _SECONDS_TO_EXIT = 5.0
 # A thread that feeds a killed worker may be stuck on its full pipe.
 _SECONDS_TO_END = 1.0
 # In a worker: what stays in place until it exits.
-_for_the_workers_life = ExitStack()
+_until_worker_exit = ExitStack()
 
 
 @contextmanager
-def signals_held_back(loader: object) -> Iterator[None]:
-    """Workers that the loader starts in here inherit it, and so outlive a signal to the whole process group."""
+def signals_blocked(loader: object) -> Iterator[None]:
+    """Block the ranks' signals.
+
+    Workers that start in the block inherit the mask, and survive a signal to the process group.
+    """
     has_workers = isinstance(loader, DataLoader) and loader.num_workers > 0
-    held = _THE_RANKS_SIGNALS if has_workers else set()
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, held)
+    blocked = _RANK_SIGNALS if has_workers else set()
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
     try:
-        if held and (getattr(loader, "multiprocessing_context", None) or multiprocessing).get_start_method() != "fork":
+        if (
+            blocked
+            and (getattr(loader, "multiprocessing_context", None) or multiprocessing).get_start_method() != "fork"
+        ):
             # Starting this lets the signals through again.
             resource_tracker.ensure_running()
-            signal.pthread_sigmask(signal.SIG_BLOCK, held)
+            signal.pthread_sigmask(signal.SIG_BLOCK, blocked)
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
@@ -53,10 +59,10 @@ class _StartWorker:
 
     def __call__(self, worker_id: int) -> None:
         die_with_parent()
-        # Also where the worker has not inherited that, as one from a fork server that was already running.
-        signal.pthread_sigmask(signal.SIG_BLOCK, _THE_RANKS_SIGNALS)
-        _for_the_workers_life.enter_context(guard_output())
-        _for_the_workers_life.enter_context(sockets_off_the_disk())
+        # Again here, since a worker from a fork server that was already running has not inherited the mask.
+        signal.pthread_sigmask(signal.SIG_BLOCK, _RANK_SIGNALS)
+        _until_worker_exit.enter_context(guard_output())
+        _until_worker_exit.enter_context(sockets_off_the_disk())
         info: Any = get_worker_info()
         # The user's code expects its own dataset there, not our wrapper.
         object.__setattr__(info, "dataset", info.dataset.dataset)
@@ -68,8 +74,8 @@ class _StartWorker:
 def sockets_off_the_disk() -> Iterator[None]:
     """A worker hands over its tensors through a socket in $TMPDIR, and loses batches if it cannot make one there.
 
-    This process and those forked from it get one of Linux's abstract sockets for that, which need no folder. The
-    connection is authenticated with the process's key either way.
+    So this process and its forks use a Linux abstract socket, which needs no folder. The connection is authenticated
+    with the process's key either way.
     """
 
     def start_abstract(start: Callable[[], None]) -> None:
@@ -88,7 +94,9 @@ def _unchanged(loaded: Any) -> Any:
 
 
 class Workers:
-    """Runs `wrapper`, which yields whole batches and has the user's dataset as `.dataset`."""
+    """Worker processes that run `wrapper`, a dataset that yields collated batches and has the user's dataset as
+    `.dataset`.
+    """
 
     def __init__(self, users: DataLoader[Any], wrapper: Any, sampler: Any = None, *, probe: bool = False) -> None:
         count = min(users.num_workers, 1) if probe else users.num_workers
@@ -114,7 +122,7 @@ class Workers:
         if not self._loader.persistent_workers:
             self.close()
         self._generator.manual_seed(seed)
-        with signals_held_back(self._loader):
+        with signals_blocked(self._loader):
             running = self._running = iter(self._loader)
         return running
 

@@ -34,7 +34,16 @@ class _Unpickler(pickle.Unpickler):
 
 @span("collective")
 class Communicator(ABC):
-    """All ranks call the same collectives in the same order. Tensors may be on the CPU or on `device`."""
+    """The collectives of a job's ranks.
+
+    All ranks call the same collectives in the same order. Tensors may be on the CPU or on `device`. A plug-in
+    implements `all_reduce`, `broadcast` and `all_gather_object`. The other methods are built on those three, and may be
+    overridden for speed.
+
+    Args:
+        topology: This rank's place among the ranks.
+        device: The device that this rank computes on.
+    """
 
     def __init__(self, topology: Topology, device: torch.device) -> None:
         self.topology = topology
@@ -42,33 +51,69 @@ class Communicator(ABC):
 
     @abstractmethod
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
-        """Reduce in place. Every rank ends with the same bits."""
+        """Reduce a tensor over all ranks, in place. Every rank must end with the same bits.
+
+        Args:
+            tensor: It has the same shape and dtype on all ranks.
+            op: "sum", "min" or "max".
+        """
 
     @abstractmethod
     def broadcast(self, tensor: Tensor, source: int = 0) -> None:
-        """Overwrite `tensor` with that of the rank `source`."""
+        """Overwrite a tensor with one rank's values.
+
+        Args:
+            tensor: It has the same shape and dtype on all ranks.
+            source: The rank whose values are sent.
+        """
 
     @abstractmethod
     def all_gather_object(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Return every rank's value, in rank order.
+
+        Args:
+            value: Anything that can be pickled.
+        """
 
     def unpickle(self, payload: bytes | memoryview) -> Any:
-        """Another rank's value. A tensor from that rank's GPU arrives on this rank's device."""
+        """Rebuild another rank's value. A tensor from that rank's GPU arrives on this rank's device.
+
+        Args:
+            payload: What `pickle.dumps` gave on that rank.
+        """
         return _Unpickler(payload, self.device).load()
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
+        """Return one rank's value on all ranks.
+
+        Args:
+            value: Anything that can be pickled. Only the source's counts.
+            source: The rank whose value is sent.
+        """
         return self.all_gather_object(value)[source]
 
     def gather_object(self, value: T) -> list[T]:
-        """On rank 0, every rank's value. What the others get has no meaning."""
+        """Return every rank's value on rank 0, in rank order. The result on other ranks is unspecified.
+
+        Args:
+            value: Anything that can be pickled.
+        """
         return self.all_gather_object(value)
 
     def scatter_object(self, values: list[T]) -> T:
-        """This rank's item of rank 0's list."""
+        """Return this rank's item of rank 0's list.
+
+        Args:
+            values: On rank 0, one item for each rank. Ignored on the other ranks.
+        """
         return self.broadcast_object(values)[self.topology.rank]
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """Run `work` on rank 0 alone. All ranks get its result, or raise its error."""
+        """Run a function on rank 0 only. All ranks return its result, or raise its `AbreastError`.
+
+        Args:
+            work: A function with no arguments, whose result can be pickled. It must not call a collective.
+        """
         outcome: tuple[Any, AbreastError | None] = None, None
         if self.topology.rank == 0:
             try:
@@ -81,28 +126,55 @@ class Communicator(ABC):
         return cast(T, result)
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
-        """Begin an in-place sum, and return the function that waits for it."""
+        """Start an in-place sum over the ranks, and return a function that waits for it.
+
+        Args:
+            tensor: It must not be read or changed until that function has returned.
+        """
         self.all_reduce(tensor)
         return lambda: None
 
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
-        """`sent` is flat, with a part for each rank in order. Returns the parts that the ranks sent this one."""
+        """Send a part of a tensor to each rank. Returns the parts that this rank receives, concatenated in rank order.
+
+        Args:
+            sent: A flat tensor with one part for each rank, in rank order.
+            sent_sizes: The number of elements for each rank.
+            received_sizes: The number of elements from each rank.
+        """
         everyones = self.all_gather_object([part.to("cpu", copy=True) for part in sent.split(sent_sizes)])
         return torch.cat([parts[self.topology.rank] for parts in everyones]).to(sent.device)
 
     def is_first_to(self, key: str) -> bool:
-        """True on one rank only among those that ask with this key. Not a collective."""
+        """Return True on exactly one of the ranks that ask with this key. Not a collective.
+
+        Args:
+            key: A name for the thing that only one rank should do.
+        """
         return self.topology.rank == 0
 
     def abandon(self, cause: str) -> None:  # noqa: B027 (optional)
-        """This rank leaves the call because of an error. Release the ranks that wait for it."""
+        """Release the ranks that wait for this rank, which is leaving the call because of an error. Not a collective.
+
+        Args:
+            cause: The error as text, for the other ranks to show.
+        """
 
     def explain(self, error: BaseException) -> Exception | None:
-        """A clearer error to raise in place of one of the back end's own."""
+        """Return a clearer error to raise in place of the back end's, or None to keep the original.
+
+        Args:
+            error: The exception that ends the call.
+        """
         return None
 
     def reduce_values(self, values: Sequence[float], op: Reduction = "sum") -> list[float]:
-        """Reduce numbers on the host, so that no rank waits for its device."""
+        """Reduce numbers over all ranks, in float64 and on the host, so that no rank waits for its device.
+
+        Args:
+            values: Equally many on each rank.
+            op: "sum", "min" or "max".
+        """
         if self.topology.world_size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -110,7 +182,11 @@ class Communicator(ABC):
         return tensor.tolist()
 
     def all_gather_rows(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, joined in rank order. Ranks may have different numbers of them."""
+        """Return every rank's rows, concatenated in rank order and without gradients.
+
+        Args:
+            rows: This rank's tensor. Only its first dimension may differ between ranks.
+        """
         rank = self.topology.rank
         own = [len(rows) if other == rank else 0 for other in range(self.topology.world_size)]
         counts = [int(count) for count in self.reduce_values(own)]

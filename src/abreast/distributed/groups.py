@@ -25,7 +25,7 @@ T = TypeVar("T")
 _STARTUP_SECONDS = 60.0
 # The watchdog decides when Abreast's own collectives have waited too long, since it can tell a hang from a compile.
 NEVER = timedelta(days=20)
-# All ranks, divided into groups.
+# All ranks, split into groups.
 Partition = tuple[tuple[int, ...], ...]
 
 # Only this table holds our groups, because a group's sockets stay open for as long as anything refers to it.
@@ -46,14 +46,17 @@ def backend_for(device_type: str) -> str:
 
 
 def join(job: Job, device: torch.device, timeout: float, store_file: str | None) -> None:
-    """Make the default group unless there is one. Without `store_file`, the environment says where to meet."""
+    """Make the default group unless there is one.
+
+    Without `store_file`, the environment says where the rendezvous is.
+    """
     if dist.is_initialized():
         return
     reserve_standard_descriptors()
     timeout = max(timeout, _STARTUP_SECONDS)
     cluster = None if store_file else clusters.detect()
     store = dist.FileStore(str(store_file), -1) if cluster is None else meet(cluster, timeout)
-    # torch replaces the hook with one that would print a failure once for each rank.
+    # torch replaces the exception hook, and its version would print a failure once for each rank.
     excepthook = sys.excepthook
     try:
         dist.init_process_group(
@@ -87,7 +90,7 @@ def own_group(
     def make() -> dist.ProcessGroup:
         ranks = [list(part) for part in parts]
         patience = timedelta(seconds=max(timeout, _STARTUP_SECONDS))
-        with _new_threads_polite() if backend == "gloo" else nullcontext(), _without_splits(len(parts) > 1):
+        with _new_threads_in_batch_mode() if backend == "gloo" else nullcontext(), _without_splits(len(parts) > 1):
             group = dist.new_subgroups_by_enumeration(ranks, patience, backend)[0]
         _lengthen_timeout(group, NEVER)
         return cast(dist.ProcessGroup, group)
@@ -122,11 +125,11 @@ def _without_splits(wanted: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _new_threads_polite() -> Iterator[None]:
-    """Keeps them from displacing a running thread when they wake.
+def _new_threads_in_batch_mode() -> Iterator[None]:
+    """Keep the threads that start in the block from preempting a running thread when they wake.
 
-    gloo's socket thread would do that to a rank in the middle of a send, and then spin on the lock which that holds for
-    a whole time slice. With no core to spare, this costs a small message several times its own time.
+    gloo's socket thread would preempt a rank in the middle of a send, and then spin on that rank's lock for a full time
+    slice. With no core to spare, this makes a small message several times slower.
     """
     tasks = "/proc/self/task"
     before = set(os.listdir(tasks)) if os.path.isdir(tasks) else None

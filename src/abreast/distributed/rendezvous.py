@@ -58,7 +58,7 @@ def meet(cluster: Cluster, timeout: float) -> dist.Store:
         reached_at = _reach(cluster, host, wait)
         store = dist.TCPStore(host, cluster.port, timeout=timedelta(seconds=timeout))
     own = {"node": cluster.node_rank, "reached_at": reached_at}
-    attempt, address = _call_roll(store, cluster, own, wait) if first else _answer_roll(store, cluster, own, wait)
+    attempt, address = _wait_for_ranks(store, cluster, own, wait) if first else _check_in(store, cluster, own, wait)
     choose_interface(address if first else reached_at, on_one_machine=cluster.job.num_nodes == 1 and _is_local(host))
     return attempt
 
@@ -104,10 +104,10 @@ def _reach(cluster: Cluster, host: str, wait: _Wait) -> str:
             )
 
 
-def _call_roll(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> tuple[dist.Store, str | None]:
+def _wait_for_ranks(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> tuple[dist.Store, str | None]:
     name, size = uuid.uuid4().hex, cluster.job.world_size
     attempt = dist.PrefixStore(f"abreast/{name}", store)
-    _sign_in(attempt, 0, own)
+    _register(attempt, 0, own)
     store.set(_ATTEMPT, json.dumps([name, cluster.identity]))
     while attempt.add("count", 0) < size:
         if wait.deserves_notice():
@@ -127,8 +127,11 @@ def _call_roll(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> tu
     return attempt, address
 
 
-def _answer_roll(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> tuple[dist.Store, None]:
-    """An agent's store outlives its ranks, so the roll that this rank finds first may be an old one."""
+def _check_in(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> tuple[dist.Store, None]:
+    """Register with rank 0.
+
+    An agent's store outlives its ranks, so the first attempt that is found there may be stale.
+    """
     answered, attempt, other_job = None, None, None
     while True:
         name, identity = json.loads(store.get(_ATTEMPT)) if store.check([_ATTEMPT]) else (None, None)
@@ -137,7 +140,7 @@ def _answer_roll(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> 
             if identity != cluster.identity or attempt.check(["verdict"]):
                 attempt, other_job = None, identity
             else:
-                _sign_in(attempt, cluster.job.rank, own)
+                _register(attempt, cluster.job.rank, own)
         if attempt is not None and attempt.check(["verdict"]):
             if (verdict := attempt.get("verdict").decode()) == "go":
                 return attempt, None
@@ -156,7 +159,7 @@ def _answer_roll(store: dist.Store, cluster: Cluster, own: Any, wait: _Wait) -> 
             )
 
 
-def _sign_in(attempt: dist.Store, rank: int, own: Any) -> None:
+def _register(attempt: dist.Store, rank: int, own: Any) -> None:
     attempt.set(f"rank/{rank}", json.dumps(own))
     if attempt.add(f"times/{rank}", 1) == 1:
         attempt.add("count", 1)

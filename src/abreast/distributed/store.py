@@ -1,4 +1,4 @@
-"""Where ranks leave word for each other without a collective."""
+"""The job's key-value store, through which ranks communicate without a collective."""
 
 import atexit
 import contextlib
@@ -17,7 +17,7 @@ from abreast.launch import shared_files
 from abreast.launch.supervisor import remove_files
 from abreast.utils.spans import span
 
-# How long a failing rank gives the others to fail in the same way, before it cuts them off.
+# How long a failing rank gives the others to fail in the same way, before it closes its connections.
 _GRACE_SECONDS = 0.5
 
 # For a job whose torch process group has no store that will do.
@@ -31,7 +31,7 @@ def job_store() -> dist.Store:
 
 
 def ensure_job_store(comm: Communicator) -> None:
-    """Make one, through any communicator, unless the job has one. A collective."""
+    """Create a store unless the job has one, using any communicator to share its address. A collective."""
     global _own
     # torchrun's store holds what earlier attempts left, and a signal may end it while a checkpoint is being written.
     is_the_agents = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -63,14 +63,14 @@ def is_first_to(key: str) -> bool:
 
 
 def departure_on(store: dist.Store, call: int | None = None) -> str | None:
-    """Why a rank has left that call, or the latest, if one has."""
+    """Why a rank has left the given call, by default the latest. None if no rank has."""
     key = f"{call or _calls}/cause"
     return store.get(key).decode() if store.check([key]) else None
 
 
 @span("collective")
 class StoreBackedCommunicator(Communicator):
-    """A communicator whose ranks learn from the noticeboard why one of them has left."""
+    """A communicator whose ranks learn from the job's store why one of them has left."""
 
     def __init__(self, topology: Topology, device: torch.device, *, new_call: bool = True) -> None:
         global _calls

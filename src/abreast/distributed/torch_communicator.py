@@ -36,7 +36,7 @@ def _wait_for(works: list[Any]) -> None:
         for work in works:
             work.wait(groups.NEVER)
     finally:
-        # They would keep the group's sockets open.
+        # A `Work` object that is still referenced keeps the group's sockets open.
         work = None
         works.clear()
 

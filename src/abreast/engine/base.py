@@ -1,4 +1,4 @@
-"""The seam between the loop, which says what happens, and a strategy's engine, which says how."""
+"""The interface between the training loop, which decides what happens, and a strategy's engine, which decides how."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -59,7 +59,7 @@ class TrainingSteps(Steps, Protocol):
         """Numbers to sum over the ranks along with the gradients. Asked for after the last pass."""
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
-        """Called with the whole update's unclipped gradient in place."""
+        """Called with the update's full, unclipped gradient in place."""
 
 
 class EngineState(OptimizerState):
@@ -67,7 +67,7 @@ class EngineState(OptimizerState):
 
     @abstractmethod
     def weights(self) -> dict[str, Any]:
-        """The module's `state_dict`, with parameters and buffers as `LocalShards`. Tied ones share an object."""
+        """The module's `state_dict`, with parameters and buffers as `LocalShards`. Tied weights share an object."""
 
     def weights_loaded(self) -> None:
         """The shards that `weights` gave have been written to. A collective."""
@@ -85,11 +85,17 @@ class EngineState(OptimizerState):
         """The loss scale and the like."""
 
     @abstractmethod
-    def load_numbers(self, numbers: Mapping[str, Any]) -> None: ...
+    def load_numbers(self, numbers: Mapping[str, Any]) -> None:
+        """Restore what `numbers` returned."""
 
 
 class Engine(ABC):
-    """Runs a module on a strategy's devices for the length of one Trainer call."""
+    """Runs a module on a strategy's devices for the length of one Trainer call or Session.
+
+    A strategy's `build_engine` makes it. The loop calls `start_training` or `start_evaluating` once, then `train` or
+    `evaluate` for each global batch, and `close` at the end. All ranks make these calls in the same order, even a rank
+    that has no micro-batch in a global batch. A plug-in subclasses this to run the model in another way.
+    """
 
     module: nn.Module
     # The outermost object that runs the forward pass: `module` itself unless the engine wraps it.
@@ -99,7 +105,7 @@ class Engine(ABC):
     device: torch.device
     # Whether the user has spread the model over devices.
     is_model_parallel = False
-    # Of the latest update's whole gradient, before clipping.
+    # The 2-norm of the latest update's full gradient, before clipping.
     gradient_norm: Tensor | float | None = None
     # The mean over all ranks in the latest automatic update, from before its optimizer steps.
     loss: Tensor | float | None = None
@@ -113,31 +119,64 @@ class Engine(ABC):
 
     @abstractmethod
     def prepare_batch(self, batch: Any) -> Any:
-        """The batch on the engine's device and in its precision."""
+        """Return the batch on the engine's device and in its precision.
+
+        Args:
+            batch: One batch of the user's loader. It may be any nesting of tensors.
+        """
 
     @abstractmethod
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
-        """Call a user's step, with the weights at hand and in the engine's precision."""
+        """Call the user's step with the weights gathered and in the engine's precision, and return its output.
+
+        Args:
+            step: The user's function of `(batch, index)`.
+            batch: What `prepare_batch` returned.
+            index: The micro-batch's index in the epoch.
+        """
 
     @abstractmethod
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
-        """Take over the optimizers. Refuse here what the engine cannot do."""
+        """Take over the optimizers. Raise `ConfigurationError` here for anything that the engine cannot train.
+
+        Args:
+            optimization: The user's optimizers and schedulers, built from the parameters as the engine has placed them.
+            micro_batches_per_update: The number of micro-batches in a full global batch, over all ranks.
+        """
 
     def start_evaluating(self) -> None:  # noqa: B027 (optional)
         """Called in place of `start_training` by a call that does not train."""
 
     @abstractmethod
     def train(self, update: GlobalBatch, steps: TrainingSteps) -> StepResult:
-        """Run a whole update: its passes, the reduction, clipping and the optimizer step."""
+        """Run one update: the forward and backward passes, the gradient reduction, clipping and the optimizer step.
+
+        Args:
+            update: This rank's micro-batches of the global batch, with their weights.
+            steps: Runs the user's step on a micro-batch, and the hooks before the optimizer step.
+        """
 
     def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
-        """The first half of `train`: leave the gradient of the global batch in `.grad`, or add it to what is there."""
+        """The first half of `train`: leave the gradient of the global batch's weighted mean loss in `.grad`.
+
+        Args:
+            update: This rank's micro-batches of the global batch, with their weights.
+            steps: Runs the user's step on a micro-batch.
+            accumulate: Add to the gradient of an earlier call. If False, an existing gradient is an error.
+        """
         raise self._no_own_loops()
 
     def optimizer_step(
         self, optimizers: Sequence[Optimizer], steps: TrainingSteps, loss: Tensor | float, max_norm: float | None
     ) -> StepResult:
-        """The second half of `train`, for some of the optimizers. It clears their gradients."""
+        """The second half of `train`: clip, step unless the gradient is not finite, and clear the gradients.
+
+        Args:
+            optimizers: Some or all of the optimizers that `start_training` was given.
+            steps: Runs the hooks before the optimizer step.
+            loss: The loss from `forward_backward`. If it is finite, an overflow is blamed on the loss scale.
+            max_norm: The 2-norm to clip the gradient of these optimizers' parameters to, or None.
+        """
         raise self._no_own_loops()
 
     def _no_own_loops(self) -> ConfigurationError:
@@ -152,31 +191,45 @@ class Engine(ABC):
 
     @abstractmethod
     def manual_backward(self, loss: Tensor, **options: Any) -> None:
-        """Backward from inside `training_step`, leaving the gradient of all ranks in place."""
+        """Run backward from inside `training_step`, and add the gradient of all ranks' weighted mean loss to `.grad`.
+
+        Args:
+            loss: This rank's mean loss.
+            **options: Passed on to `Tensor.backward`.
+        """
 
     @abstractmethod
     def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
-        """Run one round of validation, test or prediction."""
+        """Run one round of validation, test or prediction.
+
+        Args:
+            update: This rank's micro-batch of the round, if it has one.
+            steps: Runs the user's step on a micro-batch.
+        """
 
     def all_gather(self, rows: Tensor) -> Tensor:
-        """The rows of all ranks that run other micro-batches than this one, in rank order and with gradients."""
+        """Return the rows of all data-parallel ranks, concatenated in rank order. Gradients flow back to each rank.
+
+        Args:
+            rows: This rank's tensor. Only its first dimension may differ between ranks.
+        """
         raise ConfigurationError(f"{type(self).__name__} has no all_gather.")
 
     def hook_context(self) -> AbstractContextManager[Any]:
-        """The context of a hook that all ranks run."""
+        """The context in which the loop calls a hook that all ranks run."""
         return nullcontext()
 
     @abstractmethod
     def rejoin(self) -> None:
-        """Called on every rank after hooks, in which some of them may have run the model."""
+        """Wait for the other ranks after a hook, joining any collectives that they need to run the model in it."""
 
     @abstractmethod
     def settle(self) -> None:
-        """Make the ranks hold one model, buffers included. Called when training pauses or ends."""
+        """Make all ranks' weights and buffers equal. Called when training pauses or ends."""
 
     @abstractmethod
     def full_state_dict(self) -> dict[str, Any]:
-        """On rank 0 the module's whole state on the CPU, elsewhere nothing. Works after `close` too."""
+        """Return the unsharded `state_dict` on the CPU on rank 0, and `{}` elsewhere. Works after `close` too."""
 
     @abstractmethod
     def close(self) -> None:

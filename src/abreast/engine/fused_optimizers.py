@@ -19,15 +19,18 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 class FusedOptimizers:
     def __init__(self) -> None:
         self._hooks: dict[Optimizer, list[Any]] = {}
-        # Those whose parameters are whole, on the CPU and of one type. A GPU's host has time to spare.
+        # The optimizers whose parameters are unsharded, on the CPU and of one dtype. With a GPU, Python's overhead is
+        # hidden.
         self._plain: set[Optimizer] = set()
 
     def apply(self, optimizer: Optimizer, *, to_judge: bool) -> None:
-        """Again whenever it has got more parameters.
+        """Turn on the fused kernel where that is safe. Call it again whenever the optimizer gets more parameters.
 
         Args:
-            to_judge: A device is to call bad steps off, so SGD and Adam's bfloat16 weights are fused as well. SGD gains
-                no speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each term.
+            optimizer: The user's optimizer.
+            to_judge: Non-finite steps are to be skipped on the device, so SGD and Adam's bfloat16 weights are fused
+                too. SGD gains no speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each
+                term.
         """
         is_sgd = to_judge and type(optimizer) is SGD and _starts_from_zero(optimizer)
         # torch's fused SGD is wrong in bfloat16 on the CPU, and unchecked on a GPU.
@@ -54,8 +57,10 @@ class FusedOptimizers:
         return optimizer in self._hooks and all(group["fused"] for group in optimizer.param_groups)
 
     def step(self, optimizer: Optimizer) -> None:
-        """`optimizer.step()`. Where nothing could tell, without the Python that takes most of a small model's."""
-        # The two hooks are those that `apply` has registered.
+        """`optimizer.step()`. If no hook could tell, call the kernel directly, since Python dominates a small model's
+        step.
+        """
+        # The two hooks are the ones that `apply` has registered.
         is_unobserved = optimizer in self._plain and not is_step_observed(optimizer, 2) and not is_wrapped(optimizer)
         batches = self._arguments(optimizer) if is_unobserved else None
         if batches is None:
@@ -78,7 +83,7 @@ class FusedOptimizers:
                 increment_version(parameters)
 
     def _arguments(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
-        """None where the optimizer has something to see to first."""
+        """The kernel's arguments for each group, or None if the optimizer's own `step` is needed, as in the first step."""
         batches, state = [], optimizer.state
         for group in optimizer.param_groups:
             rows = []
@@ -117,14 +122,14 @@ def _is_open(group: dict[str, Any]) -> bool:
 
 
 def _starts_from_zero(sgd: Optimizer) -> bool:
-    """With dampening its first step is another formula. And torch has no fused one for shards."""
+    """Whether SGD can be fused. With dampening its first step has another formula, and DTensors have no fused SGD."""
     return not any(group["dampening"] for group in sgd.param_groups) and not any(
         map(is_distributed, parameters_of(sgd))
     )
 
 
 def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
-    """The kernel walks all its tensors in the order of their memory."""
+    """Whether the parameter and its state have one dense layout, since the kernel walks them in memory order."""
     values = local(parameter)
     is_dense = values.layout == torch.strided and (
         values.is_contiguous() or values.is_contiguous(memory_format=torch.channels_last)

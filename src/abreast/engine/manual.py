@@ -28,9 +28,9 @@ _BRANCH_ADVICE = "Ranks run different batches, so branch on self.global_step, no
 
 @span("purpose", "the gradient reduction")
 class ManualUpdates(Updates):
-    """The ranks run one micro-batch each, side by side, and meet at every backward and every step.
+    """The ranks run one micro-batch each, side by side, and synchronise at every backward and every step.
 
-    An idle rank runs a muted copy of another's batch, so that it also does whatever else the step does to the
+    An idle rank runs a padding batch, copied from another rank, so that it also does whatever else the step does to the
     weights and schedulers. A rank that returns early takes the others' remaining steps with their gradients.
     """
 
@@ -49,7 +49,7 @@ class ManualUpdates(Updates):
         self._losses: list[tuple[MicroBatch, Tensor]] = []
         self._statuses: set[Status] = set()
         self._latest_loss: Tensor | float | None = None
-        self._unit_now = 1.0
+        self._normalizer = 1.0
         # In this round: whether this rank has a gradient that it has not stepped, and whether others then stepped.
         self._has_unstepped = self._left_a_step = False
         self._warned = False
@@ -65,7 +65,7 @@ class ManualUpdates(Updates):
 
     def run(self, update: GlobalBatch, steps: TrainingSteps) -> StepResult:
         engine = self.engine
-        self.step, self._unit_now = update.step, self.loss_normalizer(update)
+        self.step, self._normalizer = update.step, self.loss_normalizer(update)
         (micro,) = filled(update, engine.comm)
         self._steps, self._micro, self._losses, self._statuses = steps, micro, [], set()
         self._latest_loss, self._has_unstepped, self._left_a_step = None, False, False
@@ -97,10 +97,10 @@ class ManualUpdates(Updates):
 
     @property
     def _share(self) -> float:
-        """This rank's weight. One that has returned early counts as having skipped its batch."""
+        """This rank's weight. A rank that has returned early counts as having skipped its batch."""
         if self._micro is None or self.engine.negotiator.finishing:
             return 0.0
-        return self._micro.weight / self._unit_now
+        return self._micro.weight / self._normalizer
 
     def _add_gradients(self, loss: Tensor | None, options: dict[str, Any]) -> None:
         """Add the gradient of all ranks' weighted mean loss to `.grad`. With no `loss`, serve the others."""
@@ -129,7 +129,7 @@ class ManualUpdates(Updates):
         gradients = self.engine.gradients
         total_loss, (total,) = gradients.finish(loss, [share * self.engine.comm.topology.reports])
         if total:
-            self.note_total(total * self._unit_now)
+            self.note_total(total * self._normalizer)
             scale_gradients(gradients.parameters, 1 / (total * loss_scale))
         return total_loss, total
 

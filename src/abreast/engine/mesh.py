@@ -40,14 +40,15 @@ class _MeshState(TorchState):
         self.engine.layout.rest()
         return super().weights()
 
-    def held_weight(self, name: str, tensor: Tensor) -> LocalShards:
-        held = super().held_weight(name, tensor)
-        layout, grid = self.engine.layout, self.engine.grid
+    def weight_shards(self, name: str, tensor: Tensor) -> LocalShards:
+        local_shards = super().weight_shards(name, tensor)
+        layout, mesh = self.engine.layout, self.engine.mesh
         stages = (stage for layer, stage in layout.chain.items() if name.startswith(f"{layer}."))
-        # A buffer is right only on the stage that runs its layer. Only the last runs all those outside the chain.
-        if not isinstance(tensor, nn.Parameter) and next(stages, grid.shape.pipeline - 1) != grid.stage:
-            held.shards = []
-        return held
+        # A buffer is right only on the stage that runs its layer. Only the last stage runs all the layers outside the
+        # chain.
+        if not isinstance(tensor, nn.Parameter) and next(stages, mesh.shape.pipeline - 1) != mesh.stage:
+            local_shards.shards = []
+        return local_shards
 
     def weights_loaded(self) -> None:
         self.engine.share_among_stages()
@@ -57,26 +58,26 @@ class MeshEngine(TorchEngine):
     def __init__(
         self,
         module: nn.Module,
-        grid: ParallelMesh,
+        mesh: ParallelMesh,
         settings: Settings,
-        recipe: ParallelPlan,
+        plan: ParallelPlan,
         *,
         sync_batchnorm: bool,
         strict: bool,
     ) -> None:
-        super().__init__(module, grid.world, settings, sync_batchnorm=sync_batchnorm, strict=strict, peers=grid.data)
-        self.grid = grid
+        super().__init__(module, mesh.world, settings, sync_batchnorm=sync_batchnorm, strict=strict, peers=mesh.data)
+        self.mesh = mesh
         self._in_hook = False
-        self.layout = parallelize(module, grid, recipe, self.precision.dtype)
+        self.layout = parallelize(module, mesh, plan, self.precision.dtype)
         self.units = self.layout.units
         self.state = _MeshState(self)
         self.transform()
         if self.units is not None:
             self.wrapped, self.always_negotiates = self.units.root, True
-            negotiator = self.negotiator if grid.shape.pipeline == 1 else None
+            negotiator = self.negotiator if mesh.shape.pipeline == 1 else None
             self.units.start(negotiator, self.patches, self.precision.autocast_dtype)
         self._handles = refuse_second_derivatives(module)
-        self.writes = WeightWrites(module, self.units, grid.data, self.patches)
+        self.writes = WeightWrites(module, self.units, mesh.data, self.patches)
         self.negotiator.writes = self.writes if self.units else None
 
     @property
@@ -94,13 +95,13 @@ class MeshEngine(TorchEngine):
         for optimizer in optimization.optimizers:
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
-            self._take_over(optimizer)
+            self._prepare_optimizer(optimizer)
         super().start_training(optimization, micro_batches_per_update)
 
-    def _take_over(self, optimizer: Optimizer) -> None:
+    def _prepare_optimizer(self, optimizer: Optimizer) -> None:
         traits = traits_of(optimizer, self.comm)
-        is_cut = self.grid.shape.shard > 1 or self.grid.shape.tensor > 1
-        if traits.elementwise or not (is_cut or traits.coupling):
+        is_sharded = self.mesh.shape.shard > 1 or self.mesh.shape.tensor > 1
+        if traits.elementwise or not (is_sharded or traits.coupling):
             wrap_step(optimizer, self.patches, _step_mixed)
             return
         full = self.state.full_parameters[optimizer] = FullParameters(optimizer, traits, self.comm, self.state.held)
@@ -154,17 +155,17 @@ class MeshEngine(TorchEngine):
             self.units.rest()
 
     def settle(self) -> None:
-        whole = {
+        replicated = {
             n: p
             for n, p in self.module.named_parameters()
             if p.is_floating_point() and not (p.is_meta or is_distributed(p))
         }
-        staged = {name: whole.pop(name) for name, p in list(whole.items()) if p in self.layout.stage_of}
-        replicas.repair_drift(staged, self.grid.data)
+        staged = {name: replicated.pop(name) for name, p in list(replicated.items()) if p in self.layout.stage_of}
+        replicas.repair_drift(staged, self.mesh.data)
         # Only the last stage runs all of a step.
-        replicas.repair_drift(whole, self.comm, source=self.grid.shape.first_of_last_stage)
+        replicas.repair_drift(replicated, self.comm, source=self.mesh.shape.first_of_last_stage)
         self.writes.warn_of_uneven_writes()
-        replicas.share_buffers(self.module.named_buffers(), self.grid.data)
+        replicas.share_buffers(self.module.named_buffers(), self.mesh.data)
 
     def share_among_stages(self) -> None:
         """Give every pipeline stage the buffers of the others."""
@@ -183,6 +184,6 @@ class MeshEngine(TorchEngine):
 
 
 def _step_mixed(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    # Fused and foreach optimizers put sharded and whole parameters in one call.
+    # Fused and foreach optimizers put sharded and replicated parameters in one call.
     with implicit_replication():
         return step(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""What surrounds a rank's passes: muted ones that keep it in step, and the undoing of their traces."""
+"""Padding batches, which keep an idle rank in step with the others, and snapshots that undo changes to buffers."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -16,15 +16,18 @@ from abreast.utils.nested import on_host
 
 
 def filled(update: GlobalBatch, comm: Communicator) -> list[MicroBatch]:
-    """A micro-batch for every slot: where this rank has none, a muted copy of its own or of the lender's."""
+    """A micro-batch for every slot.
+
+    An empty slot gets a padding batch, copied from this rank or from the donor rank.
+    """
     own = update.micro_batches
     model = own[0] if own else None
     if update.donor_rank is not None:
         offer = None
         if model is not None and comm.topology.rank == update.donor_rank:
             offer = dataclasses.replace(model, batch=on_host(model.batch))
-        lent = comm.broadcast_object(offer, update.donor_rank)
-        model = model or lent
+        donated = comm.broadcast_object(offer, update.donor_rank)
+        model = model or donated
     assert model is not None
     return [micro or dataclasses.replace(model, weight=0.0, is_padding=True) for micro in update.slots]
 
@@ -59,7 +62,7 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
 
 @contextmanager
 def buffers_kept(module: nn.Module, exempt: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo what a muted pass writes to buffers, or assigns to them."""
+    """Undo what the block writes or assigns to buffers, for a padding batch or a recomputed forward pass."""
     layers = set(module.modules()).difference(exempt)
     tables = [(layer, dict(table)) for layer in layers if (table := buffer_table(layer))]
     # Caches stay as the pass leaves them: their layers track their sizes in plain attributes.

@@ -40,12 +40,12 @@ class _Stage:
     """What torch's schedules ask of a stage. Its own `PipelineStage` fixes all shapes at the first micro-batch."""
 
     def __init__(
-        self, grid: ParallelMesh, runner: StageRunner, micro_batches: list[MicroBatch], steps: Steps, factor: Factor
+        self, mesh: ParallelMesh, runner: StageRunner, micro_batches: list[MicroBatch], steps: Steps, factor: Factor
     ) -> None:
-        self.stage_index, self.num_stages = grid.stage, grid.shape.pipeline
+        self.stage_index, self.num_stages = mesh.stage, mesh.shape.pipeline
         self.is_first, self.is_last = self.stage_index == 0, self.stage_index == self.num_stages - 1
-        self._device = grid.world.device
-        self._host, self._group = grid.group("cpu", "pipeline"), grid.group(self._device.type, "pipeline")
+        self._device = mesh.world.device
+        self._host, self._group = mesh.group("cpu", "pipeline"), mesh.group(self._device.type, "pipeline")
         self._runner, self._micro_batches, self._steps, self._factor = runner, micro_batches, steps, factor
         self._passes = {chunk: Pass() for chunk in range(len(micro_batches))}
         self._scaled_losses: dict[int, Tensor] = {}
@@ -152,7 +152,7 @@ class _PipelineUpdates(AutomaticUpdates):
 
     def _run_passes(self, update: GlobalBatch, steps: TrainingSteps, factor: Factor) -> list[tuple[MicroBatch, Tensor]]:
         engine, count = self.engine, len(update.micro_batches)
-        stage = _Stage(engine.grid, engine.runner, update.micro_batches, steps, factor)
+        stage = _Stage(engine.mesh, engine.runner, update.micro_batches, steps, factor)
         if engine.units is not None:
             engine.units.gather_all()
         if count:
@@ -163,7 +163,7 @@ class _PipelineUpdates(AutomaticUpdates):
             stage.wait_for_notes()
         if engine.units is not None:
             engine.units.scatter_all()
-            if engine.grid.data.reduce_values([engine.writes.are_pending()])[0]:
+            if engine.mesh.data.reduce_values([engine.writes.are_pending()])[0]:
                 engine.writes.share()
         return stage.losses
 
@@ -177,7 +177,7 @@ class _PipelineUpdates(AutomaticUpdates):
 
 @span("purpose", "the pipeline")
 class PipelineEngine(MeshEngine):
-    """Under FSDP a stage's weights are whole for a whole update, since its micro-batches overlap."""
+    """Under FSDP a stage's weights stay gathered for the entire update, since its micro-batches overlap."""
 
     runs_side_by_side = False
     # True while the user's code may look at the gradients, between the reduction and the optimizer step.
@@ -190,7 +190,7 @@ class PipelineEngine(MeshEngine):
         # Watching a pass would compile it a second time.
         watches = self._compiler is None
         self.runner = StageRunner(
-            self.module, self.layout.chain, self.grid.stage, self.device, self.patches, watches=watches
+            self.module, self.layout.chain, self.mesh.stage, self.device, self.patches, watches=watches
         )
 
     def prepare_batch(self, batch: Any) -> Any:
@@ -219,7 +219,7 @@ class PipelineEngine(MeshEngine):
         refuse_clip_grad_norm(self.patches, self.module.parameters, "each pipeline stage has only its own gradients")
         super().start_training(optimization, micro_batches_per_update)
         self._updates = _PipelineUpdates(self, optimization.optimizers)
-        stages, wanted = self.grid.shape.pipeline, self.grid.shape.pipeline * self.grid.shape.data
+        stages, wanted = self.mesh.shape.pipeline, self.mesh.shape.pipeline * self.mesh.shape.data
         if micro_batches_per_update < wanted:
             inform(
                 f"With {micro_batches_per_update} micro-batch(es) in a step, the {stages} stages mostly wait for "
@@ -235,7 +235,7 @@ class PipelineEngine(MeshEngine):
     def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
         if self.units is not None:
             self.units.gather_all()
-        _Stage(self.grid, self.runner, update.micro_batches, steps, 0.0).run_forward_only()
+        _Stage(self.mesh, self.runner, update.micro_batches, steps, 0.0).run_forward_only()
         self.layout.rest()
 
     def settle(self) -> None:
@@ -248,18 +248,21 @@ class PipelineEngine(MeshEngine):
             for name, stage in self.layout.chain.items()
             for layer in self.module.get_submodule(name).modules()
         }
-        last = self.grid.shape.pipeline - 1
+        last = self.mesh.shape.pipeline - 1
         for stage in range(last + 1):
             # Only the last stage runs all the layers outside the chain.
             own = [(path, layer) for path, layer in self.module.named_modules() if layers.get(layer, last) == stage]
             self._take_buffer_shapes([(path, layer) for path, layer in own if layer in layers], stage)
             buffers = [named for path, layer in own for named in layer.named_buffers(path, recurse=False)]
-            replicas.share_buffers(buffers, self.grid.stages, stage)
+            replicas.share_buffers(buffers, self.mesh.stages, stage)
 
     def _take_buffer_shapes(self, layers: list[tuple[str, nn.Module]], stage: int) -> None:
-        """Those layers run on `stage` alone, where a buffer may have got its shape at the first batch."""
+        """Copy buffer shapes from `stage`, the only one that runs these layers.
+
+        A buffer may get its shape from a batch.
+        """
         own = {path: {n: (b.shape, b.dtype) for n, b in layer.named_buffers(recurse=False)} for path, layer in layers}
-        kinds = self.grid.stages.broadcast_object(own, stage)
+        kinds = self.mesh.stages.broadcast_object(own, stage)
         for path, layer in layers:
             for name, (shape, dtype) in kinds[path].items():
                 if own[path].get(name) != (shape, dtype) and name not in non_persistent_buffers(layer):

@@ -20,13 +20,16 @@ class LossScale:
     def __init__(
         self, *, start: float = 2.0**16, floor: float = 1.0, interval: int | None = 2000, patience: int = 1
     ) -> None:
-        """It doubles after `interval` good steps, and halves from the `patience`-th overflow since it last did."""
+        """The scale doubles after `interval` good steps.
+
+        From the `patience`-th overflow after that, each overflow halves it.
+        """
         self.value = start
         self.good_steps = 0
         self.overflows = 0
         self._floor, self._interval, self._patience = floor, interval, patience
         self.is_fixed = interval is None and start <= floor
-        # While the device judges the updates: the three numbers above, which are then out of date here.
+        # While overflow is checked on the device, it has the current value of the three numbers above.
         self._on_device: tuple[Tensor, ...] | None = None
 
     @property

@@ -1,4 +1,4 @@
-"""Batches that reach a GPU beside its work, and not in turn with it."""
+"""Copying batches to a GPU on a side stream."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from abreast.utils.nested import map_leaves
 
 
 class DevicePrefetcher:
-    """The host never waits for the device, so it is here with the next batch while the last one's step still runs."""
+    """The host runs ahead of the device, so the next batch's copy overlaps with the previous batch's step."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

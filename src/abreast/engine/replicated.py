@@ -1,4 +1,4 @@
-"""The engine that keeps a whole model on each rank, of which there may be just one."""
+"""The engine that keeps a full model on each rank, of which there may be just one."""
 
 from typing import Any
 

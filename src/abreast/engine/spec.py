@@ -19,7 +19,7 @@ class ModelSpec:
         build: Adds layers to the model. A sharding strategy runs it so that no rank ever holds all of them.
         configure_optimizers: Gives the optimizers, in any form that `Module.configure_optimizers` may return.
         manual_optimization: The step function calls backward and steps the optimizers itself.
-        find_unused_parameters: False makes a parameter that a whole update left unused an error.
+        find_unused_parameters: False makes a parameter that no rank used in an update an error.
         gathers_across_ranks: Whether the step function calls `all_gather`. None finds out at the first call.
         compiler: What `torch.compile(model)` applies to a function, if the user has compiled the model.
         total_steps: How many updates the run will take, where that is known.

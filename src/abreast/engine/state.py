@@ -1,4 +1,4 @@
-"""A torch engine's state, by parameter name and whichever way it is divided."""
+"""A torch engine's state, by parameter name and whichever way it is sharded."""
 
 import weakref
 from collections.abc import Mapping
@@ -43,12 +43,12 @@ class TorchState(EngineState):
                 state |= {name + suffix: LocalShards.full(part) for suffix, part in inner_tensors(value).items()}
             elif id(value) in own:
                 if id(value) not in found:
-                    found[id(value)] = self.held_weight(name, value)
+                    found[id(value)] = self.weight_shards(name, value)
                     found[id(value)].replicated = isinstance(value, nn.Parameter)
                 state[name] = found[id(value)]
         return dict(state)
 
-    def held_weight(self, name: str, tensor: Tensor) -> LocalShards:
+    def weight_shards(self, name: str, tensor: Tensor) -> LocalShards:
         if tensor.is_meta and (value := offloaded_value(self.engine.module, name)) is not None:
             return LocalShards.full(value)
         # An expanded tensor, whose elements share memory, cannot be written to.

@@ -71,7 +71,7 @@ class TorchEngine(Engine):
         self.patches = Patches()
         self.gradients = Gradients([])
         self.state = TorchState(self)
-        # What weights are divided by before backward, once the ranks have agreed on it.
+        # What the micro-batches' weights are divided by before backward, once the ranks have agreed on it.
         self.loss_normalizer: float | None = None
         self._sync_batchnorm = sync_batchnorm
         self._norms: SyncedBatchNorm | None = None
@@ -234,7 +234,7 @@ class TorchEngine(Engine):
         )
 
     def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
-        """Only a fused step can be called off there. The ranks must agree, and may hold different parameters."""
+        """Whether all ranks can skip a non-finite step on the device, which takes a fused optimizer. A collective."""
         if not self._would_judge_on_device:
             return False
         devices = {local(parameter).device for parameter in parameters_of(*optimizers) if not parameter.is_meta}

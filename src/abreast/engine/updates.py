@@ -142,23 +142,23 @@ class AutomaticUpdates(Updates):
     def _sum_gradients(self, update: GlobalBatch, steps: TrainingSteps) -> tuple[StepResult, Factor]:
         """Run the passes and the reduction. The gradients are still to be multiplied by the factor."""
         engine, gradients = self.engine, self.engine.gradients
-        unit, loss_scale = self.loss_normalizer(update), engine.precision.loss_scale.factor
+        normalizer, loss_scale = self.loss_normalizer(update), engine.precision.loss_scale.factor
         self.step = update.step
         gradients.clear()
-        losses = self._run_passes(update, steps, loss_scale / unit)
+        losses = self._run_passes(update, steps, loss_scale / normalizer)
         own_share = 0.0
         own_loss: Tensor | float | None = None
         for micro, loss in losses if engine.comm.topology.reports else ():
-            share = micro.weight / unit
+            share = micro.weight / normalizer
             weighted = loss.item() * share if loss.is_cpu else loss if share == 1 else loss.float() * share
             own_share, own_loss = own_share + share, weighted if own_loss is None else own_loss + weighted
         total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
         engine.gathers.after_reduction()
         if share == 0:
             return StepResult(Status.EMPTY, votes), 1.0
-        self.note_total(share * unit)
+        self.note_total(share * normalizer)
         mean_loss = engine.loss = total_loss if share == 1 else total_loss / share
-        return StepResult(Status.STEPPED, votes, mean_loss, losses, weight=share * unit), 1 / (share * loss_scale)
+        return StepResult(Status.STEPPED, votes, mean_loss, losses, weight=share * normalizer), 1 / (share * loss_scale)
 
     def _step(
         self,
@@ -186,7 +186,7 @@ class AutomaticUpdates(Updates):
             if micro is not None:
                 with engine.training_pass(micro):
                     loss = steps.run(micro)
-                    # A batch of no weight, such as one with no tokens to predict, has a loss of 0/0.
+                    # A batch of weight 0, for example with no tokens to predict, has a loss of 0/0.
                     if loss is not None and micro.weight > 0:
                         losses.append((micro, loss.detach().reshape(())))
                         engine.gathers.before_backward()
@@ -222,7 +222,7 @@ class AutomaticUpdates(Updates):
         if steps.reads_gradients:
             scale_gradients(parameters, factor)
         for optimizer in optimizers:
-            # It also seeds an optimizer that adds noise, which these do not.
+            # The call also seeds optimizers that add noise. Adam, AdamW and SGD add none.
             if steps.reads_gradients or type(optimizer) not in (Adam, AdamW, SGD):
                 steps.before_optimizer_step(optimizer)
         return 1.0 if steps.reads_gradients else factor

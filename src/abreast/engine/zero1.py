@@ -34,8 +34,8 @@ def largest_share(sizes: list[int], ranks: int) -> int:
 class _ShardedSteps:
     """Each rank steps the parameters that it owns, and then sends them to the others.
 
-    This is `ZeroRedundancyOptimizer`'s scheme, as hooks on the user's own optimizers. That class would have to
-    replace them, and the user's schedulers and references would go on pointing at the old ones.
+    This is `ZeroRedundancyOptimizer`'s scheme, as hooks on the user's own optimizers. That class would have to replace
+    them, and the user's schedulers and references would go on pointing at the old optimizers.
     """
 
     def __init__(self, optimizers: list[Optimizer], comm: Communicator) -> None:

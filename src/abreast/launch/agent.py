@@ -30,7 +30,7 @@ _PORT, _READ_SECONDS = 29400, 60
 
 @dataclass(frozen=True)
 class Nodes:
-    """Where the agents of several nodes meet."""
+    """The rendezvous of the agents of several nodes."""
 
     least: int
     most: int
@@ -75,10 +75,10 @@ class _OneNode(rendezvous.RendezvousHandler):
 
 
 class _Agent(HookedAgent):
-    def __init__(self, spec: WorkerSpec, board_file: str) -> None:
+    def __init__(self, spec: WorkerSpec, status_file: str) -> None:
         # The ranks report their own errors, so torch needs no folder for them.
         super().__init__(spec, DefaultLogsSpecs(os.devnull))
-        self._board_file, self._board = board_file, StatusDir(board_file)
+        self._status_file, self._status = status_file, StatusDir(status_file)
         # Every handler is named, since torch installs its own whenever it starts the ranks, even under nohup.
         self._handlers = {signal.SIGHUP: signal.getsignal(signal.SIGHUP)}
         self._handlers |= dict.fromkeys([signal.SIGINT, *termination_signals()], self._pass_on)
@@ -98,7 +98,7 @@ class _Agent(HookedAgent):
                     socket.create_connection(parse_rendezvous_endpoint(nodes.endpoint, _PORT), patience / 2).close()
                 except OSError:
                     _say(nodes.out_of_reach)
-                    remove_files([self._board_file])
+                    remove_files([self._status_file])
                     # The ranks die with this process.
                     os._exit(1)
                 self._looked_at = time.monotonic()
@@ -135,7 +135,7 @@ class _Agent(HookedAgent):
     def on_failure(self, group: WorkerGroup, result: RunResult) -> None:
         self._pids = ()
         allowed = group.spec.max_restarts
-        if self.signum is not None or self._board.has(local_job.FINAL):
+        if self.signum is not None or self._status.has(local_job.FINAL):
             self.forbid_restarts()
             return
         # The agent itself ends the ranks that outlive the first, with SIGTERM.
@@ -159,8 +159,8 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
     elif (threads := local_job.threads_per_rank(ranks)) is not None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
     try:
-        with shared_files.temporary_file() as board_file:
-            address = shared_files.address_of(board_file)
+        with shared_files.temporary_file() as status_file:
+            address = shared_files.address_of(status_file)
             os.environ.update({restarts.LAUNCH: uuid.uuid4().hex, local_job.AGENT: f"{os.getpid()}:{address}"})
             spec = WorkerSpec(
                 role="rank",
@@ -170,7 +170,7 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
                 args=tuple(command[1:]),
                 max_restarts=max_restarts,
             )
-            agent = _Agent(spec, board_file)
+            agent = _Agent(spec, status_file)
             if nodes is not None:
                 threading.Thread(target=agent.leave_if_cut_off, args=(nodes,), daemon=True).start()
             return _run(agent, spec)

@@ -1,4 +1,4 @@
-"""Reading from the environment which launcher has started this process, and where its ranks meet."""
+"""Reading from the environment which launcher has started this process, and where the rendezvous is."""
 
 import os
 import zlib
@@ -103,7 +103,7 @@ def _torchrun() -> Cluster | None:
 
 
 def _kubeflow(whole_nodes: bool) -> Cluster | None:
-    """Its operators leave torchrun's arguments in variables, whatever the pod's command is."""
+    """Kubeflow's operators leave torchrun's arguments in variables, whatever the pod's command is."""
     if "TORCHELASTIC_RUN_ID" in os.environ or "PET_NODE_RANK" not in os.environ:
         return None
     rank, size = variable("PET_NODE_RANK", 0), variable("PET_NNODES", 1)

@@ -110,7 +110,7 @@ def report(show: Callable[[], None], *, shared: bool = True) -> None:
         if reporter.reported is not None:
             reporter.reported()
     elif reporter.reported is None:
-        # Another launcher that saw this rank exit might kill the one that is still writing.
+        # Another launcher that saw this rank exit might kill the rank that is still writing.
         time.sleep(2 * _PATIENCE_SECONDS)
 
 

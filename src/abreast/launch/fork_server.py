@@ -100,7 +100,7 @@ def _serve(descriptor: int) -> tuple[Any, ...]:
 
 def _become(code: str, arguments: list[str], env: dict[str, str], numbers: list[int], received: list[int]) -> None:
     os.setsid()
-    # Out of the way first, since one may have the number that another is to get.
+    # Move the descriptors aside first, since one of them may have the number that another is to get.
     moved = [fcntl.fcntl(each, fcntl.F_DUPFD, max(*numbers, *received) + 1) for each in received]
     for each in received:
         os.close(each)

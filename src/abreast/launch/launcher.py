@@ -21,7 +21,7 @@ Messenger = Callable[[Any], None]
 
 
 class Work(Protocol):
-    """What a parcel holds."""
+    """The content of a `Payload`."""
 
     def run(self, received: Received, tell: Messenger) -> Any:
         """Called on every rank. The caller gets what rank 0 returns."""
@@ -51,7 +51,7 @@ class RankTraceback(Exception):
 class Failure:
     error: BaseException
     trace: str
-    # True where the rank has only lost one that failed before it.
+    # True where the rank has only lost its connection to a rank that failed earlier.
     is_consequence: bool
 
 
@@ -86,7 +86,7 @@ def _send_failure(error: BaseException, received: Received | None, reply_to: Fil
 
 
 def _can_be_rebuilt(error: BaseException) -> bool:
-    """Unpickling calls the class with the error's `args`, which one with a signature of its own may refuse."""
+    """Unpickling calls the class with the error's `args`, which a class with a signature of its own may refuse."""
     try:
         return str(copy.copy(error)) == str(error)
     except Exception:

@@ -24,13 +24,13 @@ from abreast.launch.output import print_error
 from abreast.launch.supervisor import StatusDir, flush_output
 from abreast.utils.environment import LOOPBACK
 
-# Set by `abreast run`: its process and its board, where a rank may mark that a restart would not help.
+# Set by `abreast run`: its process id and its status file, where a rank may mark that a restart would not help.
 AGENT, FINAL = "ABREAST_AGENT", "final"
 
 
 @dataclass
 class LocalJob:
-    # The paths of the board and of the store.
+    # The paths of the status file and of the store.
     files: list[str]
     rank: int
     world_size: int
@@ -205,7 +205,7 @@ def _start(world_size: int) -> LocalJob:
 
 
 class _AwaitedLast:
-    """For a place in `sys`, which Python empties after all other modules."""
+    """Waits for a process when it is deleted. It is kept in `sys`, which Python clears after all other modules."""
 
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         # No global name can be counted on by then.

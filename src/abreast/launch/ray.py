@@ -19,7 +19,7 @@ from abreast.launch.launcher import Failure, Launcher, Messenger, Work, raise_fi
 from abreast.launch.payload import Payload
 
 _POLL_SECONDS = 0.1
-# How long the rank that is the cause of a failure may take to show, after one that only lost it.
+# After a rank has lost its connection, how long to wait for the failure of the rank that caused it.
 _CAUSE_SECONDS = 10.0
 
 
@@ -28,17 +28,17 @@ class _WorkerLostError(TrainingError):
 
 
 class RayLauncher(Launcher):
-    """Runs each Trainer call on the cluster that `ray.init` has connected to, on `num_nodes` × `devices` ranks."""
+    """Runs each Trainer call on the cluster that `ray.init` has connected to, on `num_nodes` × `devices` ranks.
+
+    Args:
+        resources: What each rank needs, by Ray's names. By default one "CPU", and one "GPU" when training on GPUs.
+        max_restarts: How often a call resumes from its last checkpoint after a worker is lost.
+        placement_timeout: How many seconds to wait for the resources.
+    """
 
     def __init__(
         self, *, resources: Mapping[str, float] | None = None, max_restarts: int = 3, placement_timeout: float = 600
     ) -> None:
-        """
-        Args:
-            resources: What each rank needs, by Ray's names. It gets one "CPU", and one "GPU" on GPUs, unless told.
-            max_restarts: How often a call goes on from its last checkpoint after a worker is lost.
-            placement_timeout: How many seconds to wait for the resources.
-        """
         if find_spec("ray") is None:
             raise ConfigurationError("Ray is not installed. Run: pip install ray")
         require_count("max_restarts", max_restarts, 0)
@@ -49,6 +49,13 @@ class RayLauncher(Launcher):
         self.placement_timeout = placement_timeout
 
     def place(self, accelerator: str, devices: object, num_nodes: int | None) -> tuple[str, Job]:
+        """Return the device type and the job that the ranks will have on the cluster. Starts no rank.
+
+        Args:
+            accelerator: The Trainer's `accelerator` argument. "auto" chooses GPUs if the cluster has any.
+            devices: The number of ranks on each node.
+            num_nodes: The number of nodes, by default 1.
+        """
         import ray
 
         if type(devices) is not int:
@@ -68,6 +75,14 @@ class RayLauncher(Launcher):
         return accelerator, Job(world_size=devices * (num_nodes or 1), num_nodes=num_nodes or 1, launcher="outside")
 
     def run(self, parcel: Payload, job: Job, accelerator: str, hear: Messenger) -> Any:
+        """Run one call on new Ray actors. Returns rank 0's result, or raises the error of the first rank to fail.
+
+        Args:
+            parcel: The call, with the Trainer, the model and the data, as it is sent to the ranks.
+            job: What `place` returned.
+            accelerator: "cpu" or "cuda".
+            hear: Called in this process with each message from the ranks, such as a progress update.
+        """
         import ray
 
         parcel.write(file := io.BytesIO())
@@ -121,7 +136,7 @@ class RayLauncher(Launcher):
 class _Attempt:
     def __init__(self, ranks: list[Any], payload: Payload, hear: Messenger) -> None:
         self._ranks = ranks
-        self._parcel = payload
+        self._payload = payload
         self._hear = hear
         self._failures: dict[int, Failure] = {}
 
@@ -156,7 +171,7 @@ class _Attempt:
                 reply, news = self._get(rank, call)
                 for message in news:
                     self._hear(message)
-                replies[rank] = self._parcel.read_reply(io.BytesIO(reply))
+                replies[rank] = self._payload.read_reply(io.BytesIO(reply))
                 del running[call]
                 if isinstance(replies[rank], Failure):
                     self._failures[rank] = replies[rank]
@@ -190,7 +205,7 @@ def _variables_of(rank: int, job: Job, places: list[tuple[str, int, list[str]]])
         "MASTER_ADDR": LOCALHOST if job.num_nodes == 1 else places[0][0],
         "MASTER_PORT": places[0][1],
     }
-    # Ray shows an actor its own GPU only, but NCCL links those of a node directly only if it sees them all.
+    # Ray shows an actor its own GPU only, but NCCL links a node's GPUs directly only if it sees them all.
     neighbours = places[node * job.devices_per_node :][: job.devices_per_node]
     if gpus := [gpu for *_, own in neighbours for gpu in own]:
         values["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

@@ -24,7 +24,7 @@ from abreast.launch.output import drop_stalled_output
 from abreast.launch.payload import Payload
 
 _POLL_SECONDS = 0.05
-# How long the rank that is the cause of a failure may take to end, after one that only lost it.
+# After a rank has lost its connection, how long to wait for the exit of the rank that caused it.
 _CAUSE_SECONDS = 3.0
 _RANK_CODE = "import sys; sys.path[:] = {!r}; from abreast.launch.spawn import run_rank; run_rank()"
 
@@ -50,7 +50,7 @@ class _Ranks:
         payload.write(self._payload_file)
         self._job_files = [status, store]
         self._status = stack.enter_context(contextlib.closing(supervisor.StatusDir(status)))
-        self._parcel = payload
+        self._payload = payload
         self._hear = hear
         self._stack = stack
         self._processes: list[subprocess.Popen[bytes] | Forked] = []
@@ -105,7 +105,7 @@ class _Ranks:
             has_cause = any(not failure.is_consequence for failure in failures.values())
             if None not in codes or has_cause or (give_up_at and time.monotonic() > give_up_at):
                 raise_first(failures.items())
-                return self._parcel.read_reply(self._reply_files[0])
+                return self._payload.read_reply(self._reply_files[0])
 
     @contextlib.contextmanager
     def signals_passed_on(self) -> Iterator[None]:
@@ -162,7 +162,7 @@ class _Ranks:
 
     def _failure_of(self, rank: int, code: int) -> Failure:
         if self._status.has(f"failed-{rank}"):
-            failure: Failure = self._parcel.read_reply(self._reply_files[rank])
+            failure: Failure = self._payload.read_reply(self._reply_files[rank])
             return failure
         # The watchdog leaves this way, having printed its report.
         cause = "the job was stuck" if self._status.has(supervisor.QUIT) else supervisor.describe_exit(rank, code)
@@ -170,7 +170,7 @@ class _Ranks:
 
     def _end(self) -> None:
         for process in self._processes:
-            # The whole group, for the sake of loader workers.
+            # The entire process group, so that loader workers end too.
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.kill()
@@ -182,13 +182,13 @@ def run_rank() -> None:
     job = local_job.current()
     if job is None:
         sys.exit("abreast: the process that started this rank has ended.")
-    # It repeats nothing that the caller has done.
+    # A spawned rank does not replay the script.
     job.joined = True
     # The ranks share these pipes, and `print` would write each of its arguments by itself.
     for stream in sys.stdout, sys.stderr:
         stream.reconfigure(line_buffering=True, write_through=False)  # type: ignore[union-attr]
     channel, lock = connection.Connection(int(sys.argv[1]), readable=False), threading.Lock()
-    pid, (parcel_file, reply_file) = os.getpid(), sys.argv[2:]
+    pid, (payload_file, reply_file) = os.getpid(), sys.argv[2:]
 
     def tell(message: Any) -> None:
         # A loader's worker would mix its bytes with the rank's.
@@ -196,7 +196,7 @@ def run_rank() -> None:
             with lock:
                 channel.send(message)
 
-    if not serve(parcel_file, reply_file, tell, lambda _: None):
+    if not serve(payload_file, reply_file, tell, lambda _: None):
         job.status.mark(f"failed-{job.rank}")
         supervisor.flush_output()
         os._exit(1)

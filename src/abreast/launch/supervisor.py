@@ -59,7 +59,7 @@ class StatusDir:
 
 
 def make_job_token(files: list[str], parent: int | None = None) -> str:
-    """Tells a rank who started it, and the paths of the job's board and store."""
+    """Tells a rank who started it, and the paths of the job's status file and store."""
     return json.dumps([parent or os.getpid(), files])
 
 

@@ -45,7 +45,7 @@ class MetricObjects:
         self.in_step = False
 
     def find(self) -> None:
-        """Adopt the module's metrics, those that its hooks have added since the last look included."""
+        """Adopt the module's metrics, including any that its hooks have added since the last call."""
         if "torchmetrics" not in sys.modules:
             return
         self._metrics = {path: layer for path, layer in self._module.named_modules() if is_metric(layer)}
@@ -138,7 +138,7 @@ class MetricObjects:
             lambda: self._comm.topology.world_size > 1 and not self.in_step, metric.distributed_available_fn
         )
         self._patches.set(metric, "distributed_available_fn", joins)
-        # A metric made of others has no state to join, and one whose user brought a sync function keeps it.
+        # A composite metric has no state to sync, and a user's own sync function is kept.
         if metric.metric_state and metric.dist_sync_fn is None:
             # Not through `dist_sync_fn`, which is called once for each tensor: ranks with different numbers of
             # batches in a list state would hang in it.

@@ -12,7 +12,7 @@ from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decisio
 
 
 class GatheredRows:
-    """Negotiates each gather and its backward pass, and serves those of the other ranks."""
+    """Negotiates each gather and its backward pass, and serves the other ranks' gathers."""
 
     def __init__(self, comm: Communicator, negotiator: CollectiveNegotiator) -> None:
         self._comm = comm

@@ -1,4 +1,4 @@
-"""Between a sharded model and its whole weights."""
+"""Converting between a sharded model and its full weights."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import class_of, holders_of
 from abreast.parallel.layout import ATTRIBUTE, Layout, is_sharded, layout_of, owners
 from abreast.parallel.placement import offloaded_value
-from abreast.parallel.zero3 import is_partitioned, unpartition, whole_value
+from abreast.parallel.zero3 import full_value, is_partitioned, unpartition
 from abreast.utils.tensors import map_inner_tensors
 
 
@@ -25,26 +25,26 @@ def full_state_dict_of(module: nn.Module, comm: Communicator) -> dict[str, Any]:
         layout.rest()
     elif comm.topology.rank and not is_sharded(module):
         return {}
-    return copied_state_dict(module, comm, lambda tensor: _whole(tensor, layout, comm))
+    return copied_state_dict(module, comm, lambda tensor: _full_tensor(tensor, layout, comm))
 
 
-def copied_state_dict(module: nn.Module, comm: Communicator, whole_of: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-    """On rank 0, a copy on the CPU. Other ranks hold one whole tensor at a time."""
+def copied_state_dict(module: nn.Module, comm: Communicator, full_of: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """On rank 0, a copy on the CPU. Other ranks hold one full tensor at a time."""
     copies: dict[int, Tensor | None] = {}
     state = module.state_dict(keep_vars=True)
-    # Held, so that no id is used again while they are being replaced.
+    # The list keeps the values alive, so that no id is reused while they are being replaced.
     for key, value in list(state.items()):
         if isinstance(value, Tensor):
             # One copy of a tied weight, under each of its names.
             if id(value) not in copies:
-                whole = whole_of(value)
-                copies[id(value)] = None if comm.topology.rank else _on_host(whole, module, key)
+                full = full_of(value)
+                copies[id(value)] = None if comm.topology.rank else _on_host(full, module, key)
             state[key] = copies[id(value)]
     return {} if comm.topology.rank else state
 
 
 def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: bool = False) -> None:
-    """Undo any sharding, so that another strategy can take the model. Does nothing to a whole one."""
+    """Undo any sharding, so that another strategy can take the model. Does nothing to an unsharded model."""
     layout = layout_of(module)
     partitioned = any(map(is_partitioned, module.parameters()))
     if (layout is None and not is_sharded(module)) or (partitioned and keep_partitions):
@@ -64,11 +64,11 @@ def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: boo
             handle.remove()
     for parameter, holders in holders_of(module).items():
         if is_distributed(parameter) or (layout is not None and parameter in layout.stage_of):
-            whole = nn.Parameter(_whole(parameter, layout, comm), parameter.requires_grad)
-            vars(whole).update({k: v for k, v in vars(parameter).items() if not k.startswith("_")})
+            full = nn.Parameter(_full_tensor(parameter, layout, comm), parameter.requires_grad)
+            vars(full).update({k: v for k, v in vars(parameter).items() if not k.startswith("_")})
             for layer, name in holders:
                 # Registered, so that `sharded_init` keeps the ranks from holding all of them at once.
-                layer.register_parameter(name, whole)
+                layer.register_parameter(name, full)
         vars(parameter).pop("_abreast_stage", None)
     vars(module).pop(ATTRIBUTE, None)
     for layer in module.modules():
@@ -81,7 +81,9 @@ def accept_full_weights(module: nn.Module, layout: Layout) -> list[RemovableHand
     """Let `load_state_dict` of any layer take a plain model's weights, of which each rank keeps its own part."""
     from torch.distributed.tensor import distribute_tensor
 
-    def divide(layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any) -> None:
+    def shard_given_weights(
+        layer: nn.Module, state: dict[str, Any], prefix: str, options: dict[str, Any], *_: Any
+    ) -> None:
         if options.pop("assign_to_params_buffers", False):
             raise ConfigurationError("A divided model must keep its own parameters. Leave assign=True out.")
         if layout.chain and layout.units is not None and layout.units.has_unsent_gradients():
@@ -100,11 +102,15 @@ def accept_full_weights(module: nn.Module, layout: Layout) -> list[RemovableHand
             elif own.is_meta:
                 state[name] = own
 
-    return [layer.register_load_state_dict_pre_hook(divide) for layer in module.modules() if parameter_table(layer)]
+    return [
+        layer.register_load_state_dict_pre_hook(shard_given_weights)
+        for layer in module.modules()
+        if parameter_table(layer)
+    ]
 
 
-def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
-    value: Any = whole_value(tensor, comm)
+def _full_tensor(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
+    value: Any = full_value(tensor, comm)
     if is_distributed(value):
         # An offloaded shard must be on the mesh's device to travel.
         value = value.to(comm.device).full_tensor()
@@ -113,8 +119,8 @@ def _whole(tensor: Tensor, layout: Layout | None, comm: Communicator) -> Tensor:
             torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device) if value.is_meta else value.contiguous()
         )
         layout.grid.stages.broadcast(value, layout.stage_of[tensor])
-    whole: Tensor = value
-    return whole
+    full: Tensor = value
+    return full
 
 
 def _on_host(tensor: Tensor, module: nn.Module, key: str) -> Tensor:

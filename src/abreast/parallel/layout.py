@@ -28,14 +28,14 @@ class Layout:
     recipe: "ParallelPlan"
     dtype: torch.dtype | None
     units: "Units | None" = None
-    # The layers that are divided among the pipeline's stages, in order, and the stage of each.
+    # The layers that are split among the pipeline's stages, in order, and the stage of each.
     chain: dict[str, int] = field(default_factory=dict)
-    # The parameters that only one stage holds. On the others they are empty stand-ins on the meta device.
+    # The parameters that only one stage holds. Other stages have placeholders on the meta device.
     stage_of: dict[Tensor, int] = field(default_factory=dict)
     # Replicated layers between a column-wise and a row-wise one, where each rank sees only its columns.
     partial_layers: list[nn.Module] = field(default_factory=list)
     parameters: set[Tensor] = field(default_factory=set)
-    # What to take back when the model is made whole again.
+    # What to undo when the model is unsharded.
     hooks: list[Any] = field(default_factory=list)
     patches: Patches = field(default_factory=Patches)
 
@@ -58,7 +58,7 @@ def layout_of(module: nn.Module) -> Layout | None:
 
 
 def is_sharded(layer: nn.Module) -> bool:
-    """Whether any of the layer's weights are already divided among ranks. For use in `configure_model`."""
+    """Whether any of the layer's weights are already sharded over ranks. For use in `configure_model`."""
     return any(is_distributed(p) or is_partitioned(p) or hasattr(p, "_abreast_stage") for p in layer.parameters())
 
 

@@ -53,7 +53,7 @@ class ParallelDims(NamedTuple):
 
 
 class ParallelMesh:
-    """A shape, connected."""
+    """The device mesh and the communicators for a `ParallelDims`."""
 
     def __init__(self, shape: ParallelDims, world: Communicator, timeout: float) -> None:
         self.shape = shape

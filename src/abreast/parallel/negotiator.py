@@ -1,7 +1,7 @@
 """Collectives inside a user's step, which ranks may reach in any order or not at all.
 
-Before each one, the ranks exchange what they want to do next. The most urgent wish goes first, and the ranks
-that wanted something else, or have finished, serve it. So no rank waits for one that will never come.
+Ranks that call different collectives hang. So before each collective, the ranks exchange requests. The most urgent
+request goes first, and the ranks that wanted something else, or have finished, join in through a server function.
 """
 
 from collections.abc import Callable
@@ -54,7 +54,7 @@ ORDER_MAX = (1 << 28) - 1
 
 class Decision(NamedTuple):
     request: Request
-    # The least urgent wish of a rank that has not finished.
+    # The least urgent request of a rank that has not finished.
     rival: Request
     anyone_finished: bool
     anyone_flagged: bool
@@ -79,13 +79,13 @@ class CollectiveNegotiator:
         self.servers: dict[Kind, Callable[[Decision], None]] = {}
         # Servers that do not by themselves make the ranks negotiate at the end of a round.
         self.passive_servers: dict[Kind, Callable[[Decision], None]] = {}
-        # The meetings so far in this round, which all ranks count alike.
+        # The number of negotiations so far in this round, which is the same on all ranks.
         self.clock = 0
         self.finishing = False
         self.writes: Writes | None = None
 
     def negotiate(self, request: Request, *, flag: bool = False) -> Decision:
-        """Serve the other ranks until it is this wish's turn."""
+        """Serve the other ranks' requests until it is this request's turn."""
         finished = request.kind is Kind.FINISHED
         while True:
             own = [-request.code, 0 if finished else request.code, finished, flag]

@@ -1,4 +1,4 @@
-"""Random numbers for a divided weight, drawn as one process draws them."""
+"""Random numbers for a sharded weight, drawn as one process draws them."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ class FullSizeNoise(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._device = device
 
-    # It stays beneath the user's modes, since one hook may enter a FlopCounterMode that another exits.
+    # This mode stays beneath the user's modes, since one hook may enter a FlopCounterMode that another exits.
     def __enter__(self) -> None:
         with without_modes_above(None):
             super().__enter__()  # type: ignore[no-untyped-call]
@@ -35,21 +35,21 @@ class FullSizeNoise(TorchDispatchMode):
         kwargs = kwargs or {}
         tags = getattr(func, "tags", ())
         if torch.Tag.nondeterministic_seeded in tags:
-            divided = [leaf for leaf in leaves([args, kwargs]) if _is_divided(leaf)]
-            if divided and "scaled_dot_product" not in func.__name__:
-                return self._draw(func, args, kwargs, divided[0])
-        elif DTensor in types and torch.Tag.pointwise in tags and (_is_divided(args[0]) or not is_mutating(func)):
+            sharded = [leaf for leaf in leaves([args, kwargs]) if _is_sharded(leaf)]
+            if sharded and "scaled_dot_product" not in func.__name__:
+                return self._draw(func, args, kwargs, sharded[0])
+        elif DTensor in types and torch.Tag.pointwise in tags and (_is_sharded(args[0]) or not is_mutating(func)):
             like = next(arg for arg in leaves([args, kwargs]) if isinstance(arg, DTensor))
             if not kwargs.keys() - _OPTIONS and all(_goes_with(arg, like) for arg in args):
                 return _on_shards(func, args, kwargs, like)
         return func(*args, **kwargs)
 
     def _draw(self, func: Any, args: Any, kwargs: Any, like: Any) -> Any:
-        # These read nothing of their first argument but its shape, so it need not be gathered.
+        # These operators read nothing of their first argument but its shape, so it need not be gathered.
         is_blank = is_mutating(func) or func.__name__.partition(".")[0].endswith("_like")
 
         def full(leaf: Any) -> Any:
-            if not _is_divided(leaf):
+            if not _is_sharded(leaf):
                 return leaf
             if leaf.is_meta or (is_blank and leaf is args[0]):
                 return torch.zeros(leaf.shape, dtype=leaf.dtype, device=self._device)
@@ -85,13 +85,13 @@ def _on_shards(func: Any, args: Any, kwargs: Any, like: DTensor) -> Any:
             value = distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
         return local(value) if isinstance(value, Tensor) else value
 
-    def divided(part: Any) -> Any:
+    def as_dtensor(part: Any) -> Any:
         return DTensor.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
 
     result = func(*map(own_part, args), **kwargs)
-    return args[0] if is_mutating(func) else map_leaves(divided, result)
+    return args[0] if is_mutating(func) else map_leaves(as_dtensor, result)
 
 
-def _is_divided(value: object) -> bool:
+def _is_sharded(value: object) -> bool:
     """A shard, or a weight of another pipeline stage."""
     return isinstance(value, DTensor) or (isinstance(value, Tensor) and value.is_meta)

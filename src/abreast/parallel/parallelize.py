@@ -1,4 +1,4 @@
-"""Laying a whole model out on the mesh: pipeline stages first, then tensor cuts, then FSDP's shards."""
+"""Parallelizing a model over the mesh: pipeline stages first, then tensor parallelism, then FSDP."""
 
 import weakref
 from collections.abc import Mapping, Sequence
@@ -22,7 +22,7 @@ from abreast.parallel.pipeline.absent import AbsentWeight
 from abreast.parallel.pipeline.partition import divide
 from abreast.parallel.placement import move_all_but, refuse_to_replicate
 from abreast.parallel.sharded_init import RESIDENT_BYTES, release
-from abreast.parallel.tensor import PARTIAL, is_cut, resolve_plan, torch_style
+from abreast.parallel.tensor import PARTIAL, is_tensor_parallel, resolve_plan, torch_style
 from abreast.parallel.zero3 import unpartition
 from abreast.utils.malloc import return_freed_memory
 
@@ -36,16 +36,16 @@ class ParallelPlan:
     split_points: Sequence[str] | None = None
 
 
-def parallelize(module: nn.Module, grid: ParallelMesh, recipe: ParallelPlan, dtype: torch.dtype | None) -> Layout:
+def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype: torch.dtype | None) -> Layout:
     """Does nothing to a model that already lies this way."""
-    world = grid.world
+    world = mesh.world
     layout = layout_of(module)
-    if layout is not None and _still_fits(layout, grid, recipe, dtype) and layout.holds(module):
-        layout.grid = grid
+    if layout is not None and _still_fits(layout, mesh, plan, dtype) and layout.holds(module):
+        layout.grid = mesh
         return layout
     unpartition(module, world)
-    users_shards = layout is None and grid.shape.shard > 1 and grid.shape.pipeline == 1
-    if not users_shards and (layout is not None or grid.shape.tensor == 1):
+    users_shards = layout is None and mesh.shape.shard > 1 and mesh.shape.pipeline == 1
+    if not users_shards and (layout is not None or mesh.shape.tensor == 1):
         unshard_model(module, world)
     refuse_to_replicate(module, world.topology.world_size)
     if sparse := sparse_weights(module):
@@ -55,32 +55,34 @@ def parallelize(module: nn.Module, grid: ParallelMesh, recipe: ParallelPlan, dty
         )
     replicas.require_same_layout(dict(module.named_parameters()), world)
     # Everything that can be refused is worked out before the model is changed.
-    chain = divide(module, grid.shape.pipeline, recipe.split_points) if grid.shape.pipeline > 1 else {}
-    cut_by_user = recipe.tensor_plan is None and any(is_cut(p) for p in module.parameters())
+    chain = divide(module, mesh.shape.pipeline, plan.split_points) if mesh.shape.pipeline > 1 else {}
+    sharded_by_user = plan.tensor_plan is None and any(is_tensor_parallel(p) for p in module.parameters())
     styles = (
-        resolve_plan(module, recipe.tensor_plan, grid.shape.tensor) if grid.shape.tensor > 1 and not cut_by_user else {}
+        resolve_plan(module, plan.tensor_plan, mesh.shape.tensor)
+        if mesh.shape.tensor > 1 and not sharded_by_user
+        else {}
     )
-    sharding = grid.shape.shard > 1
-    units = choose_units(module, recipe.wrap_policy) if sharding else {}
-    layout = Layout(grid, recipe, dtype, chain=chain)
+    sharding = mesh.shape.shard > 1
+    units = choose_units(module, plan.wrap_policy) if sharding else {}
+    layout = Layout(mesh, plan, dtype, chain=chain)
     if sum(parameter.nbytes for parameter in module.parameters()) > RESIDENT_BYTES:
         return_freed_memory()
-    _start_from_rank_zero(module, grid)
-    # Such as a flag that an optimizer reads, or bitsandbytes' quantisation state. Dividing replaces the parameters.
+    _start_from_rank_zero(module, mesh)
+    # Sharding replaces the parameters, which would lose attributes such as bitsandbytes' quantisation state.
     attributes = {name: dict(vars(p)) for name, p in module.named_parameters() if not is_distributed(p)}
     stages = _drop_other_stages(module, layout)
     if dtype is not None:
         module.to(dtype)
-    _cut(module, layout, styles)
+    _apply_tensor_plan(module, layout, styles)
     if sharding:
         from abreast.parallel.fsdp.units import Units
 
         layout.units = Units(
             module,
             list(units.values()),
-            grid,
-            cpu_offload=recipe.cpu_offload,
-            reshard_after_forward=recipe.reshard_after_forward,
+            mesh,
+            cpu_offload=plan.cpu_offload,
+            reshard_after_forward=plan.reshard_after_forward,
         )
         layout.hooks += layout.units.add_lasting_hooks()
     move_all_but(module, world.device, lambda tensor: tensor.is_meta or is_distributed(tensor))
@@ -96,22 +98,22 @@ def parallelize(module: nn.Module, grid: ParallelMesh, recipe: ParallelPlan, dty
     return layout
 
 
-def _still_fits(layout: Layout, grid: ParallelMesh, recipe: ParallelPlan, dtype: torch.dtype | None) -> bool:
-    same_place = (layout.grid.shape, layout.grid.world.device) == (grid.shape, grid.world.device)
-    return same_place and layout.recipe == recipe and dtype in (None, layout.dtype)
+def _still_fits(layout: Layout, mesh: ParallelMesh, plan: ParallelPlan, dtype: torch.dtype | None) -> bool:
+    same_place = (layout.grid.shape, layout.grid.world.device) == (mesh.shape, mesh.world.device)
+    return same_place and layout.recipe == plan and dtype in (None, layout.dtype)
 
 
-def _start_from_rank_zero(module: nn.Module, grid: ParallelMesh) -> None:
-    whole: list[torch.Tensor] = [parameter for parameter in module.parameters() if not is_distributed(parameter)]
-    replicas.copy_from_rank(whole, grid.world)
-    replicas.share_buffers(module.named_buffers(), grid.world)
-    for parameter in whole:
+def _start_from_rank_zero(module: nn.Module, mesh: ParallelMesh) -> None:
+    unsharded: list[torch.Tensor] = [parameter for parameter in module.parameters() if not is_distributed(parameter)]
+    replicas.copy_from_rank(unsharded, mesh.world)
+    replicas.share_buffers(module.named_buffers(), mesh.world)
+    for parameter in unsharded:
         if not parameter.is_contiguous():
             parameter.data = parameter.data.contiguous()
 
 
 def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
-    """Returns the stage of each parameter that only one has. Those outside the chain stay on all."""
+    """Replace other stages' parameters by placeholders. Returns the stage of each parameter that only one stage has."""
     stage_of_layer = {
         inner: stage for name, stage in layout.chain.items() for inner in module.get_submodule(name).modules()
     }
@@ -124,9 +126,9 @@ def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
         stages[names[parameter]] = stage
         release(parameter)
         if stage != layout.grid.stage:
-            stand_in = AbsentWeight.like(parameter)
+            placeholder = AbsentWeight.like(parameter)
             for layer, name in holders:
-                parameter_table(layer)[name] = stand_in
+                parameter_table(layer)[name] = placeholder
             # Freed now, and not when the tables above let go of it.
             parameter.data = parameter.new_empty(0)
     for name, stage in layout.chain.items():
@@ -142,7 +144,7 @@ def _refuse_call(name: str, stage: int, /, *_: Any, **__: Any) -> None:
     )
 
 
-def _cut(module: nn.Module, layout: Layout, styles: dict[str, Any]) -> None:
+def _apply_tensor_plan(module: nn.Module, layout: Layout, styles: dict[str, Any]) -> None:
     for name, style in styles.items():
         layer = module.get_submodule(name)
         if style == PARTIAL:

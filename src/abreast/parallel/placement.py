@@ -1,4 +1,4 @@
-"""Moving a model, and leaving alone one that its user has already spread over devices."""
+"""Moving a model to a device, unless its user has already spread it over several."""
 
 from collections.abc import Callable
 

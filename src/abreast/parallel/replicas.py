@@ -75,7 +75,7 @@ def merge_from_owners(tensors: list[Tensor], own: Collection[Tensor], comm: Comm
 
 
 def share_buffers(named: Iterable[tuple[str, Tensor]], comm: Communicator, source: int = 0) -> None:
-    """Give all ranks those of `source`, apart from caches that have grown differently."""
+    """Give all ranks the buffers of rank `source`, apart from caches that have grown differently."""
     buffers = {name: buffer for name, buffer in named if buffer.layout == torch.strided}
     layout = comm.broadcast_object({name: (buffer.dtype, buffer.shape) for name, buffer in buffers.items()}, source)
     if layout:

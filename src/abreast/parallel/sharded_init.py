@@ -1,8 +1,8 @@
-"""Building a model that never exists whole on any rank.
+"""Building a model that never exists in full on any rank.
 
-`configure_model` runs as it would in one process, on real tensors and with the same random draws, so the weights
-are the same for any strategy and rank count. But only the parameters that were touched last stay on every rank.
-Each older one is left with a single owner, and is fetched from there if the code touches it again.
+`configure_model` runs as it would in one process, on real tensors and with the same random draws, so the weights are
+the same for any strategy and rank count. But only the parameters that were touched last stay on every rank. Each older
+parameter is left with a single owner, and is fetched from there if the code touches it again.
 """
 
 import gc
@@ -28,7 +28,7 @@ RESIDENT_BYTES = 32 << 20
 # Smaller tensors are not worth a message.
 _SMALLEST_PAGED_BYTES = 1 << 16
 _PLAIN = (Tensor, nn.Parameter)
-# These read no values. Anything else fetches its arguments first.
+# These functions read no values. Any other function fetches its arguments first.
 _READS_NO_VALUES = frozenset(
     {"size", "dim", "ndimension", "numel", "nelement", "stride", "element_size", "is_contiguous", "is_floating_point"}
     | {"is_complex", "requires_grad_", "detach", "__hash__", "__len__", "__get__", "__set__"}
@@ -120,7 +120,7 @@ class _Pager(TorchFunctionMode):
         page.owner = min(range(len(self._loads)), key=self._loads.__getitem__)
         self._loads[page.owner] += page.size
         storage = page.storage()
-        # One that is mapped from a file, or shared with NumPy, has to stay.
+        # A storage that is mapped from a file, or shared with NumPy, has to stay.
         if storage is not None and storage.resizable() and page.owner != self._comm.topology.rank:
             storage.resize_(0)
 
@@ -152,7 +152,7 @@ def release(parameter: Tensor) -> None:
 
 
 def require_same_touches() -> None:
-    """Meet the ranks that are still fetching weights, before they are left waiting behind another collective."""
+    """Catch ranks that are still fetching weights, before they would hang behind another collective."""
     for pager in _pagers:
         pager.agree_on(-1)
 

@@ -48,7 +48,7 @@ class SyncedBatchNorm:
 
     def _forward(self, number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if type(self.layers[number]) is nn.SyncBatchNorm:
-            # Its own forward refuses the CPU, and hangs when a rank is idle.
+            # SyncBatchNorm's own forward refuses the CPU, and hangs when a rank is idle.
             forward = partial(BatchNorm.forward, self.layers[number])
         if not (self.active and self.layers[number].training):
             return forward(*args, **kwargs)
@@ -69,7 +69,7 @@ class SyncedBatchNorm:
     ) -> Tensor:
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         self._negotiator.negotiate(Request(Kind.NORM_FORWARD, self.repeating, number))
-        # Backward meets the layers in the opposite order, on every rank.
+        # Backward reaches the layers in the opposite order, on every rank.
         backward = Request(Kind.NORM_BACKWARD, ORDER_MAX - self._negotiator.clock, number)
         sums = _sum_over_ranks(_moments(values, self.is_padding), self._comm, self._negotiator, backward)
         mean, variance = _statistics(sums)
@@ -106,7 +106,7 @@ class SyncedBatchNorm:
         if not layer.track_running_stats or mean_so_far is None or variance_so_far is None or batches is None:
             return
         count = sums[0, 0]
-        # A pass that was muted on every rank saw no samples. Arithmetic, not a branch, so the host does not wait.
+        # A pass with a padding batch on every rank saw no samples. This uses no branch, so the host does not wait.
         real = (count > 0).to(batches.dtype)
         batches.add_(real - int(counted))
         share = real / batches.clamp(min=1).double() if layer.momentum is None else real.double() * layer.momentum

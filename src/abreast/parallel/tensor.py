@@ -1,4 +1,4 @@
-"""Which layers tensor parallelism cuts, and how."""
+"""Which layers tensor parallelism shards, and how."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -15,7 +15,7 @@ from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError, TrainingError, inform, listed, require_choice, suggestion
 from abreast.parallel.blocks import holders_of, names_in_plans
 
-# The names are those of transformers' plans.
+# The styles have the names that transformers' plans use.
 STYLES = (
     "colwise",
     "rowwise",
@@ -26,7 +26,7 @@ STYLES = (
 )
 PARTIAL = "replicated_with_grad_allreduce"
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
-# These take and give whole activations, so leaving one uncut changes nothing around it.
+# These styles take and return full activations, so such a layer can stay unsharded without affecting its neighbours.
 _SELF_CONTAINED = ("colwise_gather_output", "rowwise_split_input", "embedding_rowwise")
 
 
@@ -67,17 +67,17 @@ def torch_style(style: Any, layer: nn.Module) -> Any:
         return style
     if style.startswith("colwise"):
         return ColwiseParallel() if style == "colwise" else ColwiseParallel(output_layouts=Replicate())
-    # An embedding's input is the whole batch of indices.
-    whole_input = style != "rowwise" or isinstance(layer, nn.Embedding)
-    return RowwiseParallel(input_layouts=Replicate()) if whole_input else RowwiseParallel()
+    # An embedding's input is the full batch of indices.
+    has_full_input = style != "rowwise" or isinstance(layer, nn.Embedding)
+    return RowwiseParallel(input_layouts=Replicate()) if has_full_input else RowwiseParallel()
 
 
-def is_cut(parameter: Any) -> bool:
+def is_tensor_parallel(parameter: Any) -> bool:
     return is_distributed(parameter) and "tensor" in (parameter.device_mesh.mesh_dim_names or ())
 
 
 def refuse_second_derivatives(module: nn.Module) -> list[RemovableHandle]:
-    """torch's backward pass through a cut layer cannot be differentiated again, and gives wrong gradients if it is."""
+    """torch's backward pass through a tensor-parallel layer gives wrong gradients if it is differentiated again."""
 
     def check(name: str, gradient: Tensor) -> None:
         if torch.is_grad_enabled():
@@ -91,7 +91,9 @@ def refuse_second_derivatives(module: nn.Module) -> list[RemovableHandle]:
         if not torch.compiler.is_compiling() and isinstance(output, Tensor) and output.requires_grad:
             output.register_hook(partial(check, name))
 
-    layers = ((name, layer) for name, layer in module.named_modules() if any(map(is_cut, layer.parameters(False))))
+    layers = (
+        (name, layer) for name, layer in module.named_modules() if any(map(is_tensor_parallel, layer.parameters(False)))
+    )
     return [layer.register_forward_hook(partial(watch, name)) for name, layer in layers]
 
 

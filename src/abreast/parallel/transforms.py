@@ -45,9 +45,9 @@ def checkpoint_blocks(
 
 
 def _contexts(own_generators: list[Any], repeating: Callable[[], AbstractContextManager[Any]]) -> tuple[Any, Any]:
-    """Those of the first pass and of the second, which must draw the same random numbers.
+    """The contexts of the forward pass and of its recomputation, which must draw the same random numbers.
 
-    torch restores only its own generators, and of those only the CPU's and the ones of the arguments' devices.
+    torch's checkpointing restores only torch's generators for the CPU and for the arguments' devices.
     """
 
     def save() -> Callable[[], None]:

@@ -1,7 +1,7 @@
 """Noticing that the user's code has written to a weight, where an engine keeps other copies of it.
 
-An in-place operation raises a tensor's version. One that goes through `.data` does not, so for the length of a call
-that attribute is replaced on the classes of the watched tensors. For all other tensors it does what it always did.
+An in-place operation raises a tensor's version. A write through `.data` does not, so for the length of a call that
+attribute is replaced on the classes of the watched tensors. For all other tensors it does what it always did.
 """
 
 import zlib
@@ -37,7 +37,7 @@ def assign_data(tensor: Tensor, value: Tensor) -> None:
 class _Record:
     tensor: Tensor
     assign: Assign
-    # The writes that have been reported, less those that the tensor's version does not show.
+    # The version at the last report, minus the later writes that do not raise the version.
     reported: int
     # What `.data` has given out. Each has a version of its own.
     aliases: list[Tensor] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""ZeRO's flat pieces of parameters, and the way back to whole ones. Nothing here imports DeepSpeed."""
+"""ZeRO's flat pieces of parameters, and the way back to full parameters. Nothing here imports DeepSpeed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,14 +46,14 @@ def piece_within(parameter: Any, partition: Tensor) -> Piece:
 
 
 def joined(piece: Piece, shape: torch.Size, comm: Communicator) -> Tensor:
-    """The whole tensor, from every rank's piece. A collective."""
-    whole = piece.values.new_zeros(shape.numel(), device=comm.device)
-    whole.narrow(0, piece.start, len(piece.values)).copy_(piece.values)
-    comm.all_reduce(whole)
-    return whole.view(shape)
+    """The full tensor, from every rank's piece. A collective."""
+    full = piece.values.new_zeros(shape.numel(), device=comm.device)
+    full.narrow(0, piece.start, len(piece.values)).copy_(piece.values)
+    comm.all_reduce(full)
+    return full.view(shape)
 
 
-def whole_value(parameter: Any, comm: Communicator) -> Tensor:
+def full_value(parameter: Any, comm: Communicator) -> Tensor:
     if not is_partitioned(parameter):
         return parameter.detach()  # type: ignore[no-any-return]
     return joined(piece_within(parameter, parameter.ds_tensor), shape_of(parameter), comm)
@@ -62,7 +62,7 @@ def whole_value(parameter: Any, comm: Communicator) -> Tensor:
 def unpartition(module: nn.Module, comm: Communicator) -> None:
     for parameter in module.parameters():
         if is_partitioned(parameter):
-            parameter.data = whole_value(parameter, comm)
+            parameter.data = full_value(parameter, comm)
             remove_marks(parameter)
 
 

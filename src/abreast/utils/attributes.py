@@ -1,7 +1,7 @@
 """The state that an object keeps in its attributes, where no `state_dict` tells of it.
 
-A resumed script builds the object again. Only what the run has changed since then needs saving, and that is found
-by comparing signatures of the attributes, which is cheap even for one that holds a whole dataset.
+A resumed script builds the object again. Only what the run has changed since then needs saving, and that is found by
+comparing signatures of the attributes, which is cheap even for an attribute that holds a dataset.
 """
 
 import collections
@@ -39,7 +39,7 @@ class Field(NamedTuple):
 
 
 class Attributes:
-    """Those of `root` and of the objects that it holds, by paths such as "sampler.epoch"."""
+    """The attributes of `root` and of the objects that it holds, by paths such as "sampler.epoch"."""
 
     def __init__(self, root: object, skips: Callable[[Any], bool] = lambda _: False) -> None:
         """`skips` is true of values whose state is someone else's to save."""
@@ -64,7 +64,7 @@ class Attributes:
         return {path: signature(field.value) for path, field in self.fields().items()}
 
     def changed(self) -> dict[str, Any]:
-        """The values, not copied, that are no longer those which the script gave. A generator comes packed."""
+        """The values that have changed since this object was made, not copied. A generator is returned packed."""
         values = {path: field.value for path, field in self.fields().items()}
         return {
             path: packed(value) if is_generator(value) else value
@@ -85,7 +85,7 @@ class Attributes:
             elif not parent or parent in fields:
                 node = fields[parent].value if parent else self._root
                 (node if isinstance(node, dict) else vars(node))[name] = _merged(None, value)
-            # It counts as changed from here on, even if this object happened to start with that value.
+            # The attribute counts as changed from here on, even if this object happened to start with that value.
             self._initial.pop(path, None)
 
 

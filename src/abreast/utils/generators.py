@@ -34,7 +34,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 
 def packed(generator: Any) -> tuple[str, str, str, Any]:
-    """Its kind, its device and its state, as values that a checkpoint can hold."""
+    """A generator's kind, device and state, as values that a checkpoint can hold."""
     kind = next(name for name, cls in _KINDS.items() if isinstance(generator, cls))
     return _TAG, kind, generator.device.type if kind == "torch" else "cpu", get_state(generator)
 

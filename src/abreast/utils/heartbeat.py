@@ -1,4 +1,4 @@
-"""Signs of life, for the watchdog."""
+"""Progress counters, for the watchdog."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

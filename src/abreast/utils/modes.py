@@ -10,10 +10,10 @@ from abreast.errors import inform, listed
 
 
 def enter_training(module: nn.Module) -> None:
-    """Put a model that is wholly in eval mode, as `from_pretrained` leaves it, in train mode."""
+    """Put a model that is entirely in eval mode, as `from_pretrained` leaves it, in train mode."""
     layers = {name: layer for name, layer in module.named_modules() if _shows_intent(layer, module)}
     if not any(layer.training for layer in layers.values()):
-        # A part that is frozen as a whole, such as a teacher, is there to be evaluated.
+        # A part that is entirely frozen, such as a teacher, is there to be evaluated.
         frozen = [name for name, part in module.named_children() if module.training and _is_frozen(part)]
         module.train()
         for name in frozen:

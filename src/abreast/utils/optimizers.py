@@ -62,13 +62,13 @@ def is_optimizer(value: object) -> bool:
 
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
-    """Those that it wraps, at any depth."""
+    """The optimizers that it wraps, at any depth."""
     values = (field.value for field in Attributes(optimizer).fields().values())
     return list({id(value): value for value in values if is_optimizer(value) and value is not optimizer}.values())
 
 
 def split_state_dict(optimizer: Optimizer) -> tuple[dict[str, Any], dict[Tensor, int]] | None:
-    """Its `state_dict` and each parameter's key in that, or None unless it is laid out as torch's own are."""
+    """The optimizer's `state_dict` and each parameter's key in it, or None unless it has torch's usual layout."""
     packed = optimizer.state_dict()
     if not (isinstance(packed, dict) and isinstance(packed.get("state"), dict)):
         return None

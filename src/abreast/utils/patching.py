@@ -48,5 +48,5 @@ class Patches:
 
 
 def method_of(owner: object, name: str) -> Callable[..., Any]:
-    # Not the bound method, which a pickle would look up on the owner again, and so find the stand-in.
+    # Not the bound method, which a pickle would look up on the owner again, and so find the patch.
     return vars(owner).get(name) or partial(getattr(type(owner), name), owner)

@@ -16,7 +16,7 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Seeds:
-    """The random streams of one use of one loader. `scope` keeps those of different loaders apart."""
+    """The random streams of one use of one loader. `scope` keeps different loaders' streams apart."""
 
     seed: int
     scope: str
@@ -49,7 +49,7 @@ def _generator_of(device: torch.device) -> Any:
         return torch.get_device_module(device)
     from torch_xla.core import xla_model
 
-    # XLA's whole state is its seed.
+    # XLA's entire state is its seed.
     return SimpleNamespace(
         manual_seed=xla_model.set_rng_state,
         get_rng_state=lambda _: xla_model.get_rng_state(),
@@ -92,7 +92,7 @@ class RandomState:
         return not same or self._host[2] != now._host[2]
 
     def restore(self, device: torch.device) -> None:
-        """On another device than it was taken on, that one goes on where the first left off."""
+        """Restore the generators. If the state was taken on another GPU, `device` continues that GPU's stream."""
         torch.set_rng_state(self._host[0])
         np.random.set_state(self._host[1])
         random.setstate(self._host[2])

@@ -9,7 +9,7 @@ from abreast.utils.attributes import Attributes
 
 
 def has_inner_tensors(tensor: Tensor) -> bool:
-    """As torchao's have. A DTensor does not count, since engines know its layout."""
+    """Whether it is a wrapper subclass, as torchao's weights are. DTensors do not count: engines know their layout."""
     return hasattr(type(tensor), "__tensor_flatten__") and type(tensor).__name__ != "DTensor"
 
 
@@ -22,14 +22,14 @@ def inner_tensors(tensor: Any) -> dict[str, Tensor]:
 
 
 def attached_tensors(parameter: Tensor) -> list[Tensor]:
-    """Those that a subclass of Parameter keeps in its attributes, as bitsandbytes does its scales."""
+    """The tensors that a subclass of Parameter keeps in its attributes, as bitsandbytes does its scales."""
     if type(parameter) in (Tensor, nn.Parameter) or not issubclass(type(parameter), nn.Parameter):
         return []
     return [field.value for field in Attributes(parameter).fields().values() if type(field.value) is Tensor]
 
 
 def map_inner_tensors(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
-    """One like it, made of `function` of each plain tensor."""
+    """A tensor of the same class, with `function` applied to each of its plain inner tensors."""
     if not has_inner_tensors(tensor):
         return function(tensor)
     names, metadata = tensor.__tensor_flatten__()

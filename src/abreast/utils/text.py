@@ -28,7 +28,7 @@ def read_text(name: str | os.PathLike[str], what: str) -> str:
 
 
 def marked_encoding(start: bytes) -> str | None:
-    """The one that a byte-order mark shows, or the zero bytes of UTF-16."""
+    """The encoding that a byte-order mark, or the zero bytes of UTF-16, show."""
     marked = next((name for mark, name in _MARKS if start.startswith(mark)), None)
     if marked is None and b"\0" in start[:2]:
         return "utf-16-be" if start[0] == 0 else "utf-16-le"

@@ -170,10 +170,10 @@ def check_batches(config: Mapping[str, Any], batch_size: int | None, update_size
     run = f"this run's {update_size} micro-batch(es) in a step on {ranks} rank(s)"
     require_same("gradient_accumulation_steps", config.get("gradient_accumulation_steps"), run, update_size / ranks)
     if batch_size is not None:
-        micro, whole = "train_micro_batch_size_per_gpu", "train_batch_size"
+        micro, total = "train_micro_batch_size_per_gpu", "train_batch_size"
         require_same(micro, config.get(micro), f"the loader's batch_size={batch_size}", batch_size)
         size = batch_size * update_size
-        require_same(whole, config.get(whole), f"the Trainer's global_batch_size={size}", size)
+        require_same(total, config.get(total), f"the Trainer's global_batch_size={size}", size)
 
 
 def for_deepspeed(config: Mapping[str, Any], precision: str, rounds: int, hidden_size: int | None) -> dict[str, Any]:

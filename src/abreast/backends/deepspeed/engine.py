@@ -131,7 +131,7 @@ class DeepSpeedEngine(TorchEngine):
             raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
         traits = traits_of(optimizer, self.comm)
         if traits.writers:
-            # They would write to ZeRO's float32 weights, which reach the model only in a step.
+            # Such methods would write to ZeRO's float32 weights, which reach the model only in a step.
             raise refusal(optimizer, f"sets weights outside step(), in {traits.writers[0]}()", "'fsdp'")
         parameters = set(parameters_of(optimizer))
         made = (node for node in reachable(optimizer) if isinstance(node, Tensor) and node not in parameters)
@@ -209,13 +209,13 @@ class DeepSpeedEngine(TorchEngine):
         for parameter in module.parameters():
             if is_partitioned(parameter):
                 _adjust_partition(parameter, self._dtype, self._weights_device())
-        whole = {name: p for name, p in module.named_parameters() if not is_partitioned(p)}
-        # A model that is about to be partitioned may not fit on the device whole.
+        full = {name: p for name, p in module.named_parameters() if not is_partitioned(p)}
+        # A model that is about to be partitioned may not fit on the device in full.
         move(module, None if self._partitions_weights else self.device, self._dtype)
         move_all_but(module, self.device, lambda tensor: isinstance(tensor, nn.Parameter))
-        replicas.require_same_layout(whole, comm)
+        replicas.require_same_layout(full, comm)
         if not self._partitions_weights:
-            replicas.copy_from_rank(list(whole.values()), comm)
+            replicas.copy_from_rank(list(full.values()), comm)
         replicas.share_buffers(module.named_buffers(), comm)
 
     def _weights_device(self) -> torch.device:
@@ -255,8 +255,8 @@ class DeepSpeedEngine(TorchEngine):
                 parameter.data = parameter.data.clone()
 
     def _in_float32(self, tensor: Tensor) -> Tensor:
-        whole = self.state.whole(tensor)
-        return whole.float() if whole.dtype == self._dtype else whole
+        full = self.state.full_tensor(tensor)
+        return full.float() if full.dtype == self._dtype else full
 
 
 def _adjust_partition(parameter: Any, dtype: torch.dtype, device: torch.device) -> None:

@@ -1,7 +1,7 @@
-"""Letting the user's code read and write partitioned weights as if they were whole.
+"""Letting the user's code read and write partitioned weights as if they were not partitioned.
 
-At stage 3 a parameter is an empty tensor outside its layer's forward pass, so code that initialises, averages or
-clamps it would do nothing and raise no error. Here one that is touched is gathered, and written back later.
+At stage 3 a parameter is an empty tensor outside its layer's forward pass, so code that initialises, averages or clamps
+it would do nothing and raise no error. Here a parameter is gathered when it is accessed, and written back later.
 """
 
 from collections import OrderedDict
@@ -24,7 +24,7 @@ from abreast.parallel.sharded_init import RESIDENT_BYTES
 from abreast.parallel.zero3 import is_partitioned, piece_within
 from abreast.utils.nested import leaves
 
-# Their answers are the same for a partitioned weight.
+# These give the same result for a partitioned weight as for a gathered weight.
 _NEEDS_NO_VALUES = ("__hash__", "requires_grad_", "requires_grad", "dtype", "device", "is_meta", "grad", "is_leaf")
 # Frames of these modules act for their caller, which decides whether an access is the user's.
 _PASS_THROUGH_MODULES = ("torch.", "abreast._compat.", f"{write_tracking.__name__}.")
@@ -34,8 +34,8 @@ _ENGINE_MODULES = ("deepspeed.", "abreast.backends.deepspeed.", zero3.__name__)
 class _Gatherer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._whole: OrderedDict[int, Any] = OrderedDict()
-        # Whole values that the code still has a view of, as `state_dict()` and `.data` give, and may yet write to.
+        self._gathered: OrderedDict[int, Any] = OrderedDict()
+        # Gathered values that the code still has a view of, as `state_dict()` and `.data` give, and may yet write to.
         self._viewed: dict[int, tuple[Any, Tensor]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,14 +48,14 @@ class _Gatherer(TorchFunctionMode):
                 self._gather(touched)
         return func(*args, **kwargs)
 
-    def put_all_away(self, *_: Any) -> None:
+    def release_all(self, *_: Any) -> None:
         with DisableTorchFunction():
-            self._put_away(0, 0)
+            self._release(0, 0)
             for parameter, values in self._viewed.values():
                 _write_back(parameter, values)
 
     def _gather(self, parameters: list[Any]) -> None:
-        # DeepSpeed looks after those of a layer that is running.
+        # DeepSpeed itself manages the parameters of a layer that is running.
         parameters = [parameter for parameter in parameters if not parameter.ds_active_sub_modules]
         for parameter in parameters:
             if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
@@ -65,13 +65,15 @@ class _Gatherer(TorchFunctionMode):
                 parameter.all_gather()
                 if values is not None:
                     parameter.data = values.copy_(parameter.data)
-            self._whole[parameter.ds_id] = parameter
-            self._whole.move_to_end(parameter.ds_id)
-        self._put_away(len(parameters), RESIDENT_BYTES)
+            self._gathered[parameter.ds_id] = parameter
+            self._gathered.move_to_end(parameter.ds_id)
+        self._release(len(parameters), RESIDENT_BYTES)
 
-    def _put_away(self, keep: int, budget: int) -> None:
-        while len(self._whole) > keep and sum(p.ds_numel * p.element_size() for p in self._whole.values()) >= budget:
-            key, parameter = self._whole.popitem(last=False)
+    def _release(self, keep: int, budget: int) -> None:
+        while (
+            len(self._gathered) > keep and sum(p.ds_numel * p.element_size() for p in self._gathered.values()) >= budget
+        ):
+            key, parameter = self._gathered.popitem(last=False)
             if parameter.ds_status == ZeroParamStatus.AVAILABLE and not parameter.ds_active_sub_modules:
                 values = parameter.data
                 parameter.partition(has_been_updated=True)
@@ -94,18 +96,21 @@ def _is_deepspeeds_own(frame: FrameType | None) -> bool:
 @contextmanager
 def gathered_when_touched() -> Iterator[None]:
     gatherer = _Gatherer()
-    # Running a layer ends with DeepSpeed dropping its whole weights, and with them what was written.
-    handle = register_module_forward_pre_hook(gatherer.put_all_away)
+    # After a layer has run, DeepSpeed drops its gathered weights, which would lose what was written to them.
+    handle = register_module_forward_pre_hook(gatherer.release_all)
     try:
         with gatherer:
             yield
     finally:
         handle.remove()
-        gatherer.put_all_away()
+        gatherer.release_all()
 
 
 class GradientsRefused(TorchFunctionMode):
-    """These parameters have none, so a hook that goes through their gradients would silently do nothing."""
+    """Raises when `.grad` is read.
+
+    Under ZeRO it is None, so a hook that changes gradients would silently do nothing.
+    """
 
     def __init__(self, parameters: Collection[Tensor]) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
-"""Stage 3's gathers, announced so that ranks need not run the same layers.
+"""Stage 3's all-gathers, negotiated so that ranks need not run the same layers.
 
-A rank that has no use for a gather takes part in it all the same, and drops the result. Idle ranks, skipped
-batches, branches and `generate` then need no filler passes.
+A rank that does not need an all-gather still joins in, and drops the result. Idle ranks, skipped batches, branches and
+`generate` then need no filler passes.
 """
 
 import zlib
@@ -57,8 +57,8 @@ class ServedGathers:
             self._comm.all_gather_object(gather)
 
     def _serve(self, _: Decision) -> None:
-        offers: list[_Gather | None] = self._comm.all_gather_object(None)
-        method, places, options = next(offer for offer in offers if offer is not None)
+        requests: list[_Gather | None] = self._comm.all_gather_object(None)
+        method, places, options = next(each for each in requests if each is not None)
         parameters = [self._parameters[place] for place in places]
         # This rank may be in the middle of using them, or of gathering them for itself.
         before = [(parameter.data, parameter.ds_status) for parameter in parameters]

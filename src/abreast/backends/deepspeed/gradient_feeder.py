@@ -50,7 +50,7 @@ class GradientFeeder:
         self._order = parameters[::-1]
         self._done: set[Tensor] = set()
         self._sending = False
-        self._held: dict[Tensor, Tensor] = {}
+        self._pending: dict[Tensor, Tensor] = {}
         self._absent: set[Tensor] = set()
         self._expects_absences = True
         self.used: set[Tensor] = set()
@@ -102,7 +102,7 @@ class GradientFeeder:
     def close(self) -> None:
         while self._handles:
             self._handles.pop().remove()
-        self._held.clear()
+        self._pending.clear()
 
     def _take(self, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
@@ -113,17 +113,17 @@ class GradientFeeder:
                 "shared layer does that: pass use_reentrant=False, or use Trainer(activation_checkpointing=True)."
             )
         self.used.add(parameter)
-        self._held[parameter] = self._held[parameter].add_(gradient) if parameter in self._held else gradient
-        # At stage 1, earlier rounds have left gradients here to which this one may still add.
+        self._pending[parameter] = self._pending[parameter].add_(gradient) if parameter in self._pending else gradient
+        # At stage 1, earlier rounds have left gradients here to which this round may still add.
         while self._sending and self._stage > 1 and len(self._done) < len(self._order):
-            if (due := self._order[len(self._done)]) not in self._held and due not in self._absent:
+            if (due := self._order[len(self._done)]) not in self._pending and due not in self._absent:
                 break
             self._send_next()
 
     def _send_next(self) -> None:
         parameter = self._order[len(self._done)]
         self._done.add(parameter)
-        gradient = self._held.pop(parameter, None)
+        gradient = self._pending.pop(parameter, None)
         if gradient is None:
             self._expects_absences = True
             gradient = torch.zeros(shape_of(parameter), dtype=parameter.dtype, device=self._engine.device)
@@ -145,7 +145,11 @@ class GradientFeeder:
         reduce(*args, **kwargs)
 
     def _not_reached_by(self, loss: Tensor) -> set[Tensor]:
-        """Without this, one unused parameter would hold back every gradient after it, whole, on every rank."""
+        """The parameters that the loss does not depend on.
+
+        Without knowing them, one unused parameter would delay every later gradient, which would stay unsharded on each
+        rank.
+        """
         self._expects_absences = False
         absent, nodes, seen = set(self._order), [loss.grad_fn], set()
         while nodes:

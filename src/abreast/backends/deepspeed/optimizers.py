@@ -14,7 +14,7 @@ from abreast.utils.optimizers import Optimization, Schedule, read_optimization
 
 # The rules that a config may name.
 _RULES = ("SGD", "Adam", "AdamW", "Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
-# They choose among DeepSpeed's implementations of one rule.
+# These keys choose among DeepSpeed's implementations of one rule.
 _IMPLEMENTATION_KEYS = ("torch_adam", "adam_w_mode")
 
 

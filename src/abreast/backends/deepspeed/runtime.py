@@ -17,11 +17,11 @@ from abreast.errors import ConfigurationError
 from abreast.utils.environment import environment
 from abreast.utils.patching import Patches
 
-# True of the stand-in optimizer and of updates that Abreast has dropped and reported, and no news to the user.
+# DeepSpeed's warnings about the dummy optimizer, and about dropped updates that Abreast has reported already.
 _NOISE = ("untested optimizer", "Overflow detected", "OVERFLOW", "unknown inputs or outputs type")
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_worth_showing(record: logging.LogRecord) -> bool:
     return not any(words in record.getMessage() for words in _NOISE)
 
 
@@ -39,8 +39,8 @@ def connected(comm: Communicator, timeout: float) -> Iterator[None]:
         stack.enter_context(warnings.catch_warnings())
         # About DeepSpeed's own calls.
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")
-        deepspeed.logger.addFilter(_is_news)
-        stack.callback(deepspeed.logger.removeFilter, _is_news)
+        deepspeed.logger.addFilter(_is_worth_showing)
+        stack.callback(deepspeed.logger.removeFilter, _is_worth_showing)
         patches = stack.enter_context(closing(Patches()))
         group = groups.own_group(comm.device.type, timeout, for_mesh=True)
         patch_runtime(patches.set, group, is_alone=comm.topology.world_size == 1)

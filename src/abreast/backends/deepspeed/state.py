@@ -13,8 +13,8 @@ from abreast.engine.torch_engine import TorchEngine
 from abreast.parallel import zero3
 from abreast.parallel.zero3 import Piece, is_partitioned, shape_of
 
-# Under half precision, each module's float32 weights outlast the call that trained them. With each, whether they
-# were divided as at stage 3.
+# Under half precision, each module's float32 weights outlast the call that trained them. The flag says whether they are
+# partitioned as at stage 3.
 _lasting: weakref.WeakKeyDictionary[nn.Module, tuple[bool, dict[Tensor, Piece]]] = weakref.WeakKeyDictionary()
 
 
@@ -58,21 +58,21 @@ class ZeroState(TorchState):
             current = _in_model(parameter, master).to(master.values.device)
             master.values.copy_(torch.where(master.values.to(current.dtype) == current, master.values, current))
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def full_tensor(self, tensor: Tensor) -> Tensor:
         if tensor in self.masters:
             return zero3.joined(self.masters[tensor], shape_of(tensor), self.engine.comm)
-        return zero3.whole_value(tensor, self.engine.comm)
+        return zero3.full_value(tensor, self.engine.comm)
 
     def weights(self) -> dict[str, Any]:
         self.absorb_edits()
         return super().weights()
 
-    def held_weight(self, name: str, tensor: Any) -> LocalShards:
+    def weight_shards(self, name: str, tensor: Any) -> LocalShards:
         if tensor in self.masters:
             return LocalShards.flat(shape_of(tensor), *self.masters[tensor])
         if is_partitioned(tensor):
             return LocalShards.flat(shape_of(tensor), *zero3.piece_within(tensor, tensor.ds_tensor))
-        return super().held_weight(name, tensor)
+        return super().weight_shards(name, tensor)
 
     @torch.no_grad()
     def weights_loaded(self) -> None:
@@ -80,9 +80,9 @@ class ZeroState(TorchState):
             if is_partitioned(parameter):
                 _in_model(parameter, master).copy_(master.values)
             else:
-                parameter.data.copy_(self.whole(parameter))
+                parameter.data.copy_(self.full_tensor(parameter))
         for parameter in filter(is_partitioned, self.engine.module.parameters()):
-            # A small one stays gathered between steps, with its old values.
+            # A small parameter stays gathered between steps, with its old values.
             parameter.partition()  # type: ignore[attr-defined]
 
     def held(self, tensor: Tensor, parameter: Tensor | None = None) -> LocalShards:

@@ -23,7 +23,15 @@ from abreast.utils.optimizers import Optimization
 
 
 class DeepSpeedStrategy(Strategy):
-    """ZeRO: optimizer state divided among the ranks at stage 1, gradients too at 2, and weights too at 3."""
+    """DeepSpeed's ZeRO. Stage 1 shards the optimizer state, stage 2 the gradients too, and stage 3 the weights too.
+
+    Args:
+        stage: 1, 2 or 3. By default the config's, or else 2.
+        offload_optimizer: Keep the optimizer's state in the host's memory, and step there.
+        offload_parameters: At stage 3, keep the partitioned weights there too.
+        config: A DeepSpeed JSON file, or its content. "auto" values are filled in.
+        **kwargs: `devices`, `num_nodes`, `sync_batchnorm` and `find_unused_parameters`, as for `Strategy`.
+    """
 
     name = "deepspeed"
 
@@ -36,13 +44,6 @@ class DeepSpeedStrategy(Strategy):
         config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        """
-        Args:
-            stage: 1, 2 or 3. By default the config's, or else 2.
-            offload_optimizer: Keep the optimizer's state in the host's memory, and step there.
-            offload_parameters: At stage 3, keep the partitioned weights there too.
-            config: A DeepSpeed JSON file, or its content. "auto" values are filled in.
-        """
         super().__init__(**kwargs)
         offloads = {"offload_optimizer": offload_optimizer, "offload_param": offload_parameters}
         self.config = configs.with_zero(configs.read_config(config), stage, offloads)
@@ -53,14 +54,25 @@ class DeepSpeedStrategy(Strategy):
     @classmethod
     def missing(cls) -> str | None:
         # The engine reaches into ZeRO's optimizers, which change from one minor version to the next.
+        """Say what to install unless a supported version of DeepSpeed is there."""
         return missing_package("deepspeed", "0.20.3", "pip install 'deepspeed~=0.20.3'", below="0.21")
 
     def amend(self, settings: Settings) -> Settings:
+        """Fill in the config's clipping and batch size, and refuse settings that contradict the config.
+
+        Args:
+            settings: The Trainer's settings.
+        """
         if settings.accelerator == "mps":
             raise ConfigurationError("DeepSpeed does not run on Apple GPUs here. Use accelerator='cpu'.")
         return configs.amended(self.config, settings)
 
     def has_optimizer_for(self, module: nn.Module) -> bool:
+        """Whether the module or the config gives an optimizer. Refuses manual optimization.
+
+        Args:
+            module: The model that is to be trained.
+        """
         if spec_of(module).manual_optimization:
             raise ConfigurationError(
                 "DeepSpeed has one backward pass and one step for all parameters, so it cannot do manual "
@@ -69,14 +81,34 @@ class DeepSpeedStrategy(Strategy):
         return "optimizer" in self.config or super().has_optimizer_for(module)
 
     def optimization_for(self, module: nn.Module, batch_size: int | None, update_size: int) -> Optimization:
+        """Build the optimizers and schedulers from the module and the config, and check the config's batch sizes.
+
+        Args:
+            module: The model, as the engine has placed it.
+            batch_size: The loader's batch size, if it is known.
+            update_size: The number of micro-batches in a global batch.
+        """
         configs.check_batches(self.config, batch_size, update_size, self._world_size)
         return optimization_for(module, self.config)
 
     def session(self, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
+        """The context in which DeepSpeed is imported and connected to the ranks.
+
+        Args:
+            comm: The ranks' communicator.
+            settings: The Trainer's settings.
+        """
         self._world_size = comm.topology.world_size
         return connected(comm, settings.hang_timeout)
 
     def configure_model(self, module: nn.Module, comm: Communicator, settings: Settings) -> None:
+        """Build the module's layers. At stage 3, each layer is partitioned as soon as it exists.
+
+        Args:
+            module: The model, whose layers may not exist yet.
+            comm: The ranks' communicator.
+            settings: The Trainer's settings.
+        """
         if self.config["zero_optimization"]["stage"] != 3 or not builds_layers(module):
             super().configure_model(module, comm, settings)
             return
@@ -87,6 +119,13 @@ class DeepSpeedStrategy(Strategy):
             super().configure_model(module, comm, settings)
 
     def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
+        """Make the engine that runs the module under ZeRO.
+
+        Args:
+            module: The model, with all of its layers.
+            comm: The ranks' communicator.
+            settings: The Trainer's settings.
+        """
         from abreast.backends.deepspeed.engine import DeepSpeedEngine
 
         options = {"sync_batchnorm": bool(self.sync_batchnorm), "strict": self.is_strict(module)}

@@ -1,8 +1,8 @@
 """An update under ZeRO.
 
-DeepSpeed reduces the gradients, holds the float32 weights and spreads the new ones. The step between is taken by
-the user's optimizer on this rank's piece of each parameter, not on ZeRO's flat buffer. So state stays with its
-parameter, and one that nobody used is left alone.
+DeepSpeed reduces the gradients, keeps the float32 weights, and all-gathers them after the step. The step itself is
+taken by the user's optimizer on this rank's piece of each parameter, not on ZeRO's flat buffer. So state stays with its
+parameter, and a parameter that no rank used is left alone.
 """
 
 import math

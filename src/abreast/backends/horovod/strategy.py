@@ -1,4 +1,4 @@
-"""`horovod`: a whole model on every rank, joined by Horovod's collectives."""
+"""`horovod`: a full model on every rank, joined by Horovod's collectives."""
 
 import os
 import socket
@@ -30,7 +30,15 @@ _INSTALL = (
 
 
 class HorovodStrategy(DDPStrategy):
-    """Under `horovodrun`, or from plain `python` with several devices."""
+    """Data parallelism on Horovod's collectives. Start it with `horovodrun`, or with `python` and several devices.
+
+    Args:
+        devices: The number of devices on each node, or their indices. By default the Trainer's.
+        num_nodes: The number of machines. By default the Trainer's.
+        sync_batchnorm: Compute BatchNorm's statistics over the micro-batches that the ranks run side by side.
+        find_unused_parameters: False makes it an error if no rank uses a parameter in an update.
+        bucket_cap_mb: The size of the buckets in which gradients are summed, in MiB.
+    """
 
     name = "horovod"
 
@@ -53,9 +61,16 @@ class HorovodStrategy(DDPStrategy):
 
     @classmethod
     def missing(cls) -> str | None:
+        """Say what to install unless a supported version of Horovod is there."""
         return missing_package("horovod", _OLDEST, _INSTALL)
 
     def locate(self, settings: Settings, module: nn.Module | None) -> Job:
+        """Return this process's place in the job of `horovodrun` or `mpirun`, or else in an ordinary job.
+
+        Args:
+            settings: The Trainer's settings.
+            module: The model, or None before a call has brought one.
+        """
         job = horovodrun_job(or_mpirun=True)
         if job is None:
             return super().locate(settings, module)
@@ -63,6 +78,12 @@ class HorovodStrategy(DDPStrategy):
         return job
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
+        """Initialise Horovod unless it is initialised, and return a communicator on its collectives.
+
+        Args:
+            job: What `locate` returned.
+            settings: The Trainer's settings.
+        """
         if job.world_size == 1:
             return super().connect(Job(local_rank=job.local_rank), settings)
         hvd = _import_horovod()
@@ -74,7 +95,7 @@ class HorovodStrategy(DDPStrategy):
                 if horovodrun_job(or_mpirun=True):
                     hvd.init()
                 else:
-                    _meet(hvd, job, super().connect(job, settings))
+                    _rendezvous(hvd, job, super().connect(job, settings))
         if (hvd.rank(), hvd.size()) != (job.rank, job.world_size):
             raise ConfigurationError(
                 f"Horovod has this process as rank {hvd.rank()} of {hvd.size()}, but it is rank {job.rank} of "
@@ -108,8 +129,8 @@ def _defaults(settings: Settings) -> dict[str, object]:
     return {name: value for name, value in defaults.items() if name not in os.environ}
 
 
-def _meet(hvd: Any, job: Job, ranks: Communicator) -> None:
-    """Do what `horovodrun` does for the ranks of another launcher. `ranks` only passes the address on."""
+def _rendezvous(hvd: Any, job: Job, ranks: Communicator) -> None:
+    """Set up Horovod's rendezvous, as `horovodrun` does, for another launcher's ranks. `ranks` carries the address."""
     from horovod.runner.http.http_server import RendezvousHandler, RendezvousHTTPServer
 
     alone = job.num_nodes == 1

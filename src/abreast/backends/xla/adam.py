@@ -1,4 +1,4 @@
-"""Adam and AdamW as XLA's own operation, which is quick to trace and which the device can call off."""
+"""Adam and AdamW as XLA's own operation, which is quick to trace and can be skipped on the device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,8 +15,8 @@ from abreast.utils.optimizers import parameters_of, wrap_step
 from abreast.utils.patching import Patches
 
 
-def take_over(optimizer: Optimizer, patches: Patches) -> bool:
-    """If it can, make `step` heed `found_inf`, as that of a fused optimizer does elsewhere."""
+def use_device_step(optimizer: Optimizer, patches: Patches) -> bool:
+    """If possible, make `step` skip the update when `found_inf` is set, as torch's fused optimizers do."""
     if not suits(optimizer) or is_wrapped(optimizer):
         return False
     wrap_step(optimizer, patches, partial(_step, optimizer))
@@ -30,7 +30,7 @@ def suits(optimizer: Optimizer) -> bool:
         is_chosen = group["fused"] is not None or group["foreach"] is not None or group["differentiable"]
         if is_chosen or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"])):
             return False
-    # It counts steps in the parameter's type, and 16 bits stop at 256.
+    # XLA's kernel counts steps in the parameter's type, and 16 bits stop at 256.
     return all(p.device.type == "xla" and p.dtype in (torch.float32, torch.float64) for p in parameters_of(optimizer))
 
 

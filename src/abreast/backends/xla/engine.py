@@ -71,14 +71,14 @@ class _HostState(TorchState):
         self._copies: dict[Tensor, LocalShards] = {}
         return super().weights()
 
-    def held_weight(self, name: str, tensor: Tensor) -> LocalShards:
+    def weight_shards(self, name: str, tensor: Tensor) -> LocalShards:
         return self._copies.setdefault(tensor, self.held(tensor))
 
     @torch.no_grad()
     def weights_loaded(self) -> None:
-        for tensor, held in self._copies.items():
-            tensor.copy_(held.shards[0].values.to(tensor.device))
-        self.engine.share_out_weights()
+        for tensor, local_shards in self._copies.items():
+            tensor.copy_(local_shards.shards[0].values.to(tensor.device))
+        self.engine.shard_weights()
 
     def held(self, tensor: Tensor, parameter: Tensor | None = None) -> LocalShards:
         return LocalShards.full(tensor.cpu())
@@ -102,8 +102,8 @@ class XLAEngine(ReplicatedEngine):
         self._shard = shard and devices > 1
         self.state = _HostState(self)
         self._handles: list[Any] = []
-        self._has_taken_over = False
-        self.share_out_weights()
+        self._steps_on_device = False
+        self.shard_weights()
         if self._shard:
             blocks = repeated_blocks(module).values()
             self._handles = [block.register_forward_hook(self._keep_split_by_sample) for block in blocks]
@@ -117,7 +117,9 @@ class XLAEngine(ReplicatedEngine):
         if any(group.get("fused") for optimizer in optimization.optimizers for group in optimizer.param_groups):
             raise ConfigurationError("XLA fuses the optimizer's step by itself. Leave fused=True out.")
         super().start_training(optimization, micro_batches_per_update)
-        self._has_taken_over = all(adam.take_over(optimizer, self.patches) for optimizer in optimization.optimizers)
+        self._steps_on_device = all(
+            adam.use_device_step(optimizer, self.patches) for optimizer in optimization.optimizers
+        )
         if not self._shard:
             return
         torch_xla.sync(wait=True)
@@ -156,10 +158,10 @@ class XLAEngine(ReplicatedEngine):
         super().close()
 
     def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
-        return self._has_taken_over and not self.judges_before_stepping and all(map(adam.suits, optimizers))
+        return self._steps_on_device and not self.judges_before_stepping and all(map(adam.suits, optimizers))
 
     def _behind_a_barrier(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Without one, the compiler would merge a block's second pass with its first, and keep the activations."""
+        """Without a barrier, the compiler would merge a block's recomputation with its forward, and keep activations."""
         if self._norms is not None and self._norms.repeating:
             with torch.no_grad():
                 inputs = [
@@ -168,15 +170,17 @@ class XLAEngine(ReplicatedEngine):
                 xla_model.optimization_barrier_(inputs)
         return forward(*args, **kwargs)
 
-    def share_out_weights(self) -> None:
-        # A tensor can be divided only once the graph that makes it has finished.
+    def shard_weights(self) -> None:
+        # A tensor can be sharded only once the graph that makes it has finished.
         torch_xla.sync(wait=True)
         if self._shard:
             for parameter in self.module.parameters():
                 self._shard_widest(parameter)
 
     def _shard_state(self, optimizer: Optimizer, *_: Any) -> None:
-        """Like its parameter. The compiler would choose another layout after a resume, which changes rounding."""
+        """Shard state like its parameter. After a resume the compiler would choose another layout, which rounds
+        otherwise.
+        """
         for parameter in parameters_of(optimizer):
             for value in leaves(optimizer.state.get(parameter)):
                 if not isinstance(value, Tensor) or value.shape != parameter.shape or value.device != parameter.device:
@@ -194,7 +198,7 @@ class XLAEngine(ReplicatedEngine):
         return xla_model.send_cpu_data_to_device([leaf], self.device, spmd.ShardingSpec(self._mesh, _along(0, leaf)))[0]
 
     def _keep_split_by_sample(self, block: nn.Module, inputs: Any, output: Any) -> None:
-        """Left to itself, the compiler may split activations as the weights are, and gather whole batches."""
+        """Left to itself, the compiler may split activations as the weights are, and gather full batches."""
         hidden = next(leaves(output), None)
         if isinstance(hidden, Tensor) and self._splits(hidden):
             spmd.mark_sharding(hidden, self._mesh, _along(0, hidden))

@@ -20,24 +20,34 @@ from abreast.strategies.requirements import missing_package
 
 
 class XLAStrategy(Strategy):
-    """Each micro-batch is split over the devices, which count as one data rank."""
+    """One process drives one XLA device, or all of a host's devices through SPMD.
+
+    Each micro-batch is split over the devices, which together count as one data-parallel rank.
+
+    Args:
+        shard: Shard the weights, gradients and optimizer state over the devices too.
+        **kwargs: `devices` and `find_unused_parameters`, as for `Strategy`.
+    """
 
     name = "xla"
     shard = False
 
     def __init__(self, *, shard: bool = False, **kwargs: Any) -> None:
-        """
-        Args:
-            shard: Divide weights, gradients and optimizer state among the devices too.
-        """
         super().__init__(**kwargs)
         self.shard = shard
 
     @classmethod
     def missing(cls) -> str | None:
+        """Say what to install unless a supported version of torch-xla is there."""
         return missing_package("torch-xla", "2.9.0", "pip install 'torch==2.9.*' 'torch-xla[tpu]==2.9.*'")
 
     def choose_accelerator(self, accelerator: str, devices: Devices | None) -> str:
+        """Return "xla" or "tpu", and refuse any other accelerator.
+
+        Args:
+            accelerator: The Trainer's `accelerator` argument.
+            devices: The devices that were asked for. XLA takes only a count.
+        """
         if accelerator not in ("auto", "tpu", "xla"):
             raise ConfigurationError(
                 f"accelerator={accelerator!r} contradicts strategy={self.name!r}. Use accelerator='xla', and choose "
@@ -48,11 +58,22 @@ class XLAStrategy(Strategy):
         return "xla" if accelerator == "auto" else accelerator
 
     def amend(self, settings: Settings) -> Settings:
+        """Refuse a precision that XLA lacks.
+
+        Args:
+            settings: The Trainer's settings.
+        """
         if settings.precision == "16-mixed" or (settings.precision, settings.accelerator) == ("64-true", "tpu"):
             raise ConfigurationError(f"XLA has no precision={settings.precision!r} here. Use 'bf16-mixed'.")
         return settings
 
     def locate(self, settings: Settings, module: nn.Module | None) -> Job:
+        """Return a job of one process, and refuse to run inside a larger job.
+
+        Args:
+            settings: The Trainer's settings.
+            module: The model, or None before a call has brought one.
+        """
         around = outside_job(None, groups.existing_job())
         if self._asked.get("num_nodes") not in (None, 1) or (around is not None and around.world_size > 1):
             raise ConfigurationError(
@@ -62,6 +83,12 @@ class XLAStrategy(Strategy):
         return Job()
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
+        """Start XLA's runtime, with SPMD if there are several devices, and return a communicator of one rank.
+
+        Args:
+            job: What `locate` returned.
+            settings: The Trainer's settings.
+        """
         asked = self._asked.get("devices")
         if asked is not None and os.environ.get("PJRT_DEVICE") == "CPU":
             # Read once, when the runtime starts.
@@ -94,6 +121,13 @@ class XLAStrategy(Strategy):
         return LocalCommunicator(torch_xla.device())
 
     def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
+        """Make the engine that runs the module on XLA's devices.
+
+        Args:
+            module: The model, with all of its layers.
+            comm: What `connect` returned.
+            settings: The Trainer's settings.
+        """
         from abreast.backends.xla.engine import XLAEngine
 
         return XLAEngine(module, comm, settings, self.devices_per_rank, shard=self.shard, strict=self.is_strict(module))

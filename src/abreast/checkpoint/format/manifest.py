@@ -1,4 +1,4 @@
-"""A checkpoint's folder: its manifest, and the mark of one that is unfinished."""
+"""A checkpoint's manifest, and the marker file of an unfinished checkpoint."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ Manifest = dict[str, Any]
 
 
 class DamagedError(CheckpointError):
-    """A file is missing, cut short or altered."""
+    """A file is missing, truncated or altered."""
 
 
 def is_ours(name: str) -> bool:
@@ -34,7 +34,7 @@ def is_ours(name: str) -> bool:
 
 
 def counts(names: Iterable[str]) -> bool:
-    """Whether a folder with these entries was once a whole checkpoint."""
+    """Whether a folder with these entries was once a complete checkpoint."""
     present = list(names)
     return UNFINISHED not in present and any(map(is_ours, present))
 
@@ -128,9 +128,9 @@ def damage_in(folder: Folder, manifest: Manifest, share: slice = slice(None)) ->
 
 
 def remove_checkpoint(folder: Folder, own: Container[str] | None = None) -> None:
-    """A crash on the way leaves one that is unfinished, not one that is damaged.
+    """Remove a checkpoint so that a crash part-way leaves it marked as unfinished, and not damaged.
 
-    Only the files in `own` are removed, or in a run's own folder, those that have a checkpoint's names.
+    Only the files in `own` are removed. If that is None, all files that are named as a checkpoint's are.
     """
     names = [name for name in folder.sizes() if (is_ours(name) if own is None else name in own)]
     if names and UNFINISHED not in names:

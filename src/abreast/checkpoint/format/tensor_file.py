@@ -1,6 +1,6 @@
 """The safetensors layout, as a stream.
 
-The library's own writer builds a whole file in memory, and its reader needs a local one.
+The library's own writer builds the entire file in memory, and its reader needs a local file.
 """
 
 import json

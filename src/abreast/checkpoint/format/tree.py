@@ -28,9 +28,9 @@ class UnstorableError(CheckpointError):
 class Encoder:
     """Collects the tensors of the trees that it encodes, each under a key made from its path."""
 
-    def __init__(self, hold: Callable[[Tensor], LocalShards] = LocalShards.full) -> None:
+    def __init__(self, shards_of: Callable[[Tensor], LocalShards] = LocalShards.full) -> None:
         self.tensors: dict[str, LocalShards] = {}
-        self._hold = hold
+        self._shards_of = shards_of
         self._keys: dict[LocalShards, str] = {}
 
     def encode(self, value: Any, path: str) -> Any:
@@ -78,20 +78,23 @@ class Encoder:
             value = value.coalesce()
             parts = {"indices": value.indices(), "values": value.values(), "shape": list(value.shape)}
             return {TAG: "sparse", "parts": self.encode(parts, path)}
-        held = value if isinstance(value, LocalShards) else self._hold(value)
-        if held not in self._keys:
+        local_shards = value if isinstance(value, LocalShards) else self._shards_of(value)
+        if local_shards not in self._keys:
             # A tied weight comes again, and keeps its first key.
             key = path
             while key in self.tensors:
                 key += "_"
-            self._keys[held], self.tensors[key] = key, held
-        return {TAG: "tensor", "key": self._keys[held], **_memory_order(held)}
+            self._keys[local_shards], self.tensors[key] = key, local_shards
+        return {TAG: "tensor", "key": self._keys[local_shards], **_memory_order(local_shards)}
 
 
-def _memory_order(held: LocalShards) -> dict[str, list[int]]:
-    """A matrix product rounds by how its operands lie in memory, and `torch.linalg` gives transposed ones."""
-    values = held.shards[0].values if len(held.shards) == 1 else None
-    if values is None or values.shape != held.shape or values.is_contiguous():
+def _memory_order(local_shards: LocalShards) -> dict[str, list[int]]:
+    """Record a tensor's strides, since they decide how a matrix product rounds.
+
+    `torch.linalg` returns transposed tensors.
+    """
+    values = local_shards.shards[0].values if len(local_shards.shards) == 1 else None
+    if values is None or values.shape != local_shards.shape or values.is_contiguous():
         return {}
     return {"dim_order": sorted(range(values.ndim), key=values.stride().__getitem__, reverse=True)}
 

@@ -71,7 +71,7 @@ class Watchdog:
         woke_at = time.monotonic()
         while not self._stopped.wait(self._tick):
             now = time.monotonic()
-            # If this thread has overslept, the whole process was suspended, and may be about to go on.
+            # If this thread has overslept, the process was suspended, and may be about to go on.
             overslept, woke_at = now - woke_at > self._tick + max(1.0, self._timeout / 2), now
             if self.report is not None and self._step() != self._interrupted_at_steps[-1]:
                 # The user's code has caught the interrupt, and training goes on.

@@ -14,7 +14,7 @@ Factor = float | Tensor
 
 
 class Gradients:
-    """Those of a process that runs alone. Subclasses sum them over the ranks."""
+    """The gradients of a single process. Subclasses sum them over the ranks."""
 
     # Whether every rank ends with the same gradients, and not with its own part of them.
     replicated = True
@@ -44,14 +44,14 @@ class Gradients:
         return 0.0 if loss is None else loss, numbers
 
     def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        """The trainable ones among them that have no gradient on any rank."""
+        """The trainable parameters that have no gradient on any rank."""
         return [parameter for parameter in parameters if parameter.requires_grad and parameter.grad is None]
 
     def prepare_step(self) -> None:
         """The weights are about to change."""
 
     def norm(self, parameters: Sequence[Tensor]) -> float:
-        """The whole gradient's 2-norm, the same on every rank."""
+        """The full gradient's 2-norm, the same on every rank."""
         return squared_norm(values_of(parameters)) ** 0.5  # type: ignore[no-any-return]
 
     def norm_on_device(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:

@@ -24,12 +24,12 @@ _DENSE = 1000
 class BucketedGradients(Gradients):
     """Every rank sends every bucket in the same order, with zeros for what it did not use.
 
-    Which parameters were used travels with the gradients, so no rank has to search its graph or wait for
-    another's. Gradients that miss their bucket (sparse ones, those of newly unfrozen parameters, and those
-    that arrive twice) are leftovers, and get an exchange of their own.
+    Which parameters were used travels with the gradients, so no rank has to search its graph or wait for another's.
+    Gradients that miss their bucket (because they are sparse, belong to a newly unfrozen parameter, or arrive twice)
+    are leftovers, and get an exchange of their own.
 
-    How early each gradient arrived travels too, and the next update sends the buckets in that order. What is in
-    a bucket never changes with it, because a sum's rounding depends on where a value lies in its bucket.
+    How early each gradient arrived travels too, and the next update sends the buckets in that order. What is in a
+    bucket never changes with it, because a sum's rounding depends on where a value lies in its bucket.
     """
 
     def __init__(

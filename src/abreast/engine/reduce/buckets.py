@@ -42,7 +42,7 @@ class Bucket:
     """One buffer, with a view for each of its parameters' gradients and `spare` elements at the end."""
 
     def __init__(self, index: int, parameters: dict[int, Tensor], spare: int = 0) -> None:
-        # Its place in the plan, under which a communication hook keeps its state.
+        # The bucket's place in the plan, under which a communication hook keeps its state.
         self.index = index
         self.parameters = parameters
         self._spare_size = spare
@@ -52,7 +52,7 @@ class Bucket:
         self.sealed = False
 
     def leave_to_other_holders(self) -> None:
-        """Take new memory if someone has kept a gradient, as an optimizer may for its next step."""
+        """Allocate a new buffer if other code still refers to a gradient in this one, as an optimizer may."""
         if self._references() > self._own_references:
             self._allocate()
 
@@ -72,7 +72,7 @@ class Bucket:
         self._own_references = self._references()
 
     def _references(self) -> int:
-        """To the views themselves, and to their memory through other tensors."""
+        """Count the references to the views, and the tensors that share their memory."""
         return sum(map(sys.getrefcount, self.views.values())) + storage_use_count(self._storage)
 
     def take(self, key: int) -> bool:

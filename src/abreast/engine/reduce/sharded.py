@@ -24,7 +24,7 @@ class MeshGradients(Gradients):
     def __init__(self, parameters: list[Tensor], layout: Layout) -> None:
         super().__init__(parameters)
         self._layout = layout
-        self._grid = layout.grid
+        self._mesh = layout.grid
         self._units = layout.units
         self._in_units = layout.units.parameters() if layout.units else set()
         self._partial = {parameter for layer in layout.partial_layers for parameter in layer.parameters()}
@@ -53,16 +53,16 @@ class MeshGradients(Gradients):
             self._units.end_backward()
 
     def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
-        grid, units = self._grid, self._units
+        mesh, units = self._mesh, self._units
         self._layout.rest()
         own = [p in units.used if units and p in self._in_units else p.grad is not None for p in self.parameters]
         total: Tensor | float = 0.0 if loss is None else loss
-        if on_host := grid.world.device.type == "cpu":
+        if on_host := mesh.world.device.type == "cpu":
             total = float(total)
         else:
-            total = torch.zeros((), dtype=torch.float32, device=grid.world.device).add_(total)
-            grid.world.all_reduce(total)
-        message = grid.world.reduce_values([float(total) if on_host else 0.0, *numbers, *own])
+            total = torch.zeros((), dtype=torch.float32, device=mesh.world.device).add_(total)
+            mesh.world.all_reduce(total)
+        message = mesh.world.reduce_values([float(total) if on_host else 0.0, *numbers, *own])
         flags = message[1 + len(numbers) :]
         self._used = {parameter for parameter, flag in zip(self.parameters, flags, strict=True) if flag}
         here = [parameter for parameter in self.parameters if parameter in self._used and not parameter.is_meta]
@@ -71,9 +71,9 @@ class MeshGradients(Gradients):
                 parameter.grad = None
         for parameter in here:
             parameter.grad = _laid_out_like(parameter)
-        _sum([p for p in here if p not in self._in_units], grid.data)
-        _sum([p for p in here if p not in self._layout.stage_of], grid.stages)
-        _sum([p for p in here if p in self._partial], grid.tensor)
+        _sum([p for p in here if p not in self._in_units], mesh.data)
+        _sum([p for p in here if p not in self._layout.stage_of], mesh.stages)
+        _sum([p for p in here if p in self._partial], mesh.tensor)
         return message[0] if on_host else total, message[1 : 1 + len(numbers)]
 
     def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -85,13 +85,13 @@ class MeshGradients(Gradients):
 
     def norm(self, parameters: Sequence[Tensor]) -> float:
         own = sum(squared_norm(parts) / copies for copies, parts in self._by_copies(parameters).items())
-        return math.sqrt(self._grid.world.reduce_values([own])[0])
+        return math.sqrt(self._mesh.world.reduce_values([own])[0])
 
     def norm_on_device(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
         total = squared_norm_on(device, [])
         for copies, parts in self._by_copies(parameters).items():
             total += squared_norm_on(device, parts) / copies
-        self._grid.world.all_reduce(total)
+        self._mesh.world.all_reduce(total)
         return total.sqrt()
 
     def _by_copies(self, parameters: Sequence[Tensor]) -> dict[int, list[Tensor]]:
@@ -103,7 +103,7 @@ class MeshGradients(Gradients):
 
     def _copies(self, parameter: Any) -> int:
         """How many ranks hold each of its values."""
-        shape = self._grid.shape
+        shape = self._mesh.shape
         holders = math.prod(shape) // (shape.pipeline if parameter in self._layout.stage_of else 1)
         if not is_distributed(parameter):
             return holders

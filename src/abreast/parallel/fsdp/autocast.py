@@ -1,9 +1,9 @@
 """FSDP under mixed precision: a block's matrices are gathered in autocast's 16-bit type.
 
-Autocast would otherwise cast each gathered weight and keep the copy for backward, so the whole model would be on
-every rank at the end of forward. torch's `MixedPrecisionPolicy` avoids that by casting all weights, which changes
-the results: norms, embeddings and code that leaves autocast then compute in 16 bits. Here only the operators that
-autocast casts for get the 16-bit values. Any other use gathers that weight again, in float32.
+Autocast would otherwise cast each gathered weight and keep the copy for backward, so the full model would be on every
+rank at the end of forward. torch's `MixedPrecisionPolicy` avoids that by casting all weights, which changes the
+results: norms, embeddings and code that leaves autocast then compute in 16 bits. Here only the operators that autocast
+casts for get the 16-bit values. Any other use gathers that weight again, in float32.
 """
 
 import weakref
@@ -73,7 +73,10 @@ class _Weight16(Tensor):
 
 
 def _is_the_compilers_call() -> bool:
-    """It inspects its inputs, and its backward pass uses those that it has saved. Both need them as they are."""
+    """The compiler inspects its inputs, and a compiled backward pass uses saved inputs.
+
+    Both need the 16-bit tensors.
+    """
     return (is_in_compiled_backward() and not torch.is_grad_enabled()) or is_compiler_running()
 
 
@@ -123,27 +126,27 @@ class _Widened(torch.autograd.Function):
 class MixedWeight:
     """One of FSDP's parameters that is gathered in 16 bits. Its gradients are summed in float32."""
 
-    def __init__(self, member: Any, gather: Callable[[], Tensor], patches: Patches) -> None:
+    def __init__(self, param: Any, gather: Callable[[], Tensor], patches: Patches) -> None:
         """`member` is gathered just now, and `gather` gives its float32 values."""
-        self._member, self._gather = member, gather
+        self._param, self._gather = param, gather
         # The float32 values, from their first use until the unit is resharded.
         self.full: Tensor | None = None
         self._seen_version = 0
-        self.leaf = leaf = member.unsharded_param
+        self.leaf = leaf = param.unsharded_param
         self._hooks = []
         if is_distributed(leaf):
-            # Tensor parallelism needs a real DTensor. Its layers are plain linear ones.
-            self._hooks.append(fsdp.module_of(member).register_forward_pre_hook(self._check_autocast))
+            # Tensor parallelism needs a real DTensor. It shards only plain linear layers.
+            self._hooks.append(fsdp.module_of(param).register_forward_pre_hook(self._check_autocast))
         else:
             self.leaf = leaf = make_parameter_subclass(_Weight16, leaf.data)
-            vars(leaf).update(vars(member.sharded_param), source=self)
+            vars(leaf).update(vars(param.sharded_param), source=self)
         # Python's collector cannot see what such a hook holds, so the model would never be freed.
         take_gradient = partial(MixedWeight._take_gradient, weakref.proxy(self))
         with DisableTorchFunctionSubclass():
             leaf.grad_dtype = torch.float32
             self._hooks.append(leaf.requires_grad_().register_post_accumulate_grad_hook(take_gradient))
-        patches.wrap(member, "to_unsharded", self._show)
-        patches.wrap(member, "to_sharded", self._hide)
+        patches.wrap(param, "to_unsharded", self._show)
+        patches.wrap(param, "to_sharded", self._hide)
 
     def in_float32(self) -> Tensor:
         if self.full is None:
@@ -173,14 +176,14 @@ class MixedWeight:
         with DisableTorchFunctionSubclass():
             gradient, leaf.grad = leaf.grad, None
         if gradient is not None:
-            earlier = self._member.unsharded_accumulated_grad
-            self._member.unsharded_accumulated_grad = gradient if earlier is None else earlier + gradient
+            earlier = self._param.unsharded_accumulated_grad
+            self._param.unsharded_accumulated_grad = gradient if earlier is None else earlier + gradient
 
     def _show(self, to_unsharded: Callable[[], None]) -> None:
         to_unsharded()
         with DisableTorchFunctionSubclass():
-            self.leaf.requires_grad_(self._member.sharded_param.requires_grad)
-        fsdp.set_on_modules(self._member, self.leaf)
+            self.leaf.requires_grad_(self._param.sharded_param.requires_grad)
+        fsdp.set_on_modules(self._param, self.leaf)
 
     def _hide(self, to_sharded: Callable[[], None]) -> None:
         self.full = None
@@ -188,20 +191,20 @@ class MixedWeight:
 
     def _check_autocast(self, layer: nn.Module, inputs: Any) -> None:
         if _autocast_dtype(self.leaf.device.type) != self.leaf.dtype:
-            torch.compiler.disable(lambda: fsdp.set_on_modules(self._member, self.in_float32()))()
+            torch.compiler.disable(lambda: fsdp.set_on_modules(self._param, self.in_float32()))()
 
 
-def gather_in_float32(member: Any) -> Tensor:
+def gather_in_float32(param: Any) -> Tensor:
     """A collective of the ranks that hold its shards."""
-    ranks = member.mesh_info.shard_process_group
+    ranks = param.mesh_info.shard_process_group
     # An inference tensor has no version counter.
     with torch.inference_mode(False), torch.no_grad():
-        own = fsdp.padded_shard(member).to(member.device)
+        own = fsdp.padded_shard(param).to(param.device)
         padded = own.new_empty(len(own) * ranks.size())
         torch.distributed.all_gather(list(padded.chunk(ranks.size())), own, ranks)
-        size = fsdp.unsharded_size(member)
+        size = fsdp.unsharded_size(param)
         values = padded[: size.numel()].view(size)
-        if not is_distributed(like := member.unsharded_param):
+        if not is_distributed(like := param.unsharded_param):
             return values
         from_local = partial(type(like).from_local, shape=like.shape, stride=like.stride())
         return from_local(values, like.device_mesh, like.placements)  # type: ignore[no-any-return]

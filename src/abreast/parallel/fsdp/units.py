@@ -1,11 +1,11 @@
-"""FSDP's units, driven so that ranks need not run the same ones.
+"""FSDP's units, run so that ranks need not call the same units.
 
-FSDP assumes that all ranks gather and reduce the same units in the same order. Here each of those collectives
-is announced first, and a rank that has no use for it serves it: with its shard of the weights, or with zeros for
-the gradients. Idle ranks, skipped batches, branches and `generate` then need no filler passes.
+Stock FSDP hangs if ranks run different layers. Here, before each all-gather or reduce-scatter, the ranks agree on which
+comes next. A rank that does not need that unit still joins in, with its shard or with zero gradients. Idle ranks,
+skipped batches, branches and `generate` then need no filler passes.
 
-torch has no public hook at those points. This file, `autocast.py` and `weight_writes.py` therefore wrap methods
-of FSDP's parameter groups, which they reach through `_compat.fsdp`.
+torch has no public hook at those points. This file, `autocast.py` and `weight_writes.py` therefore wrap methods of
+FSDP's parameter groups, which they reach through `_compat.fsdp`.
 """
 
 import dataclasses
@@ -34,7 +34,10 @@ from abreast.utils.tensors import has_inner_tensors
 
 
 class Root(nn.Module):
-    """The unit of all weights that are in no other. A step runs as its forward, so they are whole throughout."""
+    """The unit of the weights that are in no other unit.
+
+    A step runs as its forward, so they stay gathered during it.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -49,7 +52,7 @@ class Units:
         self,
         module: nn.Module,
         chosen: list[nn.Module],
-        grid: ParallelMesh,
+        mesh: ParallelMesh,
         *,
         cpu_offload: bool,
         reshard_after_forward: bool,
@@ -60,9 +63,9 @@ class Units:
                 "configure_model calls fully_shard on the Module itself, whose steps do not go through its "
                 "forward. Shard only the layers in it; Abreast shards the rest."
             )
-        ignored = _left_whole(module)
-        offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
-        shard = partial(fully_shard, mesh=grid.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
+        ignored = _unshardable(module)
+        offload = CPUOffloadPolicy(pin_memory=mesh.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
+        shard = partial(fully_shard, mesh=mesh.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
         users = {inner for layer in module.modules() if isinstance(layer, FSDPModule) for inner in layer.modules()}
         self._blocks = [b for b in chosen if b not in users and not any(p.is_meta for p in b.parameters())]
         for layer in self._blocks:
@@ -74,14 +77,14 @@ class Units:
         self._layers: list[Any] = [layer for layer in self.root.modules() if isinstance(layer, FSDPModule)]
         self.groups = list(dict.fromkeys(group for layer in self._layers for group in fsdp.groups_of(layer)))
         for group in self.groups:
-            if group.mesh_info.mesh.size() != grid.shape.data:
+            if group.mesh_info.mesh.size() != mesh.shape.data:
                 raise ConfigurationError(
                     f"A {class_of(group.modules[0]).__name__} is sharded over {group.mesh_info.mesh.size()} ranks, "
-                    f"but {grid.shape.data} run different batches. Pass mesh=self.device_mesh['replicate', 'shard']."
+                    f"but {mesh.shape.data} run different batches. Pass mesh=self.device_mesh['replicate', 'shard']."
                 )
             # Micro-batches are already weighted, so their gradients are summed and not averaged.
             group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
-        in_root = {member.sharded_param for group in fsdp.groups_of(self.root) for member in group.fsdp_params}
+        in_root = {param.sharded_param for group in fsdp.groups_of(self.root) for param in group.fsdp_params}
         self._users_of_root = [layer for layer in module.modules() if not in_root.isdisjoint(layer.parameters())]
         self._started = False
         # The weights that are gathered in autocast's type, by FSDP's record of each.
@@ -96,7 +99,7 @@ class Units:
         self.used: set[Tensor] = set()
 
     def parameters(self) -> set[Tensor]:
-        return {member.sharded_param for group in self.groups for member in group.fsdp_params}
+        return {param.sharded_param for group in self.groups for param in group.fsdp_params}
 
     def add_lasting_hooks(self) -> list[Any]:
         """Let the model be called outside a step too, and let the output of a unit be changed in place."""
@@ -130,10 +133,10 @@ class Units:
             let_generate_run_alone(self.root, patches)
             for layer in self._layers[1:]:
                 for name in _own_methods(layer):
-                    patches.wrap(layer, name, partial(self._call_whole, layer))
+                    patches.wrap(layer, name, partial(self._call_gathered, layer))
             for layer in self._users_of_root:
-                patches.wrap(layer, "state_dict", self._keep_root_whole)
-                patches.wrap(layer, "load_state_dict", self._keep_root_whole)
+                patches.wrap(layer, "state_dict", self._keep_root_gathered)
+                patches.wrap(layer, "load_state_dict", self._keep_root_gathered)
 
     def call(self, step: Callable[[], Any]) -> Any:
         self._in_step = True
@@ -160,15 +163,15 @@ class Units:
         fsdp.finalize_backward(self.root)
 
     def has_unsent_gradients(self) -> bool:
-        return any(fsdp.unsharded_gradient(member) is not None for group in self.groups for member in group.fsdp_params)
+        return any(fsdp.unsharded_gradient(param) is not None for group in self.groups for param in group.fsdp_params)
 
     def rest(self) -> None:
-        """Back to shards alone, whatever a pass has left behind. Sends nothing."""
+        """Reshard every unit and drop unreduced gradients, whatever state a pass has left them in. Sends nothing."""
         if not self._started:
             return
         for group in self.groups:
-            for member in group.fsdp_params:
-                member.unsharded_accumulated_grad = member.unsharded_param.grad = None
+            for param in group.fsdp_params:
+                param.unsharded_accumulated_grad = param.unsharded_param.grad = None
         self.end_backward()
         for group in self.groups:
             group.reshard()
@@ -180,29 +183,29 @@ class Units:
             self.mixed.popitem()[1].close()
 
     def _make_gathered_parameters(self, autocast_dtype: torch.dtype | None) -> None:
-        """FSDP makes a unit's when it first gathers them, and a serving rank needs them."""
+        """FSDP creates a unit's unsharded parameters at its first gather, but a serving rank needs them too."""
         with torch.no_grad():
             self.root(lambda: None)
         self._started, self._autocast_dtype = True, autocast_dtype
         self.close()
         matrices = {
-            member
+            param
             for block in self._blocks
             for group in fsdp.groups_of(block)
-            for member in group.fsdp_params
-            if is_cast_by_autocast(fsdp.module_of(member), member.sharded_param)
+            for param in group.fsdp_params
+            if is_cast_by_autocast(fsdp.module_of(param), param.sharded_param)
         }
-        for member in matrices:
-            self._autocast_patches.wrap(member, "init_dtype_attrs", partial(_with_param_dtype, autocast_dtype))
-            fsdp.forget_unsharded_param(member)
+        for param in matrices:
+            self._autocast_patches.wrap(param, "init_dtype_attrs", partial(_with_param_dtype, autocast_dtype))
+            fsdp.forget_unsharded_param(param)
         for layer in self._layers:
             layer.unshard()
-            for member in (member for group in fsdp.groups_of(layer) for member in group.fsdp_params):
-                own = vars(member.sharded_param).items()
-                vars(member.unsharded_param).update({k: v for k, v in own if not hasattr(member.unsharded_param, k)})
-                if autocast_dtype is not None and member in matrices:
+            for param in (param for group in fsdp.groups_of(layer) for param in group.fsdp_params):
+                own = vars(param.sharded_param).items()
+                vars(param.unsharded_param).update({k: v for k, v in own if not hasattr(param.unsharded_param, k)})
+                if autocast_dtype is not None and param in matrices:
                     gather = partial(self._gather_in_float32, len(self.mixed))
-                    self.mixed[member] = MixedWeight(member, gather, self._autocast_patches)
+                    self.mixed[param] = MixedWeight(param, gather, self._autocast_patches)
             layer.reshard()
         self.rest()
 
@@ -235,7 +238,7 @@ class Units:
             return
         group = self.groups[number]
         if self._negotiator is not None and any(
-            fsdp.unsharded_gradient(member) is not None for member in group.fsdp_params
+            fsdp.unsharded_gradient(param) is not None for param in group.fsdp_params
         ):
             # Later units first, which is backward's order.
             self._negotiator.negotiate(Request(Kind.SCATTER_GRADIENTS, len(self.groups) - number, number))
@@ -245,7 +248,7 @@ class Units:
     def _serve_weights(self, decision: Decision) -> None:
         """Send what FSDP would, without changing a unit that this rank may be in the middle of."""
         group = self.groups[decision.request.subject]
-        shards = [fsdp.padded_shard(member).to(group.device, member.param_dtype) for member in group.fsdp_params]
+        shards = [fsdp.padded_shard(param).to(group.device, param.param_dtype) for param in group.fsdp_params]
         mixed = len({shard.dtype for shard in shards}) > 1
         own = torch.cat([shard.detach().view(torch.uint8) if mixed else shard.detach() for shard in shards])
         fsdp.all_gather_and_discard(group, own)
@@ -258,17 +261,17 @@ class Units:
         fsdp.reduce_gradients(group)
 
     def _fill_gradients(self, group: Any) -> None:
-        """All ranks must send the same parameters, so unused ones go as zeros."""
-        for member in group.fsdp_params:
-            if fsdp.unsharded_gradient(member) is not None:
-                self.used.add(member.sharded_param)
-            if not member.sharded_param.requires_grad:
-                member.unsharded_accumulated_grad = member.unsharded_param.grad = None
-            elif fsdp.unsharded_gradient(member) is None:
-                dtype = torch.float32 if member in self.mixed else None
-                member.unsharded_accumulated_grad = torch.zeros_like(member.unsharded_param, dtype=dtype)
+        """All ranks must send the same parameters, so unused parameters get zero gradients."""
+        for param in group.fsdp_params:
+            if fsdp.unsharded_gradient(param) is not None:
+                self.used.add(param.sharded_param)
+            if not param.sharded_param.requires_grad:
+                param.unsharded_accumulated_grad = param.unsharded_param.grad = None
+            elif fsdp.unsharded_gradient(param) is None:
+                dtype = torch.float32 if param in self.mixed else None
+                param.unsharded_accumulated_grad = torch.zeros_like(param.unsharded_param, dtype=dtype)
 
-    def _keep_root_whole(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _keep_root_gathered(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """FSDP reshards for a state dict, in the middle of a step too, which may go on to use those weights."""
         in_step, self._in_step = self._in_step, False
         try:
@@ -279,7 +282,7 @@ class Units:
             self.gather_root()
         return result
 
-    def _call_whole(self, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _call_gathered(self, layer: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run one of a unit's methods that was not called through the unit, and so not through FSDP's hooks."""
         if not self._in_step or all(group.is_unsharded for group in fsdp.groups_of(layer)):
             return method(*args, **kwargs)
@@ -297,8 +300,8 @@ class Units:
                 layer.reshard()
 
 
-def _left_whole(module: nn.Module) -> set[nn.Parameter]:
-    """What FSDP cannot shard, and another pipeline stage's weights, which are not here."""
+def _unshardable(module: nn.Module) -> set[nn.Parameter]:
+    """The parameters that FSDP cannot shard, and the placeholders for other pipeline stages' weights."""
     plain = [p for p in module.parameters() if p.ndim and not p.is_complex() and not has_inner_tensors(p)]
     # A unit's gradients travel in one buffer, so its trainable weights must have one type: the commonest.
     sizes: Counter[tuple[bool, torch.dtype]] = Counter()
@@ -310,7 +313,7 @@ def _left_whole(module: nn.Module) -> set[nn.Parameter]:
 
 
 def _with_param_dtype(dtype: torch.dtype | None, init_dtype_attrs: Callable[..., None], policy: Any) -> None:
-    """FSDP has one policy for a whole unit, and applies it again at each `unshard()`."""
+    """FSDP has one policy for all of a unit's parameters, and applies it again at each `unshard()`."""
     init_dtype_attrs(dataclasses.replace(policy, param_dtype=dtype))
 
 

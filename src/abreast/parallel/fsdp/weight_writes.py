@@ -1,7 +1,7 @@
 """Keeping what the user's code writes to the weights of a sharded model.
 
-During a step FSDP shows a gathered copy of a weight, and drops it afterwards. A copy that was written to is kept
-here, stands in for later gathers, and goes into the shards when the ranks next meet.
+During a step FSDP shows a gathered copy of a weight, and drops it afterwards. A copy that was written to is kept here,
+replaces the result of later gathers, and goes into the shards once no rank is in the middle of a pass.
 """
 
 from collections import Counter
@@ -29,8 +29,8 @@ class WeightWrites:
         """`comm` joins the data ranks."""
         groups, self._mixed = (units.groups, units.mixed) if units else ([], {})
         self._comm, self._groups = comm, groups
-        self._members = [member for group in groups for member in group.fsdp_params]
-        self._places = {member: place for place, member in enumerate(self._members)}
+        self._params = [param for group in groups for param in group.fsdp_params]
+        self._places = {param: place for place, param in enumerate(self._params)}
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in module.named_parameters()}
         self._shards = list(filter(is_distributed, self._names))
         self._watch = WriteWatch()
@@ -43,11 +43,11 @@ class WeightWrites:
         self._versions: dict[Any, int] = {}
         # The name of the module that holds the latest unit to be gathered.
         self._parent: str | None = None
-        members = {member.sharded_param: member for member in self._members}
+        params = {param.sharded_param: param for param in self._params}
         for shard in self._shards:
-            self._watch.watch(shard, partial(self._assign_shard, members.get(shard)))
-        for place, member in enumerate(self._members):
-            self._watch.watch(member.unsharded_param, partial(self._assign_gathered, place))
+            self._watch.watch(shard, partial(self._assign_shard, params.get(shard)))
+        for place, param in enumerate(self._params):
+            self._watch.watch(param.unsharded_param, partial(self._assign_gathered, place))
         for group in groups:
             before, after = partial(self._before_dropping, group), partial(self._after_gathering, group)
             fsdp.wrap_transitions(patches.wrap, group, to_sharded=before, to_unsharded=after)
@@ -63,15 +63,15 @@ class WeightWrites:
     @torch.no_grad()
     def share(self) -> None:
         """A collective."""
-        names = [self._names[member.sharded_param] for member in self._members]
+        names = [self._names[param.sharded_param] for param in self._params]
         written, self._written = self._written, {}
         for place, values in share_writes(written, names, self._comm):
-            member = self._members[place]
-            shard, dim, info = local(member.sharded_param), member.fsdp_placement.dim, member.mesh_info
+            param = self._params[place]
+            shard, dim, info = local(param.sharded_param), param.fsdp_placement.dim, param.mesh_info
             if shard.numel():
                 shard.copy_(values.chunk(info.shard_mesh_size, dim)[info.shard_mesh_rank])
-            if local(member.unsharded_param).untyped_storage().nbytes():
-                self._show(member, values)
+            if local(param.unsharded_param).untyped_storage().nbytes():
+                self._show(param, values)
 
     def count_shard_writes(self, shards: list[Tensor] | None = None) -> None:
         """Called often, so that the aliases which `.data` has given out do not pile up."""
@@ -85,7 +85,7 @@ class WeightWrites:
         if self._comm.device.type == "cuda":
             self.count_shard_writes()
             self._unsynchronised.clear()
-            self._versions = {member: version_of(local(member.sharded_param)) for member in self._members}
+            self._versions = {param: version_of(local(param.sharded_param)) for param in self._params}
 
     def warn_of_uneven_writes(self) -> None:
         """A rank with no micro-batch does not run the step, so its shard misses what the others write to theirs."""
@@ -106,10 +106,10 @@ class WeightWrites:
 
     def _wait_for_shard_writes(self, group: Any, unshard: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """FSDP reads shards on a stream of its own. Making that wait for every gather would end the overlap."""
-        shards = [member.sharded_param for member in group.fsdp_params]
+        shards = [param.sharded_param for param in group.fsdp_params]
         self.count_shard_writes(shards)
         # A write through `to_local()` shows only there.
-        versions = {member: version_of(local(member.sharded_param)) for member in group.fsdp_params}
+        versions = {param: version_of(local(param.sharded_param)) for param in group.fsdp_params}
         is_written = not (self._unsynchronised.isdisjoint(shards) and versions.items() <= self._versions.items())
         # A foreach operator on shards shows nowhere, so the first of each list of blocks waits in any case.
         earlier, self._parent = self._parent, fsdp.module_name(group).rpartition(".")[0]
@@ -122,51 +122,51 @@ class WeightWrites:
     def _before_dropping(self, group: Any, drop: Callable[[], None]) -> None:
         if group.is_unsharded:
             self._keep_written(group)
-            for place in [self._places[member] for member in group.fsdp_params] if self._replaced else ():
+            for place in [self._places[param] for param in group.fsdp_params] if self._replaced else ():
                 if place in self._replaced:
-                    _rebind(self._members[place].unsharded_param, self._replaced.pop(place))
+                    _rebind(self._params[place].unsharded_param, self._replaced.pop(place))
         drop()
 
     def _after_gathering(self, group: Any, show: Callable[[], None]) -> None:
         show()
-        for member in group.fsdp_params if self._written else ():
-            if (values := self._written.get(self._places[member])) is not None:
-                self._show(member, values)
+        for param in group.fsdp_params if self._written else ():
+            if (values := self._written.get(self._places[param])) is not None:
+                self._show(param, values)
 
-    def _show(self, member: Any, values: Tensor) -> None:
-        local(member.unsharded_param).data.copy_(values)
-        if member in self._mixed:
-            self._mixed[member].set_values(values.clone())
+    def _show(self, param: Any, values: Tensor) -> None:
+        local(param.unsharded_param).data.copy_(values)
+        if param in self._mixed:
+            self._mixed[param].set_values(values.clone())
 
     def _keep_written(self, group: Any) -> None:
-        for member in group.fsdp_params:
-            values = member.unsharded_param if self._watch.new_writes(member.unsharded_param) else None
-            if member in self._mixed:
+        for param in group.fsdp_params:
+            values = param.unsharded_param if self._watch.new_writes(param.unsharded_param) else None
+            if param in self._mixed:
                 if values is not None:
                     raise TrainingError(
-                        f"A forward pass writes to {self._names[member.sharded_param]}, which tensor parallelism cuts "
+                        f"A forward pass writes to {self._names[param.sharded_param]}, which tensor parallelism cuts "
                         "and mixed precision gathers in 16 bits. Write to it in on_update_end."
                     )
-                values = self._mixed[member].newly_written()
+                values = self._mixed[param].newly_written()
             if values is not None:
-                self._written[self._places[member]] = local(values).detach().clone()
+                self._written[self._places[param]] = local(values).detach().clone()
 
     def _assign_gathered(self, place: int, weight: Tensor, value: Tensor) -> None:
-        self._require_same_kind(self._members[place].sharded_param, value)
+        self._require_same_kind(self._params[place].sharded_param, value)
         self._replaced.setdefault(place, local(weight).data)
         _rebind(weight, _own_part(value, weight))
 
-    def _assign_shard(self, member: Any, shard: Tensor, value: Tensor) -> None:
+    def _assign_shard(self, param: Any, shard: Tensor, value: Tensor) -> None:
         """Into new memory, since the code may still hold the old `.data`, to put it back later."""
         self._require_same_kind(shard, value)
         part = _own_part(value, shard).detach()
-        if member is None:
+        if param is None:
             _rebind(shard, part)
             return
         # FSDP gathers from a padded buffer, of which the shard is a view.
-        old = fsdp.padded_shard(member)
-        fsdp.set_padded_shard(member, new := torch.zeros_like(old, pin_memory=old.is_pinned()))
-        padded, dim = new.view(member.padded_sharded_param_size), member.fsdp_placement.dim
+        old = fsdp.padded_shard(param)
+        fsdp.set_padded_shard(param, new := torch.zeros_like(old, pin_memory=old.is_pinned()))
+        padded, dim = new.view(param.padded_sharded_param_size), param.fsdp_placement.dim
         room = padded.narrow(dim, 0, part.shape[dim] if part.numel() else 0)
         _rebind(shard, room.copy_(part.reshape(room.shape)))
 

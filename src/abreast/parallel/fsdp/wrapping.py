@@ -18,7 +18,7 @@ _SMALLEST_LEAF = 1 << 16
 
 
 def choose_units(module: nn.Module, policy: WrapPolicy | None) -> dict[str, nn.Module]:
-    """By name, inner units first. Everything else forms the root unit, which is whole during a step."""
+    """By name, inner units first. Everything else forms the root unit, which stays gathered during a step."""
     if policy is None:
         chosen = {
             name: block

@@ -1,1 +1,1 @@
-"""Running any optimizer on a model that is divided among ranks."""
+"""Running any optimizer on a model that is sharded over ranks."""

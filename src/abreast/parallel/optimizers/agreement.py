@@ -1,4 +1,4 @@
-"""Each rank runs the whole script, and so builds optimizers of its own, which must come out alike."""
+"""Checking that all ranks have built the same optimizers, since each rank runs the script itself."""
 
 import functools
 import inspect
@@ -64,7 +64,10 @@ def describe(optimization: Optimization, names: Mapping[Tensor, str]) -> Iterato
 
 
 def _settings(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, str]]:
-    """Numbers only, since a text may be a device's name. A function's are those that it was given or closes over."""
+    """The numbers in a setting, or for a function its arguments and closure.
+
+    Strings are skipped: one may name a device.
+    """
     inner: Mapping[Any, Any] = {}
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         value = value.item()
@@ -82,7 +85,7 @@ def _settings(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, str]
 
 
 def _sort_parameters(optimizer: Optimizer, places: Mapping[Tensor, int]) -> None:
-    """Not if it may have another list that goes by the same order."""
+    """Put each group in the model's order, unless the optimizer has another list that may follow the group's order."""
     own = {id(group.get(key)) for group in optimizer.param_groups for key in ("params", "param_names")}
     others = [n for n in reachable(optimizer) if isinstance(n, list) and n is not optimizer.param_groups]
     lengths = {len(each) for each in others if id(each) not in own}

@@ -41,20 +41,22 @@ def refusal(optimizer: Optimizer, reason: str | None, way_out: str = "'ddp' or '
 
 
 class FullParameters(OptimizerState):
-    """It stays with the optimizer after the fit, since the model stays divided and the optimizer's state full."""
+    """Stays attached to the optimizer after the fit, since the model stays sharded and the optimizer's state stays
+    full.
+    """
 
     def __init__(
         self,
         optimizer: Optimizer,
         traits: Traits,
         comm: Communicator,
-        held: Callable[[Tensor, Tensor], LocalShards],
+        shards_of: Callable[[Tensor, Tensor], LocalShards],
     ) -> None:
-        """`held` is `EngineState.held`."""
+        """`shards_of` is `EngineState.held`."""
         if not traits.is_probed:
             raise refusal(optimizer, traits.coupling)
-        self._optimizer, self._traits, self._comm, self._held = optimizer, traits, comm, held
-        self._transfer = Transfer(comm, held)
+        self._optimizer, self._traits, self._comm, self._shards_of = optimizer, traits, comm, shards_of
+        self._transfer = Transfer(comm, shards_of)
         self._owners = None if traits.coupling else Owners(comm.topology)
         # Each parameter's full copy. Outside a step it has the shape alone, and takes no memory.
         self._full: dict[Tensor, Tensor] = {}
@@ -118,7 +120,7 @@ class FullParameters(OptimizerState):
 
     def _placeholder(self, parameter: Tensor) -> Tensor:
         device = self._comm.device if parameter.is_meta else parameter.device
-        return torch.zeros((), dtype=parameter.dtype, device=device).expand(self._held(parameter, parameter).shape)
+        return torch.zeros((), dtype=parameter.dtype, device=device).expand(self._shards_of(parameter, parameter).shape)
 
     def _step(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._swapped is not None:

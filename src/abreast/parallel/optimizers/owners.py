@@ -15,7 +15,10 @@ def assign_owners(sizes: list[int], loads: list[int]) -> list[int]:
 
 
 class Owners:
-    """All ranks make the same calls, and so agree. A parameter gets an owner late, so frozen ones load no rank."""
+    """All ranks make the same calls, and so agree.
+
+    A parameter gets an owner late, so frozen parameters do not count towards a rank's load.
+    """
 
     def __init__(self, topology: Topology) -> None:
         self._rank = topology.rank

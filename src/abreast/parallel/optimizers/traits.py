@@ -36,7 +36,7 @@ _ELEMENTWISE = {
 }
 # Enough for what optimizers do only now and then, as Lookahead does every 5 or 6 steps and SOAP every 10.
 _STEPS = 12
-# Large gradients show clipping by a global norm, and small ones what lies below it.
+# Large gradients show clipping by a global norm, and small gradients show the behaviour below that limit.
 _SCALES = (1.0, 100.0, 0.01)
 _LONGEST_SIDE = 8
 _MOST_PARAMETERS = 12
@@ -48,7 +48,7 @@ class Traits:
     elementwise: bool = False
     # Why one rank must step all parameters together, if it must. It completes "The optimizer ...".
     coupling: str | None = None
-    # Its public methods, other than `step`, that write to the weights.
+    # The optimizer's public methods, other than `step`, that write to the weights.
     writers: tuple[str, ...] = ()
     # Whether it reads or writes parameters that have no gradient.
     uses_idle_parameters: bool = False
@@ -57,7 +57,7 @@ class Traits:
 
 
 def traits_of(optimizer: Optimizer, comm: Communicator) -> Traits:
-    """A collective, unless the optimizer is one of the usual ones."""
+    """Probe the optimizer. A collective, unless its class is known to be elementwise."""
     declared = getattr(optimizer, "is_elementwise", None)
     if declared is not False and _is_known_elementwise(type(optimizer)):
         return Traits(elementwise=True)
@@ -102,33 +102,33 @@ class _CannotProbeError(Exception):
 def _probe(optimizer: Optimizer, device: torch.device) -> Traits:
     chosen = _sample(optimizer)
     try:
-        whole = _Trial(optimizer, chosen, device)
+        together = _Trial(optimizer, chosen, device)
     except (AttributeError, KeyError, TypeError):
-        # It takes for granted that every parameter has a gradient.
-        whole = _Trial(optimizer, [i for i, p in enumerate(parameters_of(optimizer)) if p.requires_grad], device)
-    if not whole.has_moved:
+        # The optimizer assumes that every parameter has a gradient.
+        together = _Trial(optimizer, [i for i, p in enumerate(parameters_of(optimizer)) if p.requires_grad], device)
+    if not together.has_moved:
         raise _CannotProbeError("moves none of the parameters in its groups")
-    if whole.drew_noise:
+    if together.drew_noise:
         coupling = "draws random numbers for one parameter after another"
     elif inner_optimizers(optimizer):
         coupling = "holds another optimizer"
-    elif split_state_dict(whole.optimizer) is None:
+    elif split_state_dict(together.optimizer) is None:
         coupling = "has a state_dict that is not by parameter"
     elif not runs_step_hooks(optimizer):
         coupling = "is not built on torch's Optimizer"
     else:
         coupling = None
-    # With the other parameters as they are, and then as a rank sees those that it does not step.
+    # First with the other parameters intact, and then emptied, as on a rank that does not own them.
     try:
         beside = _Trial(optimizer, chosen[:1], device)
         alone = _Trial(optimizer, chosen[:1], device, hides_others=True)
         uses_idle = beside.has_touched_others or not alone.agrees_with(beside)
         parts = (_Trial(optimizer, part, device, hides_others=True) for part in [[], *([each] for each in chosen)])
-        is_separable = not coupling and not uses_idle and all(part.agrees_with(whole) for part in parts)
+        is_separable = not coupling and not uses_idle and all(part.agrees_with(together) for part in parts)
     except Exception:
         uses_idle, is_separable = True, False
     coupling = coupling or (None if is_separable else "looks across parameters")
-    writers = whole.find_writers()
+    writers = together.find_writers()
     return Traits(False, coupling or _writes_outside_step(writers), writers, uses_idle)
 
 
@@ -145,7 +145,7 @@ def _sample(optimizer: Optimizer) -> list[int]:
             if parameter.is_floating_point() or parameter.is_complex():
                 kind = not parameter.requires_grad, len(shape_of(parameter)), number
                 kinds.setdefault(kind, []).append(places[parameter])
-    # Frozen ones last.
+    # Frozen parameters come last.
     by_kind = [place for kind in sorted(kinds) for place in kinds[kind][:2]]
     neighbours = sorted(place for kind in kinds if not kind[0] for place in kinds[kind])[:3]
     return list(dict.fromkeys(neighbours + by_kind))[:_MOST_PARAMETERS]
@@ -179,7 +179,7 @@ class _Trial:
     def find_writers(self) -> tuple[str, ...]:
         methods = [name for name in dir(type(self.optimizer)) if _is_extra_method(self.optimizer, name)]
         writers, failures = set(), Counter[str]()
-        # Twice, since one may undo what another has done, and do nothing or fail before that.
+        # Twice, since one method may undo what another has done, and do nothing or fail before that.
         for name in methods * 2:
             self._give_gradients(0)
             before = self._weights()
@@ -286,7 +286,9 @@ def _small_copy(optimizer: Optimizer, device: torch.device) -> Optimizer:
 
 
 def _small(tensor: Tensor, device: torch.device, seed: int) -> Tensor:
-    """With a seed, of random values. Without, of those in its corner, or of ones where this rank has none."""
+    """A small version of the tensor: random with a seed, and else its corner, or all ones if this rank lacks the
+    values.
+    """
     shape = [min(size, _LONGEST_SIDE) for size in shape_of(tensor)]
     blank = torch.ones(shape, dtype=tensor.dtype, device=device if tensor.is_meta else tensor.device)
     if seed and (blank.is_floating_point() or blank.is_complex()):

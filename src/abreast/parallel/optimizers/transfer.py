@@ -1,4 +1,4 @@
-"""Moving parameters between their shards and the ranks that need them in full, however they are divided."""
+"""Moving parameters between their shards and the ranks that need them in full, however they are sharded."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -21,8 +21,8 @@ Routes = Mapping[Tensor, int | None]
 class Transfer:
     """Every method is a collective. Each rank sends only its own shards, straight to where they are needed."""
 
-    def __init__(self, comm: Communicator, held: Callable[[Tensor, Tensor], LocalShards]) -> None:
-        self._comm, self._held = comm, held
+    def __init__(self, comm: Communicator, shards_of: Callable[[Tensor, Tensor], LocalShards]) -> None:
+        self._comm, self._shards_of = comm, shards_of
         self._rank, self._ranks = comm.topology.rank, range(comm.topology.world_size)
         self._shapes: dict[Tensor, tuple[int, ...]] = {}
         # For each parameter, the regions of it that each rank holds.
@@ -30,13 +30,13 @@ class Transfer:
 
     def survey(self, parameters: list[Tensor]) -> None:
         if new := [parameter for parameter in parameters if parameter not in self._regions]:
-            helds = [self._held(parameter, parameter) for parameter in new]
-            everyones = self._comm.all_gather_object([[region for region, _ in _shards(held)] for held in helds])
-            self._shapes.update(zip(new, (held.shape for held in helds), strict=True))
+            own = [self._shards_of(parameter, parameter) for parameter in new]
+            everyones = self._comm.all_gather_object([[region for region, _ in _shards(each)] for each in own])
+            self._shapes.update(zip(new, (each.shape for each in own), strict=True))
             self._regions.update(zip(new, zip(*everyones, strict=True), strict=True))
 
     def gather(self, routes: Routes, select: Callable[[Tensor], Any]) -> dict[Tensor, Tensor]:
-        """The full `select(parameter)` of those that are routed to this rank."""
+        """The full `select(parameter)` for each parameter that is routed to this rank."""
         found = {}
         for chunk in self._chunks(routes):
             outgoing: list[list[Tensor]] = [[] for _ in self._ranks]
@@ -46,7 +46,7 @@ class Transfer:
                 # Of ranks that hold the same regions, the first sends them.
                 senders = [rank for rank in self._ranks if regions[rank] and regions.index(regions[rank]) == rank]
                 if self._rank in senders:
-                    shards = [values for _, values in _shards(self._held(select(parameter), parameter))]
+                    shards = [values for _, values in _shards(self._shards_of(select(parameter), parameter))]
                     for target in targets:
                         outgoing[target] += shards
                 if self._rank in targets:
@@ -66,14 +66,14 @@ class Transfer:
             outgoing: list[list[Tensor]] = [[] for _ in self._ranks]
             incoming: list[list[Tensor]] = [[] for _ in self._ranks]
             for parameter in chunk:
-                incoming[owners[parameter]] += [values for _, values in _shards(self._held(parameter, parameter))]
+                incoming[owners[parameter]] += [values for _, values in _shards(self._shards_of(parameter, parameter))]
                 for rank in self._ranks if owners[parameter] == self._rank else ():
                     outgoing[rank] += [full[parameter].detach()[region] for region in self._regions[parameter][rank]]
             self._exchange(outgoing, incoming)
 
     def copy_own_part(self, full: Tensor, target: Tensor, parameter: Tensor) -> None:
-        """`target` is divided as `parameter` is. Sends nothing."""
-        for region, values in _shards(self._held(target, parameter)):
+        """Copy this rank's part of `full` to `target`, which is sharded like `parameter`. Sends nothing."""
+        for region, values in _shards(self._shards_of(target, parameter)):
             values.copy_(full.detach()[region])
 
     def _targets(self, owner: int | None) -> range:
@@ -104,5 +104,5 @@ class Transfer:
             target.copy_(data.view(target.dtype).view(target.shape))
 
 
-def _shards(held: LocalShards) -> list[tuple[Region, Tensor]]:
-    return [(shard.region, shard.values) for shard in held.shards if shard.values.numel()]
+def _shards(local_shards: LocalShards) -> list[tuple[Region, Tensor]]:
+    return [(shard.region, shard.values) for shard in local_shards.shards if shard.values.numel()]

@@ -1,1 +1,1 @@
-"""Pipeline parallelism: dividing a model into stages, and running one stage of a step."""
+"""Pipeline parallelism: splitting a model into stages, and running one stage of a step."""

@@ -14,9 +14,9 @@ _NO_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 
 
 class AbsentWeight(Tensor):
-    """A tensor on the meta device, as is all that is computed from it.
+    """A placeholder on the meta device. Tensors that are computed from it are placeholders too.
 
-    torch lets an in-place operation read one, and then does nothing. Here that is an error.
+    torch silently does nothing when an in-place operation reads a meta tensor. Here that is an error.
     """
 
     # False while code runs that the earlier stages never reach, so that its writes to their weights would be lost.

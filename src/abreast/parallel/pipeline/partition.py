@@ -1,4 +1,4 @@
-"""Dividing a model's chain of layers among a pipeline's stages."""
+"""Splitting a model's chain of layers among a pipeline's stages."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ def divide(module: nn.Module, stages: int, split_points: Sequence[str] | None) -
         chain = _longest_chain(layers, stages)
         split_points = [chain[place] for place in balance([size_of(layers[name]) for name in chain], stages)]
     else:
-        # Of several models with such a layer, the first is divided.
+        # Of several models with such a layer, the first is split.
         full_names = {own: name for name, own in reversed(names_in_plans(module).items())}
         split_points = [full_names.get(name, name) for name in split_points]
         for name in split_points:
@@ -70,7 +70,7 @@ def _longest_chain(layers: dict[str, nn.Module], stages: int) -> list[str]:
             "divide, and the model has none. Use fewer stages, or name split_points."
         )
 
-    # The one that leaves its fullest stage, with all that lies outside the list, the smallest.
+    # Choose the list whose split takes the most parameters off the largest stage.
     def saving(name: str) -> int:
         sizes = [size_of(child) for child in lists[name].children()]
         bounds = itertools.pairwise([0, *balance(sizes, stages), len(sizes)])

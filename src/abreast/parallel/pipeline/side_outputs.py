@@ -1,7 +1,7 @@
 """What a layer hands to the step other than by returning it, as a mixture of experts does its balancing loss.
 
 Tensors that a layer leaves in its attributes travel down the pipeline with the activations, and their gradients come
-back. One that it puts anywhere else cannot be followed, and gets a warning.
+back. A tensor that it puts anywhere else cannot be followed, and gets a warning.
 """
 
 import gc

@@ -1,8 +1,8 @@
 """One stage's part of a user's step.
 
-Every stage calls the step from its start. The layers of earlier stages answer with placeholders, the stage's
-first layer is given the activations that it was sent, and the step is cut short where the next stage's first
-layer is called. So a pipeline needs no trace of the model and no hooks from its user, and takes any shapes.
+Every stage calls the step from its start. The layers of earlier stages answer with placeholders, the stage's first
+layer is given the activations that it was sent, and the step is stopped where the next stage's first layer is called.
+So a pipeline needs no trace of the model and no hooks from its user, and takes any shapes.
 """
 
 from collections.abc import Callable
@@ -75,10 +75,10 @@ class Pass:
     received: StageMetadata | None = None
     inputs: list[Tensor] = field(default_factory=list)
     trail: list[_Call] = field(default_factory=list)
-    # The tensors among the side outputs of this stage's layers and of those before.
+    # The tensors in the side outputs of this stage and of earlier stages.
     side_tensors: list[Tensor] = field(default_factory=list)
     entered: bool = False
-    # The places among the inputs of those that had to be passed in place of the step's own tensors.
+    # The indices of the inputs that replace the step's own tensors, which could not be filled in place.
     substituted: set[int] = field(default_factory=set)
     outputs: list[Tensor] = field(default_factory=list)
     to_send: StageMetadata | None = None
