@@ -57,9 +57,7 @@ class FusedOptimizers:
         return optimizer in self._hooks and all(group["fused"] for group in optimizer.param_groups)
 
     def step(self, optimizer: Optimizer) -> None:
-        """`optimizer.step()`. If no hook could tell, call the kernel directly, since Python dominates a small model's
-        step.
-        """
+        """`optimizer.step()`. If no hook could tell, call the kernel directly, which saves Python's overhead."""
         # The two hooks are the ones that `apply` has registered.
         is_unobserved = optimizer in self._plain and not is_step_observed(optimizer, 2) and not is_wrapped(optimizer)
         batches = self._arguments(optimizer) if is_unobserved else None

@@ -21,7 +21,7 @@ def refuse_clip_grad_norm(patches: Patches, parameters: Callable[[], Iterable[Te
     """Until `patches` is closed, make `clip_grad_norm_` raise if it is given any of `parameters()`."""
 
     def check(clipped: list[Tensor], frame: FrameType) -> None:
-        if not set(clipped).isdisjoint(parameters()) and (caller := _describe_caller(frame)) is not None:
+        if (caller := _describe_caller(frame)) is not None and not set(clipped).isdisjoint(parameters()):
             raise ConfigurationError(
                 f"{caller} calls clip_grad_norm_, which would clip wrongly: {because}. Use "
                 "Trainer(gradient_clip_val=...), and the GradientNormMonitor callback to see the norm. In a Session "
@@ -34,9 +34,9 @@ def refuse_clip_grad_norm(patches: Patches, parameters: Callable[[], Iterable[Te
 def _describe_caller(frame: FrameType) -> str | None:
     """None inside an optimizer's `step`, since the engine gives each optimizer all that it needs to see."""
     for outer, _ in traceback.walk_stack(frame):
-        function, owner = outer.f_code.co_name, outer.f_locals.get("self")
-        if function == "step" and is_optimizer(owner):
+        function = outer.f_code.co_name
+        if function == "step" and is_optimizer(outer.f_locals.get("self")):
             return None
-        if function.startswith(_HOOK_PREFIXES) and owner is not None:
+        if function.startswith(_HOOK_PREFIXES) and (owner := outer.f_locals.get("self")) is not None:
             return f"A hook of {type(owner).__name__}"
     return "Your code"

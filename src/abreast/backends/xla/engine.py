@@ -178,9 +178,7 @@ class XLAEngine(ReplicatedEngine):
                 self._shard_widest(parameter)
 
     def _shard_state(self, optimizer: Optimizer, *_: Any) -> None:
-        """Shard state like its parameter. After a resume the compiler would choose another layout, which rounds
-        otherwise.
-        """
+        """Shard state like its parameter. After a resume the compiler's own layout would round differently."""
         for parameter in parameters_of(optimizer):
             for value in leaves(optimizer.state.get(parameter)):
                 if not isinstance(value, Tensor) or value.shape != parameter.shape or value.device != parameter.device:
