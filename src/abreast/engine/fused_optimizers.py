@@ -81,7 +81,7 @@ class FusedOptimizers:
                 increment_version(parameters)
 
     def _arguments(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
-        """The kernel's arguments for each group, or None if the optimizer's own `step` is needed, as in the first step."""
+        """The kernel's arguments for each group, or None if the optimizer's own `step` is needed, as at first."""
         batches, state = [], optimizer.state
         for group in optimizer.param_groups:
             rows = []

@@ -161,7 +161,7 @@ class XLAEngine(ReplicatedEngine):
         return self._steps_on_device and not self.judges_before_stepping and all(map(adam.suits, optimizers))
 
     def _behind_a_barrier(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Without a barrier, the compiler would merge a block's recomputation with its forward, and keep activations."""
+        """Without a barrier, the compiler would merge a block's recomputation with its forward, saving nothing."""
         if self._norms is not None and self._norms.repeating:
             with torch.no_grad():
                 inputs = [
