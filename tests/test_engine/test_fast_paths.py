@@ -118,7 +118,7 @@ def judged_in_both_places(root, strategy, kind):
                 try:
                     job.fit(kind(), rows(40), ckpt_path="last")
                 except SystemExit:
-                    assert job._engine.judges_on_device == bool(devices)
+                    assert job.past_calls.latest.engine.judges_on_device == bool(devices)
         results.append((job.full_state_dict(), job.callback_metrics, [m for m in messages if "Dropped" in m]))
     return results
 
@@ -153,7 +153,7 @@ def test_the_device_drops_sgds_updates_too(monkeypatch):
     monkeypatch.setattr(engine, "_RUN_BEHIND_THE_HOST", ("cpu",))
     with recorded_warnings():
         (job := trainer()).fit(LateLayer(), rows(40))
-    assert job._engine.judges_on_device
+    assert job.past_calls.latest.engine.judges_on_device
     assert_close(job.full_state_dict(), plain_fit(LateLayer(), list(rows(40))[1:]))
 
 

@@ -283,4 +283,4 @@ def test_on_a_machine_with_gpus_a_placed_model_gets_one_rank(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     run = abreast.Trainer()
-    assert [run.strategy.locate(run._settings, model).world_size for model in models] == [4, 1]
+    assert [run.strategy.locate(run.run_config.settings, model).world_size for model in models] == [4, 1]

@@ -31,6 +31,9 @@ def test_the_example_plug_in_is_found_once_installed_and_passes_the_suite(tmp_pa
 @pytest.fixture
 def install(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
+    # A back end registers its names only once, so not into the copy.
+    for name in "deepspeed", "horovod", "xla":
+        registry.import_backend(name)
     monkeypatch.setattr(registry, "_registered", dict(registry._registered))
 
     def make(package, entries, code):

@@ -64,7 +64,7 @@ class Careless(Strategy):
 def test_the_suite_catches_a_strategy_that_does_not_reduce():
     with pytest.raises(AssertionError, match="branches: weights"):
         check_conformance(Careless(), "branches", 2)
-    with pytest.raises(AssertionError, match="branches, through a Session: weights"):
+    with pytest.raises(AssertionError, match="branches, through a Session"):
         check_conformance(Careless(), "branches", 2, through="session")
 
 

@@ -69,7 +69,7 @@ class Folder:
             return file.read()
 
     def read_small_json(self, name: str) -> dict[str, Any] | None:
-        """None if the file holds anything but a JSON object. One that is missing or not yet filled gives `{}`."""
+        """None if the file holds anything but a JSON object. A missing or empty file gives `{}`."""
         try:
             with self.open(name) as file:
                 content = parse_json(file.read(_SMALL_BYTES) or b"{}")
@@ -84,7 +84,7 @@ class Folder:
             self.parent.make()
             with contextlib.suppress(FileExistsError):
                 os.mkdir(self.path)
-            self.parent._sync()
+            self.parent.sync()
 
     def write(self, name: str, parts: Iterable[bytes | memoryview], *, exclusive: bool = False) -> None:
         with open(f"{self.path}/{name}", "xb" if exclusive else "wb") as file:
@@ -92,7 +92,7 @@ class Folder:
                 file.write(part)
             file.flush()
             os.fsync(file.fileno())
-        self._sync()
+        self.sync()
 
     def replace(self, name: str, parts: Iterable[bytes | memoryview]) -> None:
         """A reader finds the old content or the new, never a part."""
@@ -107,7 +107,7 @@ class Folder:
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(f"{self.path}/{name}")
-        self._sync()
+        self.sync()
 
     def remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):
@@ -116,8 +116,8 @@ class Folder:
     def _with(self, path: str) -> "Folder":
         return Folder(path)
 
-    def _sync(self) -> None:
-        """A file's name is the folder's to make durable."""
+    def sync(self) -> None:
+        """Make the folder's entries durable. Syncing a file does not cover its name."""
         # Some network file systems refuse, and have nothing to do.
         with contextlib.suppress(OSError):
             handle = os.open(self.path, os.O_RDONLY)
@@ -129,7 +129,7 @@ class Folder:
 
 @dataclass(frozen=True)
 class RemoteFolder(Folder):
-    """Through fsspec. In an object store, a file appears whole when it is closed, or not at all."""
+    """A folder behind a URL, through fsspec. In an object store, a file appears atomically when it is closed."""
 
     system: Any = field(default=None, compare=False)
 

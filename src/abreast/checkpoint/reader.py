@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.format import tree
+from abreast.checkpoint.format import shard_files, tree
 from abreast.checkpoint.format.manifest import DamagedError, Manifest, damage_in, read_manifest
 from abreast.checkpoint.format.tensor_file import dtype_named
 from abreast.checkpoint.shards import LocalShards
 from abreast.distributed.communicator import Communicator
 from abreast.errors import CheckpointError, listed
 from abreast.utils.heartbeat import heartbeat
+from abreast.utils.spans import span
 
 
 class Checkpoint:
@@ -26,23 +27,24 @@ class Checkpoint:
         return dtype_named(entry["dtype"]), tuple(entry["shape"])
 
     def read_into(self, targets: Mapping[str, LocalShards]) -> None:
-        from abreast.checkpoint.format import shard_files as dcp
-
         try:
             with heartbeat.busy("loading a checkpoint"):
-                dcp.read_into(self.folder, self.manifest, targets)
+                shard_files.read_into(self.folder, self.manifest, targets)
         except OSError as error:
             raise CheckpointError(f"Cannot read {self.folder}: {reason(error)}.") from None
 
     def decode(self, node: Any, given: Mapping[str, tuple[Tensor, LocalShards]] | None = None) -> Any:
-        """A stored tree's value. Its tensors are made whole on the CPU, unless `given` has a place for them."""
+        """Rebuild a stored tree.
+
+        Its tensors are loaded in full on the CPU, unless `given` has a destination for their keys.
+        """
         places = dict(given or {})
         for key in tree.keys_in(node):
             if key not in places:
                 dtype, shape = self.kind_of(key)
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
                 places[key] = tensor, LocalShards.full(tensor)
-        self.read_into({key: held for key, (_, held) in places.items()})
+        self.read_into({key: local_shards for key, (_, local_shards) in places.items()})
         try:
             return tree.decode(node, {key: tensor for key, (tensor, _) in places.items()})
         except CheckpointError:
@@ -52,6 +54,7 @@ class Checkpoint:
             raise DamagedError(f"{self.folder} holds a value that cannot be rebuilt: {error}") from None
 
 
+@span("purpose", "a checkpoint")
 def open_checkpoint(folder: Folder, comm: Communicator) -> Checkpoint:
     """The ranks share the work of checking every file, and all raise the same error."""
     manifest = comm.on_first_rank(lambda: read_manifest(folder))

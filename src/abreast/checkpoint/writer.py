@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from abreast.checkpoint.folder import Folder, reason
 from abreast.checkpoint.format import manifest as manifests
+from abreast.checkpoint.format import shard_files
 from abreast.checkpoint.format.manifest import MANIFEST, UNFINISHED
 from abreast.checkpoint.format.schema import TENSOR_FILE
 from abreast.checkpoint.format.tensor_file import SLAB_BYTES
@@ -22,6 +23,7 @@ from abreast.checkpoint.staging import Stage, WritePlan, assign, metadata_of
 from abreast.distributed.communicator import Communicator
 from abreast.errors import CheckpointError, listed
 from abreast.utils.heartbeat import heartbeat
+from abreast.utils.spans import span
 
 _POLL_SECONDS = 0.005
 WEIGHTS = "model/"
@@ -41,15 +43,15 @@ class Snapshot:
 
 @dataclass
 class _Earlier:
-    """What the folder held before a write. Only rank 0 knows."""
+    """What the folder contained before a write. Only rank 0 knows."""
 
     names: set[str] = field(default_factory=set)
-    # Those of the names that a save wrote, and that this one may therefore replace or remove.
+    # The files that an earlier save wrote, and that this save may therefore replace or remove.
     own: set[str] = field(default_factory=set)
 
     @property
     def is_a_checkpoint(self) -> bool:
-        """It then stays whole until the new manifest takes its place."""
+        """If so, that checkpoint stays valid until the new manifest replaces its manifest."""
         return manifests.counts(self.own)
 
     def suffix(self) -> str:
@@ -71,6 +73,7 @@ class _Write:
     verdict: dict[str, Any] = field(default_factory=dict)
 
 
+@span("purpose", "a checkpoint")
 class Writer:
     def __init__(self, comm: Communicator, store: dist.Store | None) -> None:
         """The background threads talk through `store`, since the communicator is training's."""
@@ -108,9 +111,6 @@ class Writer:
 
         `in_run` says that the folder is one of a run's, where files with a checkpoint's names are never the user's.
         """
-        # Here, so that no thread is in the middle of an import when a loader forks its workers.
-        from abreast.checkpoint.format import shard_files as dcp
-
         assert self._write is None
         parts = self._comm.gather_object((metadata_of(snapshot.tensors), snapshot.notes))
         with heartbeat.busy("saving"):
@@ -126,9 +126,10 @@ class Writer:
                 self._warming.join()
             files = self._stage.copy(snapshot.tensors, share)
         self._write = _Write(folder, key, earlier, files, snapshot.trainable, content, afterwards)
-        self._thread = threading.Thread(target=self._run, args=(self._write, dcp.write_file), name="abreast-writer")
+        self._thread = threading.Thread(target=self._run, args=(self._write,), name="abreast-writer")
         self._thread.start()
 
+    @span("collective")
     def finish(self) -> bool | None:
         """Wait until the latest checkpoint is durable, and say whether its weights are finite. All ranks agree."""
         if self._thread is None or self._write is None:
@@ -137,7 +138,7 @@ class Writer:
             # In short waits, so that signals are handled.
             self._thread.join(0.05)
         write, self._write, self._thread = self._write, None, None
-        # The board may end with rank 0, so that waits until all have read the verdict.
+        # Rank 0 may host the store, so it must not exit before all ranks have read the verdict.
         self._comm.reduce_values([0])
         if write.verdict["errors"]:
             raise CheckpointError(
@@ -156,12 +157,12 @@ class Writer:
             self._thread.join()
         self._write = self._thread = None
 
-    def _run(self, write: _Write, write_file: Callable[..., dict[str, Any]]) -> None:
+    def _run(self, write: _Write) -> None:
         try:
             if self._rank == 0:
                 self._post(write, "open", self._attempt(lambda: _open(write)))
             opened = self._await(write, "open")
-            part = opened if opened["errors"] else self._attempt(lambda: _write_files(write, write_file))
+            part = opened if opened["errors"] else self._attempt(lambda: _write_files(write))
             self._post(write, str(self._rank), part)
             if self._rank == 0:
                 parts = [self._await(write, str(rank)) for rank in range(self._size)]
@@ -206,10 +207,10 @@ def _plan(
     folder: Folder, snapshot: Snapshot, parts: list[Any], in_run: bool
 ) -> tuple[_Earlier, dict[str, Any], list[tuple[str, WritePlan] | str]]:
     """What is there, the manifest's content, and for each rank what it is to write, or why nothing can be."""
-    offers, notes = zip(*parts, strict=True)
+    metadata, notes = zip(*parts, strict=True)
     try:
         earlier = _inspect(folder, in_run)
-        table, shares = assign(list(offers), earlier.suffix())
+        table, shares = assign(list(metadata), earlier.suffix())
     except CheckpointError as error:
         return _Earlier(), {}, [str(error)] * len(parts)
     key = str(time.time_ns())
@@ -236,16 +237,16 @@ def _open(write: _Write) -> None:
         write.folder.write(UNFINISHED, [])
 
 
-def _write_files(write: _Write, write_file: Callable[..., dict[str, Any]]) -> dict[str, Any]:
+def _write_files(write: _Write) -> dict[str, Any]:
     weights = (
         (slab, key in write.trainable)
         for tensors in write.files.values()
-        for key, held in tensors.items()
-        if key.startswith(WEIGHTS) and held.dtype.is_floating_point and held.dtype.itemsize > 1
-        for slab in held.shards[0].values.reshape(-1).split(SLAB_BYTES // 4)
+        for key, local_shards in tensors.items()
+        if key.startswith(WEIGHTS) and local_shards.dtype.is_floating_point and local_shards.dtype.itemsize > 1
+        for slab in local_shards.shards[0].values.reshape(-1).split(SLAB_BYTES // 4)
     )
     finite = all(_is_sound(*weight) for weight in weights)
-    files = {name: write_file(write.folder, name, tensors) for name, tensors in write.files.items()}
+    files = {name: shard_files.write_file(write.folder, name, tensors) for name, tensors in write.files.items()}
     return {"files": files, "finite": finite}
 
 

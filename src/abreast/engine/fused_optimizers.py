@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from abreast._compat.dtensor import is_distributed, local
-from abreast.utils.optimizers import is_schedulers_wrapper, parameters_of
+from abreast._compat.optimizers import fused_adam_, fused_adamw_, is_schedulers_wrapper, is_step_observed
+from abreast._compat.tensors import foreach_add_
+from abreast.utils.optimizers import parameters_of
 
 # A plain 1 would be made into a tensor for each parameter.
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -18,15 +19,18 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 class FusedOptimizers:
     def __init__(self) -> None:
         self._hooks: dict[Optimizer, list[Any]] = {}
-        # Those whose parameters are whole, on the CPU and of one type. A GPU's host has time to spare.
+        # The optimizers whose parameters are unsharded, on the CPU and of one dtype. With a GPU, Python's overhead is
+        # hidden.
         self._plain: set[Optimizer] = set()
 
     def apply(self, optimizer: Optimizer, *, to_judge: bool) -> None:
-        """Again whenever it has got more parameters.
+        """Turn on the fused kernel where that is safe. Call it again whenever the optimizer gets more parameters.
 
         Args:
-            to_judge: A device is to call bad steps off, so SGD and Adam's bfloat16 weights are fused as well. SGD gains
-                no speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each term.
+            optimizer: The user's optimizer.
+            to_judge: Non-finite steps are to be skipped on the device, so SGD and Adam's bfloat16 weights are fused
+                too. SGD gains no speed by it, and in bfloat16 the kernel rounds once where torch's default rounds each
+                term.
         """
         is_sgd = to_judge and type(optimizer) is SGD and _starts_from_zero(optimizer)
         # torch's fused SGD is wrong in bfloat16 on the CPU, and unchecked on a GPU.
@@ -53,15 +57,17 @@ class FusedOptimizers:
         return optimizer in self._hooks and all(group["fused"] for group in optimizer.param_groups)
 
     def step(self, optimizer: Optimizer) -> None:
-        """`optimizer.step()`. Where nothing could tell, without the Python that takes most of a small model's."""
-        batches = self._arguments(optimizer) if optimizer in self._plain and _is_unwatched(optimizer) else None
+        """`optimizer.step()`. If no hook could tell, call the kernel directly, which saves Python's overhead."""
+        # The two hooks are the ones that `apply` has registered.
+        is_unobserved = optimizer in self._plain and not is_step_observed(optimizer, 2) and not is_wrapped(optimizer)
+        batches = self._arguments(optimizer) if is_unobserved else None
         if batches is None:
             optimizer.step()
             return
         with torch.no_grad():
             for group, (parameters, gradients, means, squares, steps) in batches:
-                torch._foreach_add_(steps, _ONE, alpha=1.0)
-                kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+                foreach_add_(steps, _ONE, alpha=1.0)
+                kernel = fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_
                 kernel(
                     *(parameters, gradients, means, squares, [], steps),
                     lr=group["lr"],
@@ -75,7 +81,7 @@ class FusedOptimizers:
                 increment_version(parameters)
 
     def _arguments(self, optimizer: Optimizer) -> list[tuple[dict[str, Any], Any]] | None:
-        """None where the optimizer has something to see to first."""
+        """The kernel's arguments for each group, or None if the optimizer's own `step` is needed, as at first."""
         batches, state = [], optimizer.state
         for group in optimizer.param_groups:
             rows = []
@@ -108,27 +114,20 @@ def is_wrapped(optimizer: Optimizer) -> bool:
     return wrapper is not None and not is_schedulers_wrapper(wrapper)
 
 
-def _is_unwatched(optimizer: Optimizer) -> bool:
-    """By hooks other than this file's two, by a profiler, or by a wrapper."""
-    hooks = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-    of_all = _global_optimizer_pre_hooks or _global_optimizer_post_hooks or torch.autograd._profiler_enabled()
-    return hooks == 2 and not of_all and not is_wrapped(optimizer)
-
-
 def _is_open(group: dict[str, Any]) -> bool:
     is_chosen = group["fused"] is not None or group["foreach"] is not None or group.get("capturable")
     return not (is_chosen or group["differentiable"] or isinstance(group.get("betas", [0])[0], Tensor))
 
 
 def _starts_from_zero(sgd: Optimizer) -> bool:
-    """With dampening its first step is another formula. And torch has no fused one for shards."""
+    """Whether SGD can be fused. With dampening its first step has another formula, and DTensors have no fused SGD."""
     return not any(group["dampening"] for group in sgd.param_groups) and not any(
         map(is_distributed, parameters_of(sgd))
     )
 
 
 def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
-    """The kernel walks all its tensors in the order of their memory."""
+    """Whether the parameter and its state have one dense layout, since the kernel walks them in memory order."""
     values = local(parameter)
     is_dense = values.layout == torch.strided and (
         values.is_contiguous() or values.is_contiguous(memory_format=torch.channels_last)

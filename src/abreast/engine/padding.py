@@ -1,4 +1,4 @@
-"""What surrounds a rank's passes: muted ones that keep it in step, and the undoing of their traces."""
+"""Padding batches, which keep an idle rank in step with the others, and snapshots that undo changes to buffers."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -6,24 +6,28 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.modules import NormBase, buffer_table, non_persistent_buffers
+from abreast._compat.tensors import foreach_copy_
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
 from abreast.utils.nested import on_host
 
 
 def filled(update: GlobalBatch, comm: Communicator) -> list[MicroBatch]:
-    """A micro-batch for every slot: where this rank has none, a muted copy of its own or of the lender's."""
+    """A micro-batch for every slot.
+
+    An empty slot gets a padding batch, copied from this rank or from the donor rank.
+    """
     own = update.micro_batches
     model = own[0] if own else None
     if update.donor_rank is not None:
         offer = None
         if model is not None and comm.topology.rank == update.donor_rank:
             offer = dataclasses.replace(model, batch=on_host(model.batch))
-        lent = comm.broadcast_object(offer, update.donor_rank)
-        model = model or lent
+        donated = comm.broadcast_object(offer, update.donor_rank)
+        model = model or donated
     assert model is not None
     return [micro or dataclasses.replace(model, weight=0.0, is_padding=True) for micro in update.slots]
 
@@ -38,7 +42,7 @@ class BufferSnapshot:
     @torch.no_grad()
     def retake(self) -> None:
         if self._buffers:
-            torch._foreach_copy_(self._values, self._buffers)
+            foreach_copy_(self._values, self._buffers)
 
     def restore(self) -> None:
         for buffer, value in zip(self._buffers, self._values, strict=True):
@@ -52,21 +56,21 @@ class BufferSnapshot:
 
 
 def running_statistics(module: nn.Module) -> list[Tensor]:
-    layers = (layer for layer in module.modules() if isinstance(layer, _NormBase))
+    layers = (layer for layer in module.modules() if isinstance(layer, NormBase))
     return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
 
 
 @contextmanager
 def buffers_kept(module: nn.Module, exempt: Iterable[nn.Module]) -> Iterator[None]:
-    """Undo what a muted pass writes to buffers, or assigns to them."""
+    """Undo what the block writes or assigns to buffers, for a padding batch or a recomputed forward pass."""
     layers = set(module.modules()).difference(exempt)
-    tables = [(layer, dict(layer._buffers)) for layer in layers if layer._buffers]
+    tables = [(layer, dict(table)) for layer in layers if (table := buffer_table(layer))]
     # Caches stay as the pass leaves them: their layers track their sizes in plain attributes.
     kept = [
         (layer, name, buffer)
         for layer, table in tables
         for name, buffer in table.items()
-        if buffer is not None and name not in layer._non_persistent_buffers_set
+        if buffer is not None and name not in non_persistent_buffers(layer)
     ]
     snapshot = BufferSnapshot(buffer for *_, buffer in kept)
     try:
@@ -74,4 +78,4 @@ def buffers_kept(module: nn.Module, exempt: Iterable[nn.Module]) -> Iterator[Non
     finally:
         snapshot.restore()
         for layer, name, buffer in kept:
-            layer._buffers[name] = buffer
+            buffer_table(layer)[name] = buffer

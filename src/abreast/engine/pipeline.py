@@ -12,6 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 from torch.optim import Optimizer
 
+from abreast._compat.modules import buffer_table, non_persistent_buffers
+from abreast._compat.pipelining import run_schedule
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.engine.base import Status, StepResult, Steps, TrainingSteps
 from abreast.engine.mesh import MeshEngine
@@ -21,27 +23,29 @@ from abreast.engine.torch_engine import TorchEngine
 from abreast.engine.updates import AutomaticUpdates
 from abreast.errors import ConfigurationError, TrainingError, inform
 from abreast.parallel import replicas
+from abreast.parallel.clipping import refuse_clip_grad_norm
 from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.pipeline.absent import AbsentWeight
 from abreast.parallel.pipeline.stage import Pass, StageMetadata, StageRunner
-from abreast.parallel.users_code import refuse_own_clipping
 from abreast.utils.optimizers import Optimization
 from abreast.utils.randomness import RandomState
+from abreast.utils.spans import span
 
 # Notes travel on the host, apart from the tensors, which have tag 0.
 _NOTE_TAG = 1
 
 
+@span("purpose", "the pipeline")
 class _Stage:
     """What torch's schedules ask of a stage. Its own `PipelineStage` fixes all shapes at the first micro-batch."""
 
     def __init__(
-        self, grid: ParallelMesh, runner: StageRunner, micro_batches: list[MicroBatch], steps: Steps, factor: Factor
+        self, mesh: ParallelMesh, runner: StageRunner, micro_batches: list[MicroBatch], steps: Steps, factor: Factor
     ) -> None:
-        self.stage_index, self.num_stages = grid.stage, grid.shape.pipeline
+        self.stage_index, self.num_stages = mesh.stage, mesh.shape.pipeline
         self.is_first, self.is_last = self.stage_index == 0, self.stage_index == self.num_stages - 1
-        self._device = grid.world.device
-        self._host, self._group = grid.group("cpu", "pipeline"), grid.group(self._device.type, "pipeline")
+        self._device = mesh.world.device
+        self._host, self._group = mesh.group("cpu", "pipeline"), mesh.group(self._device.type, "pipeline")
         self._runner, self._micro_batches, self._steps, self._factor = runner, micro_batches, steps, factor
         self._passes = {chunk: Pass() for chunk in range(len(micro_batches))}
         self._scaled_losses: dict[int, Tensor] = {}
@@ -111,6 +115,7 @@ class _Stage:
             _exchange(self.get_fwd_send_ops(chunk))
         self.wait_for_notes()
 
+    @span("collective")
     def wait_for_notes(self) -> None:
         while self._notes_in_flight:
             self._notes_in_flight.pop().wait()
@@ -125,6 +130,7 @@ class _Stage:
         for part in torch.tensor([len(content)]), content:
             self._notes_in_flight.append(self._host.send([part], self.stage_index + direction, _NOTE_TAG))
 
+    @span("collective")
     def _receive_note(self, direction: int) -> Any:
         length = torch.zeros(1, dtype=torch.int64)
         self._host.recv([length], self.stage_index + direction, _NOTE_TAG).wait()
@@ -133,34 +139,31 @@ class _Stage:
         return pickle.loads(content.numpy().tobytes())
 
 
+@span("collective")
 def _exchange(ops: list[dist.P2POp]) -> None:
     # One by one, as torch's schedules send what goes in one direction.
     for work in [op.op(op.tensor, op.peer, op.group) for op in ops]:
         work.wait()
 
 
+@span("purpose", "the pipeline")
 class _PipelineUpdates(AutomaticUpdates):
     engine: "PipelineEngine"
 
     def _run_passes(self, update: GlobalBatch, steps: TrainingSteps, factor: Factor) -> list[tuple[MicroBatch, Tensor]]:
         engine, count = self.engine, len(update.micro_batches)
-        stage = _Stage(engine.grid, engine.runner, update.micro_batches, steps, factor)
+        stage = _Stage(engine.mesh, engine.runner, update.micro_batches, steps, factor)
         if engine.units is not None:
             engine.units.gather_all()
         if count:
             # With fewer micro-batches than stages, 1F1B never gets past filling the pipeline, and is GPipe.
             kind = Schedule1F1B if engine.schedule == "1f1b" and count >= stage.num_stages else ScheduleGPipe
-            schedule: Any = kind(stage, stage.num_stages, scale_grads=False)  # type: ignore[arg-type]
-            # Only now, since torch 2.9 refuses fewer than there are stages.
-            schedule._n_microbatches = count
-            schedule._initialize_stage = lambda *_, **__: None
-            schedule._has_backward = True
             with engine.precision.default_dtype():
-                schedule._step_microbatches()
+                run_schedule(kind, stage, count)
             stage.wait_for_notes()
         if engine.units is not None:
             engine.units.scatter_all()
-            if engine.grid.data.reduce_values([engine.writes.are_pending()])[0]:
+            if engine.mesh.data.reduce_values([engine.writes.are_pending()])[0]:
                 engine.writes.share()
         return stage.losses
 
@@ -172,8 +175,9 @@ class _PipelineUpdates(AutomaticUpdates):
             self.engine.shows_gradients = False
 
 
+@span("purpose", "the pipeline")
 class PipelineEngine(MeshEngine):
-    """Under FSDP a stage's weights are whole for a whole update, since its micro-batches overlap."""
+    """Under FSDP a stage's weights stay gathered for the entire update, since its micro-batches overlap."""
 
     runs_side_by_side = False
     # True while the user's code may look at the gradients, between the reduction and the optimizer step.
@@ -186,7 +190,7 @@ class PipelineEngine(MeshEngine):
         # Watching a pass would compile it a second time.
         watches = self._compiler is None
         self.runner = StageRunner(
-            self.module, self.layout.chain, self.grid.stage, self.device, self.patches, watches=watches
+            self.module, self.layout.chain, self.mesh.stage, self.device, self.patches, watches=watches
         )
 
     def prepare_batch(self, batch: Any) -> Any:
@@ -212,10 +216,10 @@ class PipelineEngine(MeshEngine):
         return TorchEngine.call_step(self, step, batch, index)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
-        refuse_own_clipping(self.module, "each pipeline stage has only its own gradients")
+        refuse_clip_grad_norm(self.patches, self.module.parameters, "each pipeline stage has only its own gradients")
         super().start_training(optimization, micro_batches_per_update)
         self._updates = _PipelineUpdates(self, optimization.optimizers)
-        stages, wanted = self.grid.shape.pipeline, self.grid.shape.pipeline * self.grid.shape.data
+        stages, wanted = self.mesh.shape.pipeline, self.mesh.shape.pipeline * self.mesh.shape.data
         if micro_batches_per_update < wanted:
             inform(
                 f"With {micro_batches_per_update} micro-batch(es) in a step, the {stages} stages mostly wait for "
@@ -227,10 +231,11 @@ class PipelineEngine(MeshEngine):
         self.shows_gradients = result.status is not Status.EMPTY
         return result
 
+    @span("step")
     def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
         if self.units is not None:
             self.units.gather_all()
-        _Stage(self.grid, self.runner, update.micro_batches, steps, 0.0).run_forward_only()
+        _Stage(self.mesh, self.runner, update.micro_batches, steps, 0.0).run_forward_only()
         self.layout.rest()
 
     def settle(self) -> None:
@@ -243,22 +248,25 @@ class PipelineEngine(MeshEngine):
             for name, stage in self.layout.chain.items()
             for layer in self.module.get_submodule(name).modules()
         }
-        last = self.grid.shape.pipeline - 1
+        last = self.mesh.shape.pipeline - 1
         for stage in range(last + 1):
             # Only the last stage runs all the layers outside the chain.
             own = [(path, layer) for path, layer in self.module.named_modules() if layers.get(layer, last) == stage]
             self._take_buffer_shapes([(path, layer) for path, layer in own if layer in layers], stage)
             buffers = [named for path, layer in own for named in layer.named_buffers(path, recurse=False)]
-            replicas.share_buffers(buffers, self.grid.stages, stage)
+            replicas.share_buffers(buffers, self.mesh.stages, stage)
 
     def _take_buffer_shapes(self, layers: list[tuple[str, nn.Module]], stage: int) -> None:
-        """Those layers run on `stage` alone, where a buffer may have got its shape at the first batch."""
+        """Copy buffer shapes from `stage`, the only one that runs these layers.
+
+        A buffer may get its shape from a batch.
+        """
         own = {path: {n: (b.shape, b.dtype) for n, b in layer.named_buffers(recurse=False)} for path, layer in layers}
-        kinds = self.grid.stages.broadcast_object(own, stage)
+        kinds = self.mesh.stages.broadcast_object(own, stage)
         for path, layer in layers:
             for name, (shape, dtype) in kinds[path].items():
-                if own[path].get(name) != (shape, dtype) and name not in layer._non_persistent_buffers_set:
-                    layer._buffers[name] = torch.zeros(shape, dtype=dtype, device=self.device)
+                if own[path].get(name) != (shape, dtype) and name not in non_persistent_buffers(layer):
+                    buffer_table(layer)[name] = torch.zeros(shape, dtype=dtype, device=self.device)
 
     def close(self) -> None:
         AbsentWeight.writes_reach_owner = True

@@ -1,4 +1,4 @@
-"""A torch engine's state, by parameter name and whichever way it is divided."""
+"""A torch engine's state, by parameter name and whichever way it is sharded."""
 
 import weakref
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
-from abreast._compat.dtensor import is_distributed, local
+from abreast._compat.dtensor import is_distributed, local, local_offsets
 from abreast.checkpoint.shards import LocalShards, OptimizerState, Shard
 from abreast.engine.base import EngineState
 from abreast.parallel.optimizers.full import FullParameters
@@ -43,12 +43,12 @@ class TorchState(EngineState):
                 state |= {name + suffix: LocalShards.full(part) for suffix, part in inner_tensors(value).items()}
             elif id(value) in own:
                 if id(value) not in found:
-                    found[id(value)] = self.held_weight(name, value)
+                    found[id(value)] = self.weight_shards(name, value)
                     found[id(value)].replicated = isinstance(value, nn.Parameter)
                 state[name] = found[id(value)]
         return dict(state)
 
-    def held_weight(self, name: str, tensor: Tensor) -> LocalShards:
+    def weight_shards(self, name: str, tensor: Tensor) -> LocalShards:
         if tensor.is_meta and (value := offloaded_value(self.engine.module, name)) is not None:
             return LocalShards.full(value)
         # An expanded tensor, whose elements share memory, cannot be written to.
@@ -59,8 +59,7 @@ class TorchState(EngineState):
             return LocalShards(tuple(tensor.shape), tensor.dtype, [])
         if not is_distributed(tensor):
             return LocalShards.full(tensor)
-        (chunk,) = tensor.__create_chunk_list__()  # type: ignore[attr-defined]
-        return LocalShards(tuple(tensor.shape), tensor.dtype, [Shard(tuple(chunk.offsets), local(tensor).detach())])
+        return LocalShards(tuple(tensor.shape), tensor.dtype, [Shard(local_offsets(tensor), local(tensor).detach())])
 
     def blank(self, parameter: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.zeros_like(parameter, dtype=dtype, requires_grad=False)

@@ -10,16 +10,15 @@ import time
 import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic import rendezvous
 from torch.distributed.elastic.agent.server import RunResult, WorkerGroup, WorkerSpec
-from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElasticAgent
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SignalException
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
+from abreast._compat.elastic import HookedAgent
 from abreast.launch import local_job, restarts, shared_files
 from abreast.launch.clusters import LOCALHOST, OWN_RANKS
 from abreast.launch.output import print_error
@@ -31,7 +30,7 @@ _PORT, _READ_SECONDS = 29400, 60
 
 @dataclass(frozen=True)
 class Nodes:
-    """Where the agents of several nodes meet."""
+    """The rendezvous of the agents of several nodes."""
 
     least: int
     most: int
@@ -75,11 +74,11 @@ class _OneNode(rendezvous.RendezvousHandler):
         return True
 
 
-class _Agent(LocalElasticAgent):
-    def __init__(self, spec: WorkerSpec, board_file: str) -> None:
+class _Agent(HookedAgent):
+    def __init__(self, spec: WorkerSpec, status_file: str) -> None:
         # The ranks report their own errors, so torch needs no folder for them.
         super().__init__(spec, DefaultLogsSpecs(os.devnull))
-        self._board_file, self._board = board_file, StatusDir(board_file)
+        self._status_file, self._status = status_file, StatusDir(status_file)
         # Every handler is named, since torch installs its own whenever it starts the ranks, even under nohup.
         self._handlers = {signal.SIGHUP: signal.getsignal(signal.SIGHUP)}
         self._handlers |= dict.fromkeys([signal.SIGINT, *termination_signals()], self._pass_on)
@@ -99,7 +98,7 @@ class _Agent(LocalElasticAgent):
                     socket.create_connection(parse_rendezvous_endpoint(nodes.endpoint, _PORT), patience / 2).close()
                 except OSError:
                     _say(nodes.out_of_reach)
-                    remove_files([self._board_file])
+                    remove_files([self._status_file])
                     # The ranks die with this process.
                     os._exit(1)
                 self._looked_at = time.monotonic()
@@ -117,39 +116,36 @@ class _Agent(LocalElasticAgent):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signum)
 
-    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+    def before_start(self, group: WorkerGroup) -> None:
         self._attempts += 1
         os.environ[restarts.ATTEMPT] = str(self._attempts)
-        if self._attempts > 1 and worker_group.group_rank == 0:
-            _say(f"starting again on {worker_group.group_world_size} node(s).")
-        pids: dict[int, Any] = super()._start_workers(worker_group)
-        self._pids = list(pids.values())
+        if self._attempts > 1 and group.group_rank == 0:
+            _say(f"starting again on {group.group_world_size} node(s).")
+
+    def after_start(self, pids: list[int]) -> None:
+        self._pids = pids
         self._listen()
-        return pids
 
-    def _stop_workers(self, *args: Any, **kwargs: Any) -> None:
-        super()._stop_workers(*args, **kwargs)
+    def after_stop(self) -> None:
         self._pids = ()
 
-    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+    def before_poll(self) -> None:
         self._looked_at = time.monotonic()
-        result: RunResult = super()._monitor_workers(worker_group)
-        if not result.is_failed():
-            return result
+
+    def on_failure(self, group: WorkerGroup, result: RunResult) -> None:
         self._pids = ()
-        allowed = worker_group.spec.max_restarts
-        if self.signum is not None or self._board.has(local_job.FINAL):
-            self._remaining_restarts = 0
-            return result
+        allowed = group.spec.max_restarts
+        if self.signum is not None or self._status.has(local_job.FINAL):
+            self.forbid_restarts()
+            return
         # The agent itself ends the ranks that outlive the first, with SIGTERM.
         rank, failure = min(result.failures.items(), key=lambda item: (item[1].exitcode != -signal.SIGKILL, item[0]))
-        code, left = failure.exitcode, self._remaining_restarts
+        code, left = failure.exitcode, self.restarts_left
         cause = f"rank {rank} was killed by SIGKILL" if code == -signal.SIGKILL else "the ranks have stopped"
         if left:
             _say(f"{cause}; restart {allowed - left + 1} of {allowed}.")
         else:
             _say(f"{cause}, and --max-restarts {allowed} allows no more restarts.")
-        return result
 
 
 def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, nodes: Nodes | None) -> int:
@@ -163,8 +159,8 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
     elif (threads := local_job.threads_per_rank(ranks)) is not None:
         os.environ["OMP_NUM_THREADS"] = str(threads)
     try:
-        with shared_files.temporary_file() as board_file:
-            address = shared_files.address_of(board_file)
+        with shared_files.temporary_file() as status_file:
+            address = shared_files.address_of(status_file)
             os.environ.update({restarts.LAUNCH: uuid.uuid4().hex, local_job.AGENT: f"{os.getpid()}:{address}"})
             spec = WorkerSpec(
                 role="rank",
@@ -174,7 +170,7 @@ def run_with_restarts(command: list[str], ranks: int | None, max_restarts: int, 
                 args=tuple(command[1:]),
                 max_restarts=max_restarts,
             )
-            agent = _Agent(spec, board_file)
+            agent = _Agent(spec, status_file)
             if nodes is not None:
                 threading.Thread(target=agent.leave_if_cut_off, args=(nodes,), daemon=True).start()
             return _run(agent, spec)

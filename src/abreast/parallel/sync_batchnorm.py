@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from abreast._compat.modules import BatchNorm
 from abreast.distributed.communicator import Communicator
 from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decision, Kind, Request
 from abreast.utils.patching import Patches
+from abreast.utils.spans import span
 
 
+@span("purpose", "synchronised BatchNorm")
 class SyncedBatchNorm:
     """Layers keep their class, their state and their own `forward`; only its call of `batch_norm` changes."""
 
@@ -30,9 +32,9 @@ class SyncedBatchNorm:
         """Without `everywhere`, only `nn.SyncBatchNorm` layers are synchronised."""
         self._comm = comm
         self._negotiator = negotiator
-        kind = _BatchNorm if everywhere else nn.SyncBatchNorm
+        kind = BatchNorm if everywhere else nn.SyncBatchNorm
         found = [layer for layer in module.modules() if isinstance(layer, kind)]
-        self.layers: list[_BatchNorm] = found if comm.topology.world_size > 1 else []
+        self.layers: list[BatchNorm] = found if comm.topology.world_size > 1 else []
         # Only a training pass has the other ranks at hand.
         self.active = False
         self.is_padding = False
@@ -46,8 +48,8 @@ class SyncedBatchNorm:
 
     def _forward(self, number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if type(self.layers[number]) is nn.SyncBatchNorm:
-            # Its own forward refuses the CPU, and hangs when a rank is idle.
-            forward = partial(_BatchNorm.forward, self.layers[number])
+            # SyncBatchNorm's own forward refuses the CPU, and hangs when a rank is idle.
+            forward = partial(BatchNorm.forward, self.layers[number])
         if not (self.active and self.layers[number].training):
             return forward(*args, **kwargs)
         with InPlaceOfBatchNorm(partial(self._batch_norm, number)):
@@ -67,7 +69,7 @@ class SyncedBatchNorm:
     ) -> Tensor:
         values = input.to(torch.promote_types(input.dtype, torch.float32))
         self._negotiator.negotiate(Request(Kind.NORM_FORWARD, self.repeating, number))
-        # Backward meets the layers in the opposite order, on every rank.
+        # Backward reaches the layers in the opposite order, on every rank.
         backward = Request(Kind.NORM_BACKWARD, ORDER_MAX - self._negotiator.clock, number)
         sums = _sum_over_ranks(_moments(values, self.is_padding), self._comm, self._negotiator, backward)
         mean, variance = _statistics(sums)
@@ -88,13 +90,13 @@ class SyncedBatchNorm:
     def _serve_backward(self, decision: Decision) -> None:
         self._contribute_nothing(self.layers[decision.request.subject])
 
-    def _contribute_nothing(self, layer: _BatchNorm) -> Tensor:
+    def _contribute_nothing(self, layer: BatchNorm) -> Tensor:
         sums = torch.zeros(3, layer.num_features, dtype=torch.float64, device=self._comm.device)
         self._comm.all_reduce(sums)
         return sums
 
     @torch.no_grad()
-    def _track(self, layer: _BatchNorm, sums: Tensor, *, counted: bool) -> None:
+    def _track(self, layer: BatchNorm, sums: Tensor, *, counted: bool) -> None:
         """Update the running statistics. `counted` says that the layer's `forward` has counted this batch."""
         mean_so_far, variance_so_far, batches = (
             layer.running_mean,
@@ -104,7 +106,7 @@ class SyncedBatchNorm:
         if not layer.track_running_stats or mean_so_far is None or variance_so_far is None or batches is None:
             return
         count = sums[0, 0]
-        # A pass that was muted on every rank saw no samples. Arithmetic, not a branch, so the host does not wait.
+        # A pass with a padding batch on every rank saw no samples. This uses no branch, so the host does not wait.
         real = (count > 0).to(batches.dtype)
         batches.add_(real - int(counted))
         share = real / batches.clamp(min=1).double() if layer.momentum is None else real.double() * layer.momentum
@@ -130,6 +132,7 @@ def _statistics(sums: Tensor) -> tuple[Tensor, Tensor]:
     return mean, (sums[2] / count - mean * mean).clamp(min=0)
 
 
+@span("purpose", "synchronised BatchNorm")
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""Which layers tensor parallelism cuts, and how."""
+"""Which layers tensor parallelism shards, and how."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from abreast._compat.dtensor import is_distributed
+from abreast._compat.huggingface import tensor_parallel_plan
+from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError, TrainingError, inform, listed, require_choice, suggestion
 from abreast.parallel.blocks import holders_of, names_in_plans
 
-# The names are those of transformers' plans.
+# The styles have the names that transformers' plans use.
 STYLES = (
     "colwise",
     "rowwise",
@@ -24,7 +26,7 @@ STYLES = (
 )
 PARTIAL = "replicated_with_grad_allreduce"
 _OLDER_NAMES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
-# These take and give whole activations, so leaving one uncut changes nothing around it.
+# These styles take and return full activations, so such a layer can stay unsharded without affecting its neighbours.
 _SELF_CONTAINED = ("colwise_gather_output", "rowwise_split_input", "embedding_rowwise")
 
 
@@ -65,17 +67,17 @@ def torch_style(style: Any, layer: nn.Module) -> Any:
         return style
     if style.startswith("colwise"):
         return ColwiseParallel() if style == "colwise" else ColwiseParallel(output_layouts=Replicate())
-    # An embedding's input is the whole batch of indices.
-    whole_input = style != "rowwise" or isinstance(layer, nn.Embedding)
-    return RowwiseParallel(input_layouts=Replicate()) if whole_input else RowwiseParallel()
+    # An embedding's input is the full batch of indices.
+    has_full_input = style != "rowwise" or isinstance(layer, nn.Embedding)
+    return RowwiseParallel(input_layouts=Replicate()) if has_full_input else RowwiseParallel()
 
 
-def is_cut(parameter: Any) -> bool:
+def is_tensor_parallel(parameter: Any) -> bool:
     return is_distributed(parameter) and "tensor" in (parameter.device_mesh.mesh_dim_names or ())
 
 
 def refuse_second_derivatives(module: nn.Module) -> list[RemovableHandle]:
-    """torch's backward pass through a cut layer cannot be differentiated again, and gives wrong gradients if it is."""
+    """torch's backward pass through a tensor-parallel layer gives wrong gradients if it is differentiated again."""
 
     def check(name: str, gradient: Tensor) -> None:
         if torch.is_grad_enabled():
@@ -89,13 +91,15 @@ def refuse_second_derivatives(module: nn.Module) -> list[RemovableHandle]:
         if not torch.compiler.is_compiling() and isinstance(output, Tensor) and output.requires_grad:
             output.register_hook(partial(check, name))
 
-    layers = ((name, layer) for name, layer in module.named_modules() if any(map(is_cut, layer.parameters(False))))
+    layers = (
+        (name, layer) for name, layer in module.named_modules() if any(map(is_tensor_parallel, layer.parameters(False)))
+    )
     return [layer.register_forward_hook(partial(watch, name)) for name, layer in layers]
 
 
 def _transformers_plan(module: nn.Module, size: int, prefix: str = "") -> dict[str, str]:
-    own = getattr(module, "_tp_plan", None)
-    if not isinstance(own, dict) or not own:
+    own = tensor_parallel_plan(module)
+    if not own:
         plans = (_transformers_plan(child, size, f"{prefix}{name}.") for name, child in module.named_children())
         return {pattern: style for plan in plans for pattern, style in plan.items()}
     for setting in "num_attention_heads", "num_key_value_heads":
@@ -117,7 +121,7 @@ def _check_layer(name: str, layer: nn.Module, style: str, size: int) -> None:
             f"The tensor plan cuts {name}, a {type(layer).__name__}, but only Linear and Embedding layers can be "
             "cut. Name the layers inside it, or give a torch ParallelStyle object."
         )
-    if "weight" not in layer._parameters:
+    if "weight" not in parameter_table(layer):
         raise ConfigurationError(
             f"The weight of {name} is computed, as by weight_norm or pruning, so it cannot be cut. Take the layer "
             "out of the tensor plan, or use 'fsdp'."

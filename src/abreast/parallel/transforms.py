@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from abreast._compat.dynamo import compiler_of, uses_cuda_graphs
 from abreast.errors import ConfigurationError, require_choice
 from abreast.parallel.blocks import repeated_blocks, size_of
 from abreast.utils import generators
@@ -30,7 +31,7 @@ def checkpoint_blocks(
     compilers = {
         inner: compiler
         for layer in module.modules()
-        if (compiler := vars(layer).get("dynamo_ctx")) is not None
+        if (compiler := compiler_of(layer)) is not None
         for inner in layer.modules()
         if inner is not layer
     }
@@ -44,9 +45,9 @@ def checkpoint_blocks(
 
 
 def _contexts(own_generators: list[Any], repeating: Callable[[], AbstractContextManager[Any]]) -> tuple[Any, Any]:
-    """Those of the first pass and of the second, which must draw the same random numbers.
+    """The contexts of the forward pass and of its recomputation, which must draw the same random numbers.
 
-    torch restores only its own generators, and of those only the CPU's and the ones of the arguments' devices.
+    torch's checkpointing restores only torch's generators for the CPU and for the arguments' devices.
     """
 
     def save() -> Callable[[], None]:
@@ -95,12 +96,7 @@ def compiler_for(backend: bool | str) -> Callable[..., Any]:
 
 def refuse_cuda_graphs(compiler: Callable[..., Any]) -> None:
     """Blocks share a graph, and a weight with no `.grad` adopts its output, which the next replay overwrites."""
-    context = vars(compiler(nn.Identity()))["dynamo_ctx"]
-    backend = context.callback
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
-    options = context.compiler_config or {}
-    if options.get("triton.cudagraphs") or getattr(backend, "compiler_name", None) == "cudagraphs":
+    if uses_cuda_graphs(compiler):
         raise ConfigurationError(
             "The model is compiled block by block, and CUDA graphs then give wrong gradients. Use compile=True, or "
             "torch.compile(model, mode='max-autotune-no-cudagraphs')."

@@ -1,4 +1,4 @@
-"""ZeRO's flat pieces of parameters, and the way back to whole ones. Nothing here imports DeepSpeed."""
+"""ZeRO's flat pieces of parameters, and the way back to full parameters. Nothing here imports DeepSpeed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.deepspeed import is_deepspeed_attribute
 from abreast.distributed.communicator import Communicator
-
-_ITS_PREFIXES = ("ds_", "_ds_", "_z3_", "_hp_", "_zero_", "_external_params")
-_ITS_NAMES = {
-    *("_dp_group", "_index_in_param_group", "param_idx_in_group", "grad_accum", "is_external_param", "nvme_swapper"),
-    *("item", "pre_bwd_fn", "post_bwd_fn", "applied_pre_backward_ref_cnt", "_original_parameters"),
-}
 
 
 class Piece(NamedTuple):
@@ -51,14 +46,14 @@ def piece_within(parameter: Any, partition: Tensor) -> Piece:
 
 
 def joined(piece: Piece, shape: torch.Size, comm: Communicator) -> Tensor:
-    """The whole tensor, from every rank's piece. A collective."""
-    whole = piece.values.new_zeros(shape.numel(), device=comm.device)
-    whole.narrow(0, piece.start, len(piece.values)).copy_(piece.values)
-    comm.all_reduce(whole)
-    return whole.view(shape)
+    """The full tensor, from every rank's piece. A collective."""
+    full = piece.values.new_zeros(shape.numel(), device=comm.device)
+    full.narrow(0, piece.start, len(piece.values)).copy_(piece.values)
+    comm.all_reduce(full)
+    return full.view(shape)
 
 
-def whole_value(parameter: Any, comm: Communicator) -> Tensor:
+def full_value(parameter: Any, comm: Communicator) -> Tensor:
     if not is_partitioned(parameter):
         return parameter.detach()  # type: ignore[no-any-return]
     return joined(piece_within(parameter, parameter.ds_tensor), shape_of(parameter), comm)
@@ -67,17 +62,12 @@ def whole_value(parameter: Any, comm: Communicator) -> Tensor:
 def unpartition(module: nn.Module, comm: Communicator) -> None:
     for parameter in module.parameters():
         if is_partitioned(parameter):
-            parameter.data = whole_value(parameter, comm)
+            parameter.data = full_value(parameter, comm)
             remove_marks(parameter)
 
 
 def remove_marks(owner: nn.Module | Tensor) -> None:
     """Take off what DeepSpeed has set on a layer or a parameter."""
     for name, value in list(vars(owner).items()):
-        if is_its_mark(name, value):
+        if is_deepspeed_attribute(name, value):
             del vars(owner)[name]
-
-
-def is_its_mark(name: str, value: object) -> bool:
-    its_function = callable(value) and str(getattr(value, "__module__", "")).startswith("deepspeed.")
-    return name.startswith(_ITS_PREFIXES) or name in _ITS_NAMES or its_function

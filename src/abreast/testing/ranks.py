@@ -28,7 +28,6 @@ T = TypeVar("T")
 _PRELOADED = [
     "abreast.testing",
     "torch._dynamo",
-    "abreast.checkpoint.format.shard_files",
     "abreast.engine.pipeline",
     "abreast.parallel.fsdp.units",
     "torch.distributed.tensor.parallel",

@@ -27,7 +27,7 @@ class Module(ModuleHooks, nn.Module):
     automatic_optimization: bool = True
     # False makes a parameter that a whole update left unused an error. None leaves it to the Trainer.
     find_unused_parameters: bool | None = None
-    # Whether `all_gather` is called. None means: if one of this class's methods names it.
+    # Whether `all_gather` is called. None finds out at the first call, which then takes longer.
     gathers_across_ranks: bool | None = None
 
     # For a base class that only another Trainer class can run: the name of that.

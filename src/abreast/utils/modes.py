@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
-from torch.nn.modules.loss import _Loss
 
+from abreast._compat.modules import Dropout, Loss
 from abreast.errors import inform, listed
 
 
 def enter_training(module: nn.Module) -> None:
-    """Put a model that is wholly in eval mode, as `from_pretrained` leaves it, in train mode."""
+    """Put a model that is entirely in eval mode, as `from_pretrained` leaves it, in train mode."""
     layers = {name: layer for name, layer in module.named_modules() if _shows_intent(layer, module)}
     if not any(layer.training for layer in layers.values()):
-        # A part that is frozen as a whole, such as a teacher, is there to be evaluated.
+        # A part that is entirely frozen, such as a teacher, is there to be evaluated.
         frozen = [name for name, part in module.named_children() if module.training and _is_frozen(part)]
         module.train()
         for name in frozen:
@@ -29,10 +28,10 @@ def enter_training(module: nn.Module) -> None:
 
 def _shows_intent(layer: nn.Module, root: nn.Module) -> bool:
     # The Module that holds a pretrained model is in train mode only because it is new. So are its losses.
-    if isinstance(layer, _Loss):
+    if isinstance(layer, Loss):
         return False
     has_buffers = layer is not root and any(True for _ in layer.buffers(recurse=False))
-    return has_buffers or isinstance(layer, _DropoutNd) or any(True for _ in layer.parameters(recurse=False))
+    return has_buffers or isinstance(layer, Dropout) or any(True for _ in layer.parameters(recurse=False))
 
 
 def _is_frozen(part: nn.Module) -> bool:

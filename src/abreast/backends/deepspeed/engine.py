@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from abreast._compat.modules import parameter_table, set_parameter_table
 from abreast.backends.deepspeed.config import for_deepspeed, half_type, offloads_to_host, stated
 from abreast.backends.deepspeed.gather_on_access import GradientsRefused, gathered_when_touched
 from abreast.backends.deepspeed.gathering import ServedGathers
@@ -26,12 +27,12 @@ from abreast.engine.torch_engine import TorchEngine
 from abreast.errors import ConfigurationError, TrainingError, listed
 from abreast.parallel import replicas, zero3
 from abreast.parallel.blocks import sparse_weights
+from abreast.parallel.clipping import refuse_clip_grad_norm
 from abreast.parallel.full_state import copied_state_dict, unshard_model
 from abreast.parallel.optimizers.full import FullParameters, refusal
 from abreast.parallel.optimizers.references import reachable
 from abreast.parallel.optimizers.traits import Traits, traits_of
 from abreast.parallel.placement import move, move_all_but, refuse_to_replicate
-from abreast.parallel.users_code import refuse_own_clipping
 from abreast.parallel.zero3 import is_partitioned, shape_of
 from abreast.utils.optimizers import Optimization, parameters_of
 
@@ -70,7 +71,7 @@ class DeepSpeedEngine(TorchEngine):
                 "Use strategy='fsdp' or 'ddp_sharded'."
             )
         self._config = config
-        self._partitions_weights = config["zero_optimization"]["stage"] == 3
+        self._partitions_weights = self.always_negotiates = config["zero_optimization"]["stage"] == 3
         self._trainable: set[Tensor] = set()
         # Whether hooks have run since the last step, and so may have written to the weights.
         self._maybe_edited = False
@@ -99,7 +100,11 @@ class DeepSpeedEngine(TorchEngine):
             self._initialize(None, 1)
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
-        refuse_own_clipping(self.module, "ZeRO keeps the gradients in pieces, and not on the parameters")
+        refuse_clip_grad_norm(
+            self.patches,
+            lambda: [*self.module.parameters(), *self.state.pieces.values()],
+            "ZeRO keeps the gradients in pieces, and not on the parameters",
+        )
         traits = {optimizer: self._traits_of(optimizer) for optimizer in optimization.optimizers}
         super().start_training(optimization, micro_batches_per_update)
         self._updates = ZeroUpdates(self, optimization.optimizers)
@@ -110,7 +115,7 @@ class DeepSpeedEngine(TorchEngine):
         if not trained:
             raise ConfigurationError("All of the optimizers' parameters are frozen, so DeepSpeed has nothing to train.")
         self._initialize(AlreadyStepped(trained), math.ceil(micro_batches_per_update / self.comm.topology.world_size))
-        self.feeder = GradientFeeder(self.wrapped, trained, self.negotiator, self.patches)
+        self.feeder = GradientFeeder(self.wrapped, trained, self.negotiator, self.gathers, self.patches)
         self._undo.callback(self.feeder.close)
         self.state.adopt({parameter: self.feeder.master_of(parameter) for parameter in trained})
         for optimizer, found in traits.items():
@@ -126,7 +131,7 @@ class DeepSpeedEngine(TorchEngine):
             raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
         traits = traits_of(optimizer, self.comm)
         if traits.writers:
-            # They would write to ZeRO's float32 weights, which reach the model only in a step.
+            # Such methods would write to ZeRO's float32 weights, which reach the model only in a step.
             raise refusal(optimizer, f"sets weights outside step(), in {traits.writers[0]}()", "'fsdp'")
         parameters = set(parameters_of(optimizer))
         made = (node for node in reachable(optimizer) if isinstance(node, Tensor) and node not in parameters)
@@ -180,10 +185,7 @@ class DeepSpeedEngine(TorchEngine):
 
     def rejoin(self) -> None:
         self._maybe_edited = True
-        if self._partitions_weights:
-            self.negotiator.finish_round(self.call_id)
-        else:
-            super().rejoin()
+        super().rejoin()
 
     def settle(self) -> None:
         if self._writes is not None:
@@ -207,13 +209,13 @@ class DeepSpeedEngine(TorchEngine):
         for parameter in module.parameters():
             if is_partitioned(parameter):
                 _adjust_partition(parameter, self._dtype, self._weights_device())
-        whole = {name: p for name, p in module.named_parameters() if not is_partitioned(p)}
-        # A model that is about to be partitioned may not fit on the device whole.
+        full = {name: p for name, p in module.named_parameters() if not is_partitioned(p)}
+        # A model that is about to be partitioned may not fit on the device in full.
         move(module, None if self._partitions_weights else self.device, self._dtype)
         move_all_but(module, self.device, lambda tensor: isinstance(tensor, nn.Parameter))
-        replicas.require_same_layout(whole, comm)
+        replicas.require_same_layout(full, comm)
         if not self._partitions_weights:
-            replicas.copy_from_rank(list(whole.values()), comm)
+            replicas.copy_from_rank(list(full.values()), comm)
         replicas.share_buffers(module.named_buffers(), comm)
 
     def _weights_device(self) -> torch.device:
@@ -227,7 +229,7 @@ class DeepSpeedEngine(TorchEngine):
         size = sum(shape_of(parameter).numel() for parameter in self.module.parameters())
         zero = config["zero_optimization"]
         zero["reduce_bucket_size"] = int(min(zero.get("reduce_bucket_size", 5e8), size + 1024))
-        self._undo.callback(self._restore_model, {layer: layer._parameters for layer in self.module.modules()})
+        self._undo.callback(self._restore_model, {layer: parameter_table(layer) for layer in self.module.modules()})
         self.wrapped, *_ = deepspeed.initialize(model=_Root(self.module), optimizer=optimizer, config=config)
         self._undo.callback(self._destroy, self.wrapped)
         if self._partitions_weights and self.comm.topology.world_size > 1:
@@ -240,8 +242,8 @@ class DeepSpeedEngine(TorchEngine):
 
     def _restore_model(self, tables: dict[nn.Module, Any]) -> None:
         for layer, table in tables.items():
-            table.update(layer._parameters.items())
-            layer._parameters = table
+            table.update(parameter_table(layer).items())
+            set_parameter_table(layer, table)
             zero3.remove_marks(layer)
         for parameter in self.module.parameters():
             parameter.grad = None
@@ -253,8 +255,8 @@ class DeepSpeedEngine(TorchEngine):
                 parameter.data = parameter.data.clone()
 
     def _in_float32(self, tensor: Tensor) -> Tensor:
-        whole = self.state.whole(tensor)
-        return whole.float() if whole.dtype == self._dtype else whole
+        full = self.state.full_tensor(tensor)
+        return full.float() if full.dtype == self._dtype else full
 
 
 def _adjust_partition(parameter: Any, dtype: torch.dtype, device: torch.device) -> None:

@@ -1,8 +1,8 @@
 """An update under ZeRO.
 
-DeepSpeed reduces the gradients, holds the float32 weights and spreads the new ones. The step between is taken by
-the user's optimizer on this rank's piece of each parameter, not on ZeRO's flat buffer. So state stays with its
-parameter, and one that nobody used is left alone.
+DeepSpeed reduces the gradients, keeps the float32 weights, and all-gathers them after the step. The step itself is
+taken by the user's optimizer on this rank's piece of each parameter, not on ZeRO's flat buffer. So state stays with its
+parameter, and a parameter that no rank used is left alone.
 """
 
 import math
@@ -21,6 +21,7 @@ from abreast.engine.reduce.base import Factor, Gradients, add_gradients, squared
 from abreast.engine.updates import AutomaticUpdates
 from abreast.parallel.negotiator import Writes
 from abreast.parallel.optimizers.references import replace_tensors
+from abreast.utils.spans import span
 
 if TYPE_CHECKING:
     from abreast.backends.deepspeed.engine import DeepSpeedEngine
@@ -47,6 +48,7 @@ def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor], *, elementwi
     replace_tensors(optimizer, {id(parameter): piece for parameter, piece in pieces.items()})
 
 
+@span("purpose", "the gradient reduction")
 class PieceGradients(Gradients):
     replicated = has_norm_on_device = False
 
@@ -88,6 +90,7 @@ class PieceGradients(Gradients):
         return math.sqrt(self._comm.reduce_values([squared_norm(values_of(parameters))])[0])
 
 
+@span("purpose", "the gradient reduction")
 class ZeroUpdates(AutomaticUpdates):
     engine: "DeepSpeedEngine"
 
@@ -109,7 +112,7 @@ class ZeroUpdates(AutomaticUpdates):
         if not self.has_gradients:
             # A second optimizer steps on one backward pass, and ZeRO spreads weights only after a pass of its own.
             engine.feeder.backward(None, last=True)
-            engine.negotiator.finish_round()
+            engine.finish_round()
         self._step_zero()
         add_gradients(of_others)
         return result
@@ -145,5 +148,5 @@ class ZeroUpdates(AutomaticUpdates):
                         scaled = (loss.float() * scale).reshape(()) if loss.requires_grad else None
                     with engine.precision.default_dtype():
                         engine.feeder.backward(scaled, last=last)
-            engine.negotiator.finish_round()
+            engine.finish_round()
         return losses

@@ -1,4 +1,4 @@
-"""Adam and AdamW as XLA's own operation, which is quick to trace and which the device can call off."""
+"""Adam and AdamW as XLA's own operation, which is quick to trace and can be skipped on the device."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
-from torch_xla.amp.syncfree._functional import adam_step
 
+from abreast._compat.optimizers import mark_as_stepped
+from abreast._compat.xla import adam_step, commit_update
 from abreast.engine.fused_optimizers import is_wrapped
 from abreast.utils.optimizers import parameters_of, wrap_step
 from abreast.utils.patching import Patches
 
 
-def take_over(optimizer: Optimizer, patches: Patches) -> bool:
-    """If it can, make `step` heed `found_inf`, as that of a fused optimizer does elsewhere."""
+def use_device_step(optimizer: Optimizer, patches: Patches) -> bool:
+    """If possible, make `step` skip the update when `found_inf` is set, as torch's fused optimizers do."""
     if not suits(optimizer) or is_wrapped(optimizer):
         return False
     wrap_step(optimizer, patches, partial(_step, optimizer))
@@ -29,14 +30,14 @@ def suits(optimizer: Optimizer) -> bool:
         is_chosen = group["fused"] is not None or group["foreach"] is not None or group["differentiable"]
         if is_chosen or any(isinstance(value, Tensor) for value in (group["lr"], *group["betas"])):
             return False
-    # It counts steps in the parameter's type, and 16 bits stop at 256.
+    # XLA's kernel counts steps in the parameter's type, and 16 bits stop at 256.
     return all(p.device.type == "xla" and p.dtype in (torch.float32, torch.float64) for p in parameters_of(optimizer))
 
 
 def _step(optimizer: Optimizer, torchs_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if "found_inf" not in vars(optimizer):
         return torchs_step(*args, **kwargs)
-    vars(optimizer)["_opt_called"] = True
+    mark_as_stepped(optimizer)
     # With the optimizer's hooks round it.
     return Optimizer.profile_hook_step(_step_on_device)(optimizer, *args, **kwargs)
 
@@ -69,7 +70,7 @@ def _step_some(optimizer: Optimizer, group: dict[str, Any], parameters: list[Ten
     )
     for parameter in parameters:
         # The operation writes behind torch's back, and a view that a callback holds would keep the old weights.
-        torch._functionalize_commit_update(parameter)
+        commit_update(parameter)
 
 
 def _filled(state: dict[str, Any], parameter: Tensor, *, amsgrad: bool) -> dict[str, Any]:

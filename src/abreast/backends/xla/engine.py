@@ -5,8 +5,6 @@ step is a graph of its own. So the number of graphs depends on the batches' shap
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch.optim import Optimizer
 from torch_xla.core import xla_model
 from torch_xla.distributed import spmd
 
+from abreast._compat.xla import DEVICE_MODULE, is_sharded
 from abreast.backends.xla import adam
 from abreast.backends.xla.batchnorm import correct_running_variances
 from abreast.checkpoint.shards import LocalShards
@@ -35,13 +34,6 @@ from abreast.utils.optimizers import Optimization, parameters_of
 
 _AXIS = "data"
 _HOST = torch.device("cpu")
-# What torch's activation checkpointing looks for as `torch.xla`, to draw the same masks in a block's second pass.
-_DEVICE_MODULE = SimpleNamespace(
-    _initialized=True,
-    device=lambda _: nullcontext(),
-    get_rng_state=lambda *_: xla_model.get_rng_state(),
-    set_rng_state=lambda state, *_: xla_model.set_rng_state(state),
-)
 
 
 class _LazyGradients(Gradients):
@@ -79,14 +71,14 @@ class _HostState(TorchState):
         self._copies: dict[Tensor, LocalShards] = {}
         return super().weights()
 
-    def held_weight(self, name: str, tensor: Tensor) -> LocalShards:
+    def weight_shards(self, name: str, tensor: Tensor) -> LocalShards:
         return self._copies.setdefault(tensor, self.held(tensor))
 
     @torch.no_grad()
     def weights_loaded(self) -> None:
-        for tensor, held in self._copies.items():
-            tensor.copy_(held.shards[0].values.to(tensor.device))
-        self.engine.share_out_weights()
+        for tensor, local_shards in self._copies.items():
+            tensor.copy_(local_shards.shards[0].values.to(tensor.device))
+        self.engine.shard_weights()
 
     def held(self, tensor: Tensor, parameter: Tensor | None = None) -> LocalShards:
         return LocalShards.full(tensor.cpu())
@@ -110,8 +102,8 @@ class XLAEngine(ReplicatedEngine):
         self._shard = shard and devices > 1
         self.state = _HostState(self)
         self._handles: list[Any] = []
-        self._has_taken_over = False
-        self.share_out_weights()
+        self._steps_on_device = False
+        self.shard_weights()
         if self._shard:
             blocks = repeated_blocks(module).values()
             self._handles = [block.register_forward_hook(self._keep_split_by_sample) for block in blocks]
@@ -125,7 +117,9 @@ class XLAEngine(ReplicatedEngine):
         if any(group.get("fused") for optimizer in optimization.optimizers for group in optimizer.param_groups):
             raise ConfigurationError("XLA fuses the optimizer's step by itself. Leave fused=True out.")
         super().start_training(optimization, micro_batches_per_update)
-        self._has_taken_over = all(adam.take_over(optimizer, self.patches) for optimizer in optimization.optimizers)
+        self._steps_on_device = all(
+            adam.use_device_step(optimizer, self.patches) for optimizer in optimization.optimizers
+        )
         if not self._shard:
             return
         torch_xla.sync(wait=True)
@@ -152,7 +146,7 @@ class XLAEngine(ReplicatedEngine):
     def transform(self) -> None:
         correct_running_variances(self.module, self.patches)
         if "xla" not in vars(torch):
-            self.patches.set(torch, "xla", _DEVICE_MODULE)
+            self.patches.set(torch, "xla", DEVICE_MODULE)
         if self.settings.activation_checkpointing:
             for block in repeated_blocks(self.module).values():
                 self.patches.wrap(block, "forward", self._behind_a_barrier)
@@ -164,10 +158,10 @@ class XLAEngine(ReplicatedEngine):
         super().close()
 
     def _can_judge_on_device(self, optimizers: list[Optimizer]) -> bool:
-        return self._has_taken_over and not self.judges_before_stepping and all(map(adam.suits, optimizers))
+        return self._steps_on_device and not self.judges_before_stepping and all(map(adam.suits, optimizers))
 
     def _behind_a_barrier(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Without one, the compiler would merge a block's second pass with its first, and keep the activations."""
+        """Without a barrier, the compiler would merge a block's recomputation with its forward, saving nothing."""
         if self._norms is not None and self._norms.repeating:
             with torch.no_grad():
                 inputs = [
@@ -176,20 +170,20 @@ class XLAEngine(ReplicatedEngine):
                 xla_model.optimization_barrier_(inputs)
         return forward(*args, **kwargs)
 
-    def share_out_weights(self) -> None:
-        # A tensor can be divided only once the graph that makes it has finished.
+    def shard_weights(self) -> None:
+        # A tensor can be sharded only once the graph that makes it has finished.
         torch_xla.sync(wait=True)
         if self._shard:
             for parameter in self.module.parameters():
                 self._shard_widest(parameter)
 
     def _shard_state(self, optimizer: Optimizer, *_: Any) -> None:
-        """Like its parameter. The compiler would choose another layout after a resume, which changes rounding."""
+        """Shard state like its parameter. After a resume the compiler's own layout would round differently."""
         for parameter in parameters_of(optimizer):
             for value in leaves(optimizer.state.get(parameter)):
                 if not isinstance(value, Tensor) or value.shape != parameter.shape or value.device != parameter.device:
                     continue
-                if "devices" not in torch_xla._XLAC._get_xla_sharding_spec(value):
+                if not is_sharded(value):
                     self._shard_widest(value)
 
     def _shard_widest(self, tensor: Tensor) -> None:
@@ -202,7 +196,7 @@ class XLAEngine(ReplicatedEngine):
         return xla_model.send_cpu_data_to_device([leaf], self.device, spmd.ShardingSpec(self._mesh, _along(0, leaf)))[0]
 
     def _keep_split_by_sample(self, block: nn.Module, inputs: Any, output: Any) -> None:
-        """Left to itself, the compiler may split activations as the weights are, and gather whole batches."""
+        """Left to itself, the compiler may split activations as the weights are, and gather full batches."""
         hidden = next(leaves(output), None)
         if isinstance(hidden, Tensor) and self._splits(hidden):
             spmd.mark_sharding(hidden, self._mesh, _along(0, hidden))

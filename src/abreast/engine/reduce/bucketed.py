@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from abreast._compat.autograd import will_execute_node
 from abreast.distributed.communicator import Communicator
 from abreast.engine.reduce.base import Gradients
 from abreast.engine.reduce.buckets import Bucket, Bucketing, plan_buckets, start_sending
+from abreast.utils.spans import span
 
 # Room for the loss, the flag for leftovers and the caller's numbers.
 _NUMBERS = 10
@@ -18,15 +20,16 @@ _NUMBERS = 10
 _DENSE = 1000
 
 
+@span("purpose", "the gradient reduction")
 class BucketedGradients(Gradients):
     """Every rank sends every bucket in the same order, with zeros for what it did not use.
 
-    Which parameters were used travels with the gradients, so no rank has to search its graph or wait for
-    another's. Gradients that miss their bucket (sparse ones, those of newly unfrozen parameters, and those
-    that arrive twice) are leftovers, and get an exchange of their own.
+    Which parameters were used travels with the gradients, so no rank has to search its graph or wait for another's.
+    Gradients that miss their bucket (because they are sparse, belong to a newly unfrozen parameter, or arrive twice)
+    are leftovers, and get an exchange of their own.
 
-    How early each gradient arrived travels too, and the next update sends the buckets in that order. What is in
-    a bucket never changes with it, because a sum's rounding depends on where a value lies in its bucket.
+    How early each gradient arrived travels too, and the next update sends the buckets in that order. What is in a
+    bucket never changes with it, because a sum's rounding depends on where a value lies in its bucket.
     """
 
     def __init__(
@@ -152,7 +155,7 @@ class BucketedGradients(Gradients):
 
         def hook(_: Tensor) -> None:
             # Autograd has just worked out what it will run, so asking it costs no search.
-            coming = {key for key, node in nodes.items() if torch._C._will_engine_execute_node(node)}
+            coming = {key for key, node in nodes.items() if will_execute_node(node)}
             for bucket in self._buckets:
                 bucket.awaited &= coming | self._always_awaited
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from abreast._compat.tensors import storage_use_count
 from abreast.distributed.communicator import Communicator
 
 # The first bucket is small, so that sending starts early in the backward pass.
@@ -41,7 +42,7 @@ class Bucket:
     """One buffer, with a view for each of its parameters' gradients and `spare` elements at the end."""
 
     def __init__(self, index: int, parameters: dict[int, Tensor], spare: int = 0) -> None:
-        # Its place in the plan, under which a communication hook keeps its state.
+        # The bucket's place in the plan, under which a communication hook keeps its state.
         self.index = index
         self.parameters = parameters
         self._spare_size = spare
@@ -51,7 +52,7 @@ class Bucket:
         self.sealed = False
 
     def leave_to_other_holders(self) -> None:
-        """Take new memory if someone has kept a gradient, as an optimizer may for its next step."""
+        """Allocate a new buffer if other code still refers to a gradient in this one, as an optimizer may."""
         if self._references() > self._own_references:
             self._allocate()
 
@@ -71,8 +72,8 @@ class Bucket:
         self._own_references = self._references()
 
     def _references(self) -> int:
-        """To the views themselves, and to their memory through other tensors."""
-        return sum(map(sys.getrefcount, self.views.values())) + torch._C._storage_Use_Count(self._storage._cdata)
+        """Count the references to the views, and the tensors that share their memory."""
+        return sum(map(sys.getrefcount, self.views.values())) + storage_use_count(self._storage)
 
     def take(self, key: int) -> bool:
         """Move a parameter's gradient into its view. False if it has no dense gradient."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.tensors import DisableTorchFunctionSubclass
 from abreast.errors import TrainingError
 from abreast.utils.nested import leaves
 
@@ -13,9 +14,9 @@ _NO_VALUES = {"requires_grad_", "detach_", "share_memory_"}
 
 
 class AbsentWeight(Tensor):
-    """A tensor on the meta device, as is all that is computed from it.
+    """A placeholder on the meta device. Tensors that are computed from it are placeholders too.
 
-    torch lets an in-place operation read one, and then does nothing. Here that is an error.
+    torch silently does nothing when an in-place operation reads a meta tensor. Here that is an error.
     """
 
     # False while code runs that the earlier stages never reach, so that its writes to their weights would be lost.
@@ -37,14 +38,14 @@ class AbsentWeight(Tensor):
             _require_sound_write(kwargs["out"], list(args))
         if len(types) > 1:
             # Beside a DTensor or a subclass of the user's, which torch's own method would refuse.
-            with torch._C.DisableTorchFunctionSubclass():
+            with DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return result.as_subclass(Tensor) if isinstance(result, cls) and not _is_meta(result) else result
 
 
 def _is_meta(tensor: Tensor) -> bool:
-    with torch._C.DisableTorchFunctionSubclass():
+    with DisableTorchFunctionSubclass():
         return tensor.is_meta
 
 

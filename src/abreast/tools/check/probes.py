@@ -19,7 +19,7 @@ from abreast.engine.spec import TRAINED
 from abreast.errors import ConfigurationError
 from abreast.metrics.objects import is_metric
 from abreast.parallel.optimizers.agreement import describe
-from abreast.parallel.users_code import names_used_by
+from abreast.tools.check.hints import names_used_by
 from abreast.trainer.module import Module
 from abreast.trainer.task import bound_step
 from abreast.trainer.trainer import Trainer
