@@ -53,6 +53,7 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	! grep -rn --include='*.py' 'trainer: Any' src
 
 docs: .venv/installed
 	$(BIN)/python -m mkdocs build --strict

@@ -139,3 +139,30 @@ def test_an_offloaded_weight_is_found_by_its_name_in_the_layer():
     accelerate.cpu_offload(model, torch.device("cpu"))
     assert model[0].weight.is_meta
     assert torch.equal(huggingface.offloaded_weights(model[0])["weight"], weight)
+
+
+def test_a_metric_keeps_the_value_of_its_latest_call_and_not_of_an_update():
+    metric = torchmetrics.SumMetric()
+    metric.update(1.0)
+    assert metrics.latest_batch_value(metric) is None
+    metric(2.0)
+    assert (metrics.latest_batch_value(metric), metric.compute()) == (2, 3)
+
+
+def test_an_auto_class_knows_its_configs_and_a_model_is_built_from_one():
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=8, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2
+    )
+    assert huggingface.supports(transformers.AutoModelForCausalLM, config)
+    assert not huggingface.supports(transformers.AutoModelForMaskedLM, config)
+    model = huggingface.model_from_config(transformers.LlamaForCausalLM, config, dtype=torch.bfloat16)
+    assert (type(model), model.dtype, len(model.model.layers)) == (transformers.LlamaForCausalLM, torch.bfloat16, 1)
+
+
+def test_a_datasets_fingerprint_follows_its_rows():
+    from datasets import Dataset
+
+    first, same, other = (huggingface.dataset_fingerprint(Dataset.from_dict({"x": [x]})) for x in (1, 1, 2))
+    assert first == same != other

@@ -7,7 +7,6 @@ import time
 
 import pytest
 import torch
-import torch._dynamo  # The first optimizer would, within a limit of half a second.
 from support import Linear, error_of, extended, recorded_warnings, rows, run, trainer, write
 
 from abreast.checkpoint.folder import Folder

@@ -17,7 +17,7 @@ from abreast.testing import run_ranks
 from abreast.testing.tasks import Block
 
 pytestmark = pytest.mark.extended
-TUTORIAL = ROOT / "docs/start/tutorial.md"
+TUTORIAL, OWN_LOOP = ROOT / "docs/start/tutorial.md", ROOT / "docs/start/your-own-loop.md"
 # These need an engine, a model from the hub or an installed plug-in, and their like runs in the tests of those.
 ELSEWHERE = ("ray.init", "deepspeed_stage", '"tpu"', "distilgpt2", "check_conformance")
 
@@ -46,6 +46,22 @@ def test_the_tutorial_ends_with_the_model_of_an_unbroken_run(tmp_path):
     (tmp_path / "unbroken").mkdir()
     unbroken = re.findall(r"val_loss +\| +(\S+)", shell("python ../train.py single 1 100", tmp_path / "unbroken"))
     assert float(output.split()[-1]) == pytest.approx(float(unbroken[-1]), abs=1e-3)
+
+
+def test_the_loops_of_plain_pytorch_accelerate_and_a_session_end_alike(tmp_path):
+    scripts = {code.partition("\n")[0].removeprefix("# "): code for _, code in blocks_in(OWN_LOOP)}
+    for name, code in scripts.items():
+        (tmp_path / name).write_text(code, encoding="utf-8")
+    outputs = {name: shell(f"python {name}", tmp_path) for name in scripts if name != "common.py"}
+    plain, *others = (
+        float(re.search(r"^val_loss (\S+)", outputs[name], re.MULTILINE)[1])
+        for name in ("plain.py", "session.py", "with_accelerate.py")
+    )
+    assert others == pytest.approx([plain, plain], abs=1e-4)
+    assert ("Trained for 20 steps" in outputs["gan.py"], "Trained for 50 steps" in outputs["notebook.py"]) == (
+        True,
+        True,
+    )
 
 
 def run_snippets(snippets):
@@ -79,7 +95,7 @@ def run_snippets(snippets):
 
 
 def test_the_other_pages_python_runs():
-    pages = [page for page in sorted((ROOT / "docs").rglob("*.md")) if page != TUTORIAL]
+    pages = [page for page in sorted((ROOT / "docs").rglob("*.md")) if page not in (TUTORIAL, OWN_LOOP)]
     snippets = [code for page in pages for language, code in blocks_in(page) if language == "python"]
     snippets = [code for code in snippets if not any(words in code for words in ELSEWHERE)]
     assert run_ranks(run_snippets, 1, snippets, timeout=280) == [len(snippets)]

@@ -118,9 +118,14 @@ def remove_parallel_state(layer: nn.Module) -> None:
     from torch.distributed._composable_state import _module_state_mapping
 
     _module_state_mapping.pop(layer, None)
-    for name in [name for name in vars(layer) if name.startswith(_MARKERS)]:
+    for name in list(filter(is_marker, vars(layer))):
         del vars(layer)[name]
     for table in (getattr(layer, name) for name in _HOOK_TABLES):
         for key, hook in list(table.items()):
             if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed."):
                 del table[key]
+
+
+def is_marker(attribute: str) -> bool:
+    """Whether `fully_shard` or `parallelize_module` puts an attribute of this name on a layer."""
+    return attribute.startswith(_MARKERS)

@@ -1,6 +1,7 @@
-"""What transformers and Accelerate keep on a model. Nothing here imports either."""
+"""What transformers, Accelerate and datasets keep to themselves. Nothing here imports them."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,3 +15,18 @@ def tensor_parallel_plan(model: nn.Module) -> dict[str, str]:
 def offloaded_weights(layer: nn.Module) -> Mapping[str, Tensor] | None:
     """The layer's weights by name, if a `device_map` has offloaded them and left meta tensors in their place."""
     return getattr(getattr(layer, "_hf_hook", None), "weights_map", None)
+
+
+def supports(auto_class: Any, config: Any) -> bool:
+    """Whether one of transformers' `AutoModelFor...` classes has a model for this config."""
+    return type(config) in auto_class._model_mapping
+
+
+def model_from_config(model_class: Any, config: Any, **options: Any) -> Any:
+    """What `AutoModel.from_config` does, for a model's own class: no weights are read."""
+    return model_class._from_config(config, **options)
+
+
+def dataset_fingerprint(dataset: Any) -> str:
+    """A hash that `datasets` changes with the rows."""
+    return str(dataset._fingerprint)

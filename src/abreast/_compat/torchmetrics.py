@@ -26,3 +26,8 @@ def reductions_of(metric: Any) -> dict[str, Any]:
 def replace_sync(wrap: Wrap, metric: Any, sync: Callable[[], None]) -> None:
     """Have `compute` call `sync` once, to set all the states to their values over the ranks."""
     wrap(metric, "_sync_dist", lambda *_, **__: sync())
+
+
+def latest_batch_value(metric: Any) -> Any:
+    """What calling the metric last returned, or None if it has only been updated."""
+    return metric._forward_cache

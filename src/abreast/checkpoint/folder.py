@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from abreast.checkpoint.format.bounded_json import parse_json
 from abreast.errors import ConfigurationError
+from abreast.utils.bounded_json import parse_json
 
 Location = str | os.PathLike[str]
 _SMALL_BYTES = 1 << 20

@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 
 from abreast.checkpoint.folder import Folder
-from abreast.checkpoint.format.bounded_json import check_depth
 from abreast.checkpoint.format.manifest import MANIFEST, PARTIAL_MANIFEST, UNFINISHED, is_ours, read_manifest
 from abreast.checkpoint.format.schema import FORMAT, TENSOR_FILE
 from abreast.errors import CheckpointError, listed
+from abreast.utils.bounded_json import check_depth
 
 _HEAD_BYTES = 1 << 16
 # How the files begin: the manifest without its white space, and a tensor file after its header's length.

@@ -13,6 +13,7 @@ import torch
 from jsonargparse import ArgumentParser, Namespace
 from torch import Tensor, nn
 
+from abreast._compat.huggingface import model_from_config
 from abreast.config import Settings
 from abreast.engine.precision import Precision
 from abreast.errors import ConfigurationError, require_count
@@ -130,7 +131,7 @@ def _pretrained_models_left_empty() -> Iterator[None]:
     def from_config(cls: Any, /, name: Any, *_: Any, config: Any = None, **options: Any) -> Any:
         config = config or cls.config_class.from_pretrained(name, subfolder=options.get("subfolder", ""))
         dtype = options.get("dtype", options.get("torch_dtype", "auto"))
-        return cls._from_config(config, **({} if dtype == "auto" else {"dtype": dtype}))
+        return model_from_config(cls, config, **({} if dtype == "auto" else {"dtype": dtype}))
 
     original, base.from_pretrained = vars(base)["from_pretrained"], classmethod(from_config)
     try:

@@ -24,11 +24,12 @@ from abreast.errors import ConfigurationError
 from abreast.parallel import replicas
 from abreast.parallel.fsdp.weight_writes import WeightWrites
 from abreast.parallel.full_state import full_state_dict_of
+from abreast.parallel.layout import ParallelPlan
 from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.noise import FullSizeNoise
 from abreast.parallel.optimizers.full import FullParameters
 from abreast.parallel.optimizers.traits import traits_of
-from abreast.parallel.parallelize import ParallelPlan, parallelize
+from abreast.parallel.parallelize import parallelize
 from abreast.parallel.tensor import refuse_second_derivatives
 from abreast.utils.optimizers import Optimization, wrap_step
 

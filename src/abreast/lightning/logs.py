@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from abreast._compat.torchmetrics import latest_batch_value
 from abreast.errors import ConfigurationError
 from abreast.lightning.state import LightningState
 from abreast.metrics.logger import MetricLogger
@@ -34,7 +35,7 @@ def record(
     by_step = training and on_step is not False
     forks = (by_step and on_epoch) or (on_step and not training and on_epoch is not False)
     # A torchmetrics object has a value for the step only if it was called.
-    of_step = getattr(value, "_forward_cache", None) if is_metric(value) else value
+    of_step = latest_batch_value(value) if is_metric(value) else value
 
     def log(ending: str, what: Any, spans: tuple[bool | None, bool | None], *, shown: bool, written: bool) -> None:
         full = name + ending + suffix

@@ -1,6 +1,7 @@
 """The record of how a module's weights lie on the ranks. It stays with the module from call to call."""
 
 import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -9,23 +10,32 @@ from torch import Tensor, nn
 
 from abreast._compat.dtensor import is_distributed
 from abreast.errors import ConfigurationError
+from abreast.parallel.fsdp.wrapping import WrapPolicy
 from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.zero3 import is_partitioned
 from abreast.utils.patching import Patches
 
 if TYPE_CHECKING:
     from abreast.parallel.fsdp.units import Units
-    from abreast.parallel.parallelize import ParallelPlan
 
 ATTRIBUTE = "_abreast_layout"
 # The Module as a part of which each layer was laid out.
 owners: weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]] = weakref.WeakKeyDictionary()
 
 
+@dataclass(frozen=True)
+class ParallelPlan:
+    wrap_policy: WrapPolicy | None = None
+    cpu_offload: bool = False
+    reshard_after_forward: bool = True
+    tensor_plan: Mapping[str, Any] | None = None
+    split_points: Sequence[str] | None = None
+
+
 @dataclass
 class Layout:
     grid: ParallelMesh
-    recipe: "ParallelPlan"
+    recipe: ParallelPlan
     dtype: torch.dtype | None
     units: "Units | None" = None
     # The layers that are split among the pipeline's stages, in order, and the stage of each.

@@ -1,8 +1,6 @@
 """Parallelizing a model over the mesh: pipeline stages first, then tensor parallelism, then FSDP."""
 
 import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,9 +12,9 @@ from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError, TrainingError, listed
 from abreast.parallel import replicas
 from abreast.parallel.blocks import holders_of, sparse_weights
-from abreast.parallel.fsdp.wrapping import WrapPolicy, choose_units
+from abreast.parallel.fsdp.wrapping import choose_units
 from abreast.parallel.full_state import accept_full_weights, unshard_model
-from abreast.parallel.layout import ATTRIBUTE, Layout, layout_of, owners
+from abreast.parallel.layout import ATTRIBUTE, Layout, ParallelPlan, layout_of, owners
 from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.pipeline.absent import AbsentWeight
 from abreast.parallel.pipeline.partition import divide
@@ -25,15 +23,6 @@ from abreast.parallel.sharded_init import RESIDENT_BYTES, release
 from abreast.parallel.tensor import PARTIAL, is_tensor_parallel, resolve_plan, torch_style
 from abreast.parallel.zero3 import unpartition
 from abreast.utils.malloc import return_freed_memory
-
-
-@dataclass(frozen=True)
-class ParallelPlan:
-    wrap_policy: WrapPolicy | None = None
-    cpu_offload: bool = False
-    reshard_after_forward: bool = True
-    tensor_plan: Mapping[str, Any] | None = None
-    split_points: Sequence[str] | None = None
 
 
 def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype: torch.dtype | None) -> Layout:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from abreast._compat.huggingface import supports
 from abreast.errors import ConfigurationError
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.chat import PLAIN_TEMPLATE, answers_in
@@ -33,7 +34,7 @@ class CausalLM(Task):
         from transformers import AutoModelForMaskedLM
 
         # These have a causal head too, but it would see the tokens that it is to predict.
-        is_encoder = type(config) in AutoModelForMaskedLM._model_mapping and not getattr(config, "is_decoder", False)
+        is_encoder = supports(AutoModelForMaskedLM, config) and not getattr(config, "is_decoder", False)
         return not is_encoder and not getattr(config, "is_encoder_decoder", False)
 
     def learn_data(self, roles: list[str], labels: list[str]) -> None:

@@ -3,7 +3,7 @@
 import copy
 import shutil
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -12,11 +12,19 @@ from abreast.errors import CheckpointError
 from abreast.recipes.pretrained import quietly
 from abreast.utils.heartbeat import heartbeat
 
-if TYPE_CHECKING:
-    from abreast.recipes.task import Task
+
+class TunedModel(Protocol):
+    """What an export reads of a task."""
+
+    net: Any
+    auto_class: ClassVar[str]
+    lora_rank: int | None
+
+    @property
+    def tokenizer(self) -> Any: ...
 
 
-def export_model(task: "Task", weights: dict[str, Tensor], folder: Path, *, adapter: bool) -> None:
+def export_model(task: TunedModel, weights: dict[str, Tensor], folder: Path, *, adapter: bool) -> None:
     if folder.exists() and any(folder.iterdir()) and not any(folder.glob("*config.json")):
         raise CheckpointError(f"{folder} holds other files than a model's, and would be replaced. Choose another.")
     unfinished, old = (folder.with_name(f".{folder.name}.{word}") for word in ("unfinished", "old"))
@@ -39,7 +47,7 @@ def export_model(task: "Task", weights: dict[str, Tensor], folder: Path, *, adap
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _plain_copy(task: "Task", weights: dict[str, Tensor]) -> Any:
+def _plain_copy(task: TunedModel, weights: dict[str, Tensor]) -> Any:
     """The task's own model may be sharded or placed. This one takes the weights without copying them."""
     import transformers
 

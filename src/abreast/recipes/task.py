@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.huggingface import supports
 from abreast.errors import ConfigurationError, inform, listed, require_choice, require_count
 from abreast.parallel.blocks import size_of
 from abreast.parallel.zero3 import shape_of
@@ -132,7 +133,7 @@ class Task(Module):
                 f"{self.model_name} holds a LoRA adapter, and no model. Name one that was exported with it merged in."
             )
         config = pretrained.load("configuration", transformers.AutoConfig.from_pretrained, self.model_name)
-        if type(config) not in getattr(transformers, self.auto_class)._model_mapping or not self.suits(config):
+        if not supports(getattr(transformers, self.auto_class), config) or not self.suits(config):
             is_pair = getattr(config, "is_encoder_decoder", False)
             other = "seq2seq" if is_pair else "causal-lm" if self.peft_task == "SEQ_CLS" else "classification"
             raise ConfigurationError(

@@ -36,9 +36,9 @@ from abreast.session.evaluation import Evaluator
 from abreast.session.models import build_engine
 from abreast.session.non_finite import NonFiniteGuard
 from abreast.session.output.plan import describe_plan
-from abreast.session.output.run_output import RunOutput
 from abreast.session.run_config import RunConfig
 from abreast.session.run_finder import RunFinder
+from abreast.session.run_output import RunOutput
 from abreast.session.runtime import before_unwinding, enter_runtime, watched
 from abreast.session.signals import leave_on_signal, signals_noted
 from abreast.session.state import LoopPosition, RunState, Stage

@@ -17,9 +17,8 @@ from abreast.engine.zero1 import ShardedOptimizerEngine
 from abreast.errors import ConfigurationError, warn
 from abreast.launch.detect import find_job
 from abreast.parallel.blocks import sparse_weights
-from abreast.parallel.layout import is_sharded, layout_of
+from abreast.parallel.layout import ParallelPlan, is_sharded, layout_of
 from abreast.parallel.mesh import ParallelDims, ParallelMesh
-from abreast.parallel.parallelize import ParallelPlan
 from abreast.parallel.placement import how_spread
 from abreast.parallel.sharded_init import sharded_init
 from abreast.strategies.ddp import DDPStrategy

@@ -12,8 +12,8 @@ from abreast.engine.base import Engine
 from abreast.engine.spec import builds_layers
 from abreast.errors import ConfigurationError, require_choice, require_count
 from abreast.parallel.fsdp.wrapping import WrapPolicy
+from abreast.parallel.layout import ParallelPlan
 from abreast.parallel.mesh import ParallelDims, ParallelMesh
-from abreast.parallel.parallelize import ParallelPlan
 from abreast.parallel.sharded_init import sharded_init
 from abreast.strategies.base import Strategy
 

@@ -101,20 +101,20 @@ def _run_case(strategy: str | Strategy, name: str, loop: str, options: dict[str,
     twin = copy.deepcopy(task)
     trainer = _trainer(case, strategy=strategy, **options)
     place = trainer.data_rank, trainer.data_world_size
-    data = case.train(*place), case.validation(*place)
+    train, validation = case.train(*place), case.validation(*place)
     if loop == "trainer":
-        found = _run_trainer(trainer, task, *data)
+        found = _run_trainer(trainer, task, train, validation)
     else:
-        found = _run_session(task, *data, strategy=strategy, **case.options, **options)
+        found = _run_session(task, train, validation, strategy=strategy, **case.options, **options)
     if not trainer.is_global_zero:
         return found, None
     if case.alone is not None:
         alone = _trainer(case, strategy="single", accelerator=options["accelerator"])
         return found, _run_trainer(alone, twin, case.alone(), case.validation(0, 1))
     places = [(rank, trainer.data_world_size) for rank in range(trainer.data_world_size)] if case.split else [(0, 1)]
-    train, validation = [case.train(*p) for p in places], [case.validation(*p) for p in places]
+    trains, validations = [case.train(*p) for p in places], [case.validation(*p) for p in places]
     update_size = case.options.get("micro_batches_per_step") or case.options["global_batch_size"] // BATCH_SIZE
-    return found, plain_run(twin, train, validation, _EPOCHS, update_size, case.options.get("gradient_clip_val"))
+    return found, plain_run(twin, trains, validations, _EPOCHS, update_size, case.options.get("gradient_clip_val"))
 
 
 def _trainer(case: Case, **options: Any) -> Trainer:

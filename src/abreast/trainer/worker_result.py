@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from abreast._compat.fsdp import is_marker
 from abreast._compat.modules import child_table, non_persistent_buffers
 from abreast.errors import TrainingError, listed, warn
 from abreast.launch.payload import Received
@@ -104,7 +105,7 @@ class WorkerResult:
 
 
 def _is_users(name: str) -> bool:
-    return name not in _NOT_THE_USERS and not name.startswith(("__composable_api", "_is_fsdp", "_fsdp"))
+    return name not in _NOT_THE_USERS and not is_marker(name)
 
 
 def _has_a_cache(layer: nn.Module) -> bool:

@@ -6,12 +6,12 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from abreast.checkpoint.folder import Folder, reason
-from abreast.checkpoint.format.bounded_json import TooDeepError, check_depth, parse_json
 from abreast.checkpoint.format.schema import AVERAGES as AVERAGES
 from abreast.checkpoint.format.schema import FORMAT, TENSOR_FILE, SchemaError, check_manifest
 from abreast.checkpoint.format.tensor_file import SLAB_BYTES, header_problem
 from abreast.checkpoint.format.tree import key_of
 from abreast.errors import CheckpointError
+from abreast.utils.bounded_json import TooDeepError, check_depth, parse_json
 
 VERSION = 1
 MANIFEST = "manifest.json"

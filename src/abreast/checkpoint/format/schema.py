@@ -276,6 +276,7 @@ _FIT = {
     "left_out": _Optional(_list_of(str)),
     "engine": _NAMED,
     "callbacks": object_of(_anything),
+    "tracked": _Optional(object_of(_anything)),
     "datamodule": _NAMED,
     "user": _NAMED,
     "switches": {"requires_grad": object_of(bool), "training": object_of(bool)},

@@ -11,8 +11,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from abreast.checkpoint.format.bounded_json import parse_json
 from abreast.errors import CheckpointError
+from abreast.utils.bounded_json import parse_json
 
 DTYPE_CODES = {
     "float64": "F64",

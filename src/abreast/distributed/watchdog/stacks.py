@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-import abreast
+from abreast import errors
 from abreast._compat.frames import COLLECTIVE_DECORATOR, COLLECTIVE_FRAMES, IMPORT_FRAMES, LONG_TASK_FRAMES
 from abreast.utils.spans import Kind, spans_of
 
-_ABREAST = os.path.dirname(abreast.__file__) + os.sep
+_ABREAST = os.path.dirname(errors.__file__) + os.sep
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 # A Module's step is named even if it is in an installed package, and so does not look like the user's code.

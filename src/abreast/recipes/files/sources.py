@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from abreast._compat.huggingface import dataset_fingerprint
 from abreast.errors import ConfigurationError, listed, suggestion
 from abreast.recipes.files.json_rows import read_json
 from abreast.recipes.files.lines import lines_of, opened
@@ -46,7 +47,7 @@ class Split:
     dataset: Any
 
     def stamp(self) -> Any:
-        return self.name, self.dataset._fingerprint
+        return self.name, dataset_fingerprint(self.dataset)
 
     def records(self, is_header: IsHeader) -> Iterator[Records]:
         yield _read_batches(self.name, self.dataset.iter(_ROWS_AT_A_TIME), self.dataset.features)

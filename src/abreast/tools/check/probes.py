@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from abreast._compat.dtensor import local
+from abreast._compat.fsdp import is_marker
 from abreast._compat.modules import BatchNorm
 from abreast.callbacks import Callback
 from abreast.data.slices import cut_rows
@@ -26,8 +27,6 @@ from abreast.trainer.trainer import Trainer
 from abreast.utils.modes import evaluating
 from abreast.utils.samples import count_samples
 
-# The start of names that differ from process to process.
-_FSDPS = "__composable_api"
 _TORCHS = {*vars(nn.Module()), TRAINED}
 
 
@@ -73,7 +72,7 @@ def _loose_state(trainer: Trainer, module: Module) -> Iterator[tuple[str, tuple[
     owners += [(type(each).__name__, each) for each in others if not type(each).__module__.startswith("abreast.")]
     for path, owner in owners:
         for name, value in getattr(owner, "__dict__", {}).items() if not is_metric(owner) else ():
-            if name not in _TORCHS and not name.startswith(_FSDPS) and (summary := _summary(value)) is not None:
+            if name not in _TORCHS and not is_marker(name) and (summary := _summary(value)) is not None:
                 yield f"{path}.{name}", (summary[0], zlib.crc32(summary[1]))
 
 
