@@ -10,6 +10,7 @@ from resuming import attempt, interrupted, noisy
 from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
 from test_engine.test_fast_paths import Poisoned, PoisonedSGD, poisoned_by_hand
 from test_parallel.test_recomputation import SOURCES, gap_with_checkpointing
+from test_session.test_own_loop import check_jobs, loss_of, network, session
 from test_trainer.test_features import BUILT_IN, RANKS, check_column, read_table
 from torch import nn
 
@@ -41,7 +42,31 @@ def keep_the_gpu_busy():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_matches_a_plain_loop_on_the_cpu(layout):
     strategy, ranks = LAYOUTS[layout]
-    check_conformance(strategy, CASES, ranks, accelerator="cuda")
+    check_conformance(strategy, CASES, ranks, accelerator="cuda", through=("trainer", "session"))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("layout", ["single", "ddp", "fsdp"])
+def test_a_session_with_several_models_and_optimizers(layout):
+    check_jobs(*LAYOUTS[layout], accelerator="cuda")
+
+
+def loop_with_waiting_forbidden(strategy):
+    with session(accelerator="cuda", strategy=strategy, enable_progress_bar=True, logger=True) as run:
+        model = run.setup_model(network())
+        optimizer = run.setup_optimizer(torch.optim.AdamW(model.parameters()))
+        for batch in run.setup_loader(rows(72)).until(step=5):
+            result = run.forward_backward(batch, loss_of(model))
+            run.log("norm", run.optimizer_step(optimizer, max_norm=0.5))
+            run.log("loss", result.loss)
+            torch.cuda.set_sync_debug_mode("error" if run.step < 5 else "default")
+    return sorted(run.metrics)
+
+
+@pytest.mark.parametrize("layout", ["single", "fsdp"])
+def test_a_sessions_step_never_waits_for_the_device(layout):
+    strategy, ranks = LAYOUTS[layout]
+    assert on_gpus(loop_with_waiting_forbidden, ranks, strategy) == [["loss", "norm"]] * ranks
 
 
 @pytest.mark.extended

@@ -74,6 +74,19 @@ def ours(model, batches, device, strategy="auto"):
     return {name.removeprefix("model."): value for name, value in trainer.full_state_dict().items()}
 
 
+def own_loop(model, batches, device, strategy="auto"):
+    import abreast
+
+    options = {"precision": "bf16-mixed"} if device == "cuda" else {}
+    with abreast.Session(accelerator=device, devices=RANKS, strategy=strategy, **options) as run:
+        optimizer = run.setup_optimizer(torch.optim.AdamW(run.setup_model(model).parameters(), RATE))
+        for batch in run.setup_loader(DataLoader(batches, batch_size=None)):
+            result = run.forward_backward(batch, lambda micro: model(**micro))
+            run.optimizer_step(optimizer)
+            run.log("loss", result.loss)
+        return run.full_state_dict()
+
+
 def lightning(model, batches, device):
     import lightning
 
@@ -207,6 +220,8 @@ LOOPS = {"plain": plain, "tuned loop": partial(plain, tuned=True), "Abreast": ou
 FIELDS = {
     "all": LOOPS | PEERS,
     "loops": LOOPS,
+    "session": {"Trainer": ours, "Session": own_loop},
+    "session, fsdp": {"Trainer": partial(ours, strategy="fsdp"), "Session": partial(own_loop, strategy="fsdp")},
     "fsdp": beside(fsdp, "fsdp"),
     **{f"deepspeed_stage_{n}": beside(partial(deepspeed, stage=n), f"deepspeed_stage_{n}") for n in (1, 2, 3)},
     "horovod": beside(horovod, "horovod"),

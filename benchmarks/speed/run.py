@@ -12,6 +12,10 @@ from jobs import ROOT, ratios, run_job, shown
 CHART = ROOT / "build/speed.svg"
 RACES = {
     "steps": [(work, "all", ranks, "peers") for work in ("mlp", "transformer") for ranks in (1, 2)],
+    "session": [
+        *((work, "session", ranks, None) for work in ("mlp", "transformer") for ranks in (1, 2)),
+        ("transformer, briefly", "session, fsdp", 2, None),
+    ],
     "branching": [("branching", "loops", 2, None)],
     "engines": [
         ("transformer, briefly", "fsdp", 2, None),

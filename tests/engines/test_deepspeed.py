@@ -25,6 +25,7 @@ from test_parallel.test_all_gather import check_undeclared_gathers
 from test_parallel.test_model_parallel import language_run
 from test_parallel.test_optimizers import OTHER_THAN_YES, unusual
 from test_parallel.test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
+from test_session.test_own_loop import check_jobs, noisy_job
 from test_trainer.test_features import check_column, read_table
 from torch import nn
 
@@ -55,7 +56,18 @@ def tight(stage, **more):
 
 @pytest.mark.parametrize("strategy", STAGES)
 def test_matches_a_plain_loop(strategy):
-    check_conformance(strategy, CASES, 2)
+    check_conformance(strategy, CASES, 2, through=("trainer", "session"))
+
+
+@pytest.mark.parametrize("strategy", STAGES)
+def test_a_session_with_several_models_and_optimizers(strategy):
+    check_jobs(strategy, 2)
+
+
+def test_a_session_resumes_from_and_onto_other_strategies(tmp_path):
+    for strategy, stop in ("deepspeed_stage_3", 2), ("fsdp", 4), ("deepspeed_stage_2", 7):
+        run_ranks(noisy_job, 2, tmp_path / "moved", stop, strategy)
+    assert_close(noisy_job(tmp_path / "moved", None)[0], noisy_job(tmp_path / "unbroken", None)[0])
 
 
 @pytest.mark.parametrize("strategy", STAGES)

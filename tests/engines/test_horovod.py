@@ -22,7 +22,7 @@ preload("horovod.torch")
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_matches_a_plain_loop(ranks):
-    check_conformance("horovod", CASES, ranks)
+    check_conformance("horovod", CASES, ranks, through=("trainer", "session") if ranks == 2 else "trainer")
 
 
 def test_the_table_is_true():

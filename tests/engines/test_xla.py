@@ -8,6 +8,7 @@ import torch
 from resuming import Rich, attempt, interrupted
 from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
 from test_engine.test_fast_paths import Poisoned, PoisonedNorm
+from test_session.test_own_loop import check_jobs, gan
 from test_trainer.test_features import check_column, read_table
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -24,6 +25,13 @@ preload("torch_xla.distributed.spmd")
 @pytest.mark.parametrize(("strategy", "devices"), [("xla", 1), ("xla", 2), ("xla_fsdp", 2)])
 def test_matches_a_plain_loop(strategy, devices):
     check_conformance(strategy, CASES, 1, accelerator="xla", devices=devices)
+
+
+@pytest.mark.parametrize("strategy", ["xla", "xla_fsdp"])
+def test_a_session_matches_a_plain_loop(strategy):
+    cases = ["token_weights_with_accumulation_and_clipping", "branches", "skipped_batches", "nan_on_one_rank"]
+    check_conformance(strategy, cases, 1, through="session", accelerator="xla", devices=2)
+    check_jobs(strategy, 1, [gan], accelerator="xla", devices=2)
 
 
 @pytest.mark.parametrize("name", ["xla", "xla_fsdp"])

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -138,8 +139,11 @@ def run_jobs(strategy, jobs, **options):
     return results
 
 
-def check_jobs(strategy, ranks, jobs=JOBS):
-    for job, weights in zip(jobs, run_ranks(run_jobs, ranks, strategy, jobs, timeout=200)[0], strict=True):
+def check_jobs(strategy, ranks, jobs=JOBS, **options):
+    limits = {"timeout": 200, "on_gpus": options.get("accelerator") == "cuda"}
+    for job, weights in zip(
+        jobs, run_ranks(partial(run_jobs, **options), ranks, strategy, jobs, **limits)[0], strict=True
+    ):
         for found, expected in zip(weights, job(Plain()), strict=True):
             assert_close(found, expected)
 

@@ -13,7 +13,7 @@ from abreast.engine.torch_engine import TorchEngine
 from abreast.parallel import replicas
 from abreast.parallel.blocks import sparse_weights
 from abreast.parallel.full_state import full_state_dict_of, unshard_model
-from abreast.parallel.placement import first_device, how_spread, move, refuse_to_replicate
+from abreast.parallel.placement import first_device, how_spread, place, refuse_to_replicate
 
 
 class ReplicatedEngine(TorchEngine):
@@ -36,7 +36,7 @@ class ReplicatedEngine(TorchEngine):
         if self.is_model_parallel:
             self.device = first_device(module, comm.device)
             self.precision.device_types |= {p.device.type for p in module.parameters() if not p.is_meta}
-        move(module, None if self.is_model_parallel else self.device, self.precision.dtype)
+        place(module, self.device, self.precision.dtype)
         if not self._alone:
             self._share(dict(module.named_parameters()))
             replicas.share_buffers(module.named_buffers(), comm)

@@ -9,7 +9,7 @@ from abreast._compat.dtensor import is_distributed
 from abreast._compat.huggingface import offloaded_weights
 from abreast._compat.modules import convert_tensors, parameter_table
 from abreast.errors import ConfigurationError, listed
-from abreast.parallel.blocks import holders_of
+from abreast.parallel.blocks import ModelGroup, holders_of
 
 
 def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> None:
@@ -21,12 +21,20 @@ def move(module: nn.Module, device: torch.device | None, dtype: torch.dtype | No
             parameter_table(layer)[name] = parameter_table(first)[first_name]
 
 
+def place(module: nn.Module, device: torch.device, dtype: torch.dtype | None) -> None:
+    """Move the model, or each of a group, unless the user has spread it over devices."""
+    for model in module.children() if isinstance(module, ModelGroup) else [module]:
+        move(model, None if how_spread(model) else device, dtype)
+
+
 def move_all_but(module: nn.Module, device: torch.device, stays: Callable[[Tensor], bool]) -> None:
     convert_tensors(module, lambda tensor: tensor if stays(tensor) else tensor.to(device))
 
 
 def how_spread(module: nn.Module) -> str | None:
-    """The evidence that the model is spread over devices, if it is."""
+    """The evidence that the model, or one of a group, is spread over devices, if it is."""
+    if isinstance(module, ModelGroup):
+        return next(filter(None, map(how_spread, module.children())), None)
     for layer in module.modules():
         device_map = getattr(layer, "hf_device_map", None)
         if isinstance(device_map, dict):
