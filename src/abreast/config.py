@@ -30,9 +30,40 @@ _MINIMUMS = {
 
 @dataclass(frozen=True)
 class Settings:
-    """What a run means and how it is paced. Where it runs is the strategy's business."""
+    """A run's checked settings, as a strategy receives them. Most are the Trainer's arguments of the same name.
 
-    # A device type such as "cpu" or "cuda", never "auto".
+    Args:
+        accelerator: A device type such as "cpu" or "cuda", never "auto".
+        precision: "32-true", "64-true", "bf16-mixed", "bf16-true" or "16-mixed".
+        max_epochs: Stop after this many epochs.
+        max_steps: Stop after this many updates.
+        global_batch_size: The samples in one update.
+        micro_batches_per_step: The loader's batches in one update, over all ranks.
+        accumulate_grad_batches: The loader's batches in one update on each rank.
+        gradient_clip_val: The largest 2-norm of an update's full gradient.
+        val_check_interval: Validate every this many updates, or this fraction of an epoch.
+        val_interval_within_epoch: Count those updates from the start of each epoch, not of the run.
+        check_val_every_n_epoch: Validate after every this many epochs.
+        log_every_n_steps: How many updates each report of training metrics covers.
+        max_non_finite_steps: How many updates in a row may be dropped before the run fails.
+        hang_timeout: How many seconds the job may make no progress before it is ended.
+        seed: The seed that was asked for, or None.
+        activation_checkpointing: Recompute each repeated block in backward.
+        compile: True, or the name of a back end, to compile each repeated block with `torch.compile`.
+        limit_train_batches: Use only this many of the training loader's batches, or this fraction of them.
+        limit_val_batches: The same limit for validation.
+        limit_test_batches: The same limit for test.
+        limit_predict_batches: The same limit for predict.
+        num_sanity_val_steps: How many batches to validate before training.
+
+    Example:
+        >>> settings = abreast.strategies.Settings(global_batch_size=64, max_epochs=3)
+        >>> settings.micro_batches_per_update(batch_size=8, data_size=2)
+        8
+        >>> settings.total_steps(steps_per_epoch=10)
+        30
+    """
+
     accelerator: str = "cpu"
     precision: str = "32-true"
     max_epochs: int | None = None
@@ -41,9 +72,7 @@ class Settings:
     micro_batches_per_step: int | None = None
     accumulate_grad_batches: int | None = None
     gradient_clip_val: float | None = None
-    # In updates, or as a share of an epoch.
     val_check_interval: int | float | None = None
-    # Whether a number of updates counts from the start of each epoch.
     val_interval_within_epoch: bool = False
     check_val_every_n_epoch: int | None = None
     log_every_n_steps: int = 50
@@ -51,9 +80,7 @@ class Settings:
     hang_timeout: float = 1800.0
     seed: int | None = None
     activation_checkpointing: bool = False
-    # True, or the name of a back end for `torch.compile`.
     compile: bool | str = False
-    # In the loader's batches, or as a share of them.
     limit_train_batches: int | float | None = None
     limit_val_batches: int | float | None = None
     limit_test_batches: int | float | None = None
@@ -116,38 +143,64 @@ def _divide_global_batch(global_batch_size: int, batch_size: int | None) -> int:
 
 @dataclass(frozen=True)
 class Job:
-    """The processes that run together, as a launcher sees them."""
+    """The processes that run together, and this process's place among them.
+
+    Args:
+        rank: This process's rank in the job.
+        world_size: The number of ranks.
+        local_rank: This process's rank on its node.
+        num_nodes: The number of machines.
+        launcher: Who starts the ranks: "none" for one process, "own" for Abreast, or "outside" for another launcher.
+        local_size: The number of ranks on this node, if the launcher gives it. It may differ between nodes.
+
+    Example:
+        >>> job = abreast.strategies.Job(rank=5, world_size=8, local_rank=1, num_nodes=2, launcher="outside")
+        >>> job.devices_per_node
+        4
+    """
 
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
     num_nodes: int = 1
-    # Who starts these processes: nobody for a lone one, Abreast, or another launcher.
     launcher: Literal["none", "own", "outside"] = "none"
-    # The ranks on this node, where the launcher has told. Nodes may differ in it.
     local_size: int | None = None
 
     @property
     def devices_per_node(self) -> int:
-        """The same on every rank."""
+        """The mean number of ranks on a node. It is the same on every rank."""
         return max(1, self.world_size // self.num_nodes)
 
     @property
     def ranks_here(self) -> int:
+        """The number of ranks on this node."""
         return self.local_size or self.devices_per_node
 
 
 @dataclass(frozen=True)
 class Topology:
-    """How a strategy shares the work among a job's ranks."""
+    """How a strategy splits the data among a job's ranks.
+
+    Args:
+        rank: This process's rank in the job.
+        world_size: The number of ranks.
+        data_rank: Ranks with the same `data_rank` get the same micro-batches.
+        data_size: The number of data ranks.
+        slice_rank: Which slice of each micro-batch this rank runs.
+        slice_count: How many slices each micro-batch is split into, as under `dp`.
+        reports: False if another rank has this rank's metrics and predictions too, so that they count only once.
+
+    Example:
+        >>> from abreast.strategies import Job, TensorParallelStrategy
+        >>> topology = TensorParallelStrategy(size=2).topology(Job(rank=3, world_size=4))
+        >>> topology.data_rank, topology.data_size
+        (1, 2)
+    """
 
     rank: int = 0
     world_size: int = 1
-    # Ranks with the same `data_rank` are given the same micro-batches.
     data_rank: int = 0
     data_size: int = 1
-    # Each micro-batch is cut into `slice_count` slices, and this rank runs one of them.
     slice_rank: int = 0
     slice_count: int = 1
-    # False where another rank holds this rank's metrics and predictions too.
     reports: bool = True

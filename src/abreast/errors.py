@@ -8,19 +8,49 @@ from collections.abc import Iterable
 
 
 class AbreastError(Exception):
-    """Base of every error that Abreast raises on purpose."""
+    """The base class of every error that Abreast raises on purpose.
+
+    Example:
+        >>> try:
+        ...     abreast.Trainer(precision="8-true")
+        ... except abreast.AbreastError as error:
+        ...     print(type(error).__name__)
+        ConfigurationError
+    """
 
 
 class ConfigurationError(AbreastError, ValueError):
-    """The settings, the module or the data cannot be run as they are."""
+    """The settings, the module or the data cannot be run as they are. The message says what to change.
+
+    Example:
+        >>> abreast.Trainer(max_epochs=1, global_batch_size=12).fit(Regression(), loader)
+        Traceback (most recent call last):
+        abreast.errors.ConfigurationError: global_batch_size=12 is not a multiple of the loader's batch size 8...
+    """
 
 
 class TrainingError(AbreastError, RuntimeError):
-    """A run that has started cannot go on."""
+    """A run that has started cannot go on, for example because its gradients are no longer finite.
+
+    Example:
+        >>> class Diverged(Regression):
+        ...     def training_step(self, batch, batch_idx):
+        ...         return super().training_step(batch, batch_idx) * torch.nan
+        >>> trainer = abreast.Trainer(max_epochs=1, max_non_finite_steps=1, enable_progress_bar=False)
+        >>> trainer.fit(Diverged(), loader)
+        Traceback (most recent call last):
+        abreast.errors.TrainingError: ...
+    """
 
 
 class CheckpointError(TrainingError):
-    """A checkpoint cannot be written, read or resumed."""
+    """A checkpoint cannot be written, read or resumed.
+
+    Example:
+        >>> abreast.Trainer(max_epochs=1).fit(Regression(), loader, ckpt_path="no-such-folder")
+        Traceback (most recent call last):
+        abreast.errors.CheckpointError: ...no-such-folder...
+    """
 
 
 class RankLostError(TrainingError):
@@ -28,7 +58,18 @@ class RankLostError(TrainingError):
 
 
 class AbreastWarning(UserWarning):
-    """The run goes on, but its user should know."""
+    """The category of Abreast's warnings: the run goes on, but may not do what you meant.
+
+    Example:
+        >>> import warnings
+        >>> class Misspelt(Regression):
+        ...     def on_train_epoch_ends(self): ...
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", abreast.AbreastWarning)
+        ...     abreast.Trainer(max_epochs=1).fit(Misspelt(), loader)
+        Traceback (most recent call last):
+        abreast.errors.AbreastWarning: ...Did you mean 'on_train_epoch_end'?
+    """
 
 
 class LocalWarning(AbreastWarning):

@@ -15,7 +15,23 @@ from abreast.trainer.trainer import Trainer
 
 
 class EarlyStopping(Callback):
-    """Checks a validation metric after each validation, and a training metric after each epoch."""
+    """Stops a fit when a logged metric no longer improves.
+
+    A validation metric is checked after each validation, and a training metric after each epoch.
+
+    Args:
+        monitor: A name given to `self.log`.
+        patience: How many checks in a row may bring no improvement. NaN is never an improvement.
+        mode: Whether lower or higher is better.
+        min_delta: How much better than the best so far an improvement must be.
+
+    Example:
+        >>> stopping = abreast.callbacks.EarlyStopping("val_loss", patience=2, min_delta=100.0)
+        >>> trainer = abreast.Trainer(max_epochs=50, callbacks=[stopping], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader, loader)
+        >>> stopping.stopped_step  # The first epoch sets the best score, and the next two do not beat it by 100.
+        24
+    """
 
     # The kind of report that the monitored name was first seen in.
     _span: Span | None
@@ -25,13 +41,6 @@ class EarlyStopping(Callback):
     def __init__(
         self, monitor: str, *, patience: int = 3, mode: Literal["min", "max"] = "min", min_delta: float = 0.0
     ) -> None:
-        """
-        Args:
-            monitor: A name given to `self.log`.
-            patience: How many checks in a row may bring no improvement. NaN is never an improvement.
-            mode: Whether lower or higher is better.
-            min_delta: How much better than the best so far an improvement must be.
-        """
         require_choice("mode", mode, ("min", "max"))
         require_count("patience", patience, 0)
         if not min_delta >= 0:

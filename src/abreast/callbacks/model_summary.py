@@ -14,13 +14,20 @@ from abreast.trainer.trainer import Trainer
 
 
 class ModelSummary(Callback):
-    """Shown when a fit starts. The sizes are those of the whole model, however it is sharded."""
+    """Shows a table of the layers and their parameter counts when a fit starts.
+
+    The counts are those of the full model, even if it is sharded.
+
+    Args:
+        max_depth: How many levels of layers to list. -1 lists all.
+
+    Example:
+        >>> summary = abreast.callbacks.ModelSummary(max_depth=2)
+        >>> trainer = abreast.Trainer(max_steps=1, callbacks=[summary], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)  # The table goes to standard error.
+    """
 
     def __init__(self, max_depth: int = 1) -> None:
-        """
-        Args:
-            max_depth: How many levels of layers to list. -1 lists all.
-        """
         require_count("max_depth, unless it is -1,", None if max_depth == -1 else max_depth)
         self.max_depth = max_depth
 

@@ -12,7 +12,17 @@ from abreast.trainer.trainer import Trainer
 
 
 class LearningRateMonitor(Callback):
-    """Adds the next update's rates to each report: "lr", or one name for each optimizer and parameter group."""
+    """Logs the learning rate of the next update with each report of training metrics.
+
+    The name is "lr". With several optimizers or parameter groups, each gets a name such as "lr/0/group 1".
+
+    Example:
+        >>> monitor = abreast.callbacks.LearningRateMonitor()
+        >>> trainer = abreast.Trainer(max_steps=2, callbacks=[monitor], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        >>> trainer.callback_metrics["lr"]
+        0.1
+    """
 
     def on_step_report(self, trainer: Trainer, module: Module, metrics: dict[str, float]) -> None:
         for number, optimizer in enumerate(trainer.optimizers):
@@ -24,7 +34,17 @@ class LearningRateMonitor(Callback):
 
 
 class GradientNormMonitor(Callback):
-    """Logs the 2-norm of each update's whole gradient before clipping, as "grad_norm" and "grad_norm_max"."""
+    """Logs the 2-norm of each update's full gradient, before clipping.
+
+    "grad_norm" is the mean since the last report, and "grad_norm_max" is the maximum.
+
+    Example:
+        >>> monitor = abreast.callbacks.GradientNormMonitor()
+        >>> trainer = abreast.Trainer(max_steps=4, callbacks=[monitor], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        >>> 0 < trainer.callback_metrics["grad_norm"] < trainer.callback_metrics["grad_norm_max"]
+        True
+    """
 
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
         engine = trainer.require_session().engine

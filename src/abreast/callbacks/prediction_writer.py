@@ -24,18 +24,25 @@ _FILES_MERGED_AT_ONCE = 256
 
 
 class PredictionWriter(Callback):
-    """Writes JSON Lines: one line for each row of `predict_step`'s outputs, in the loaders' order.
+    """Writes predictions to a JSON Lines file as they are made, so that they need not fit in memory.
 
-    An output is a tensor, an array or a list with an item for each row, or a dict or a tuple of those.
+    Each row of `predict_step`'s outputs becomes one line, in the loaders' order. An output is a tensor, an array or a
+    list with an item for each row, or a dict or a tuple of such outputs.
+
+    Args:
+        path: The file, in a folder that all ranks share. It is replaced once the new one is complete.
+
+    Example:
+        >>> writer = abreast.callbacks.PredictionWriter("predictions.jsonl")
+        >>> abreast.Trainer(callbacks=[writer], enable_progress_bar=False).predict(Regression(), loader)
+        []
+        >>> len(writer.path.read_text().splitlines())
+        64
     """
 
     consumes_predictions = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        """
-        Args:
-            path: The file, in a folder that all ranks share. It is replaced once the new one is complete.
-        """
         self.path = Path(path).absolute()
         self._parts = self.path.with_name(f".{self.path.name}.parts")
         self._file: IO[str] | None = None

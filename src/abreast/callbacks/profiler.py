@@ -15,7 +15,25 @@ from abreast.trainer.trainer import Trainer
 
 
 class Profiler(Callback):
-    """Writes a trace of a few updates for each rank, which Perfetto and chrome://tracing open."""
+    """Records a few updates with `torch.profiler`, and writes a trace for each rank.
+
+    Perfetto and chrome://tracing open the traces.
+
+    Args:
+        skip: How many updates to run before recording. A resumed run skips as many again.
+        steps: How many updates to record.
+        folder: Where to write the traces. By default, "traces" in the run's folder.
+        record_shapes: Record the shapes of each operator's inputs.
+        profile_memory: Record allocations.
+        with_stack: Record the Python stack of each operator.
+
+    Example:
+        >>> profiler = abreast.callbacks.Profiler(skip=1, steps=2)
+        >>> trainer = abreast.Trainer(max_steps=4, callbacks=[profiler], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        >>> [path.name for path in trainer.log_dir.glob("traces/*")]
+        ['step-1-rank-0.json']
+    """
 
     runs_in_trials = False
 
@@ -29,15 +47,6 @@ class Profiler(Callback):
         profile_memory: bool = False,
         with_stack: bool = False,
     ) -> None:
-        """
-        Args:
-            skip: The updates to let pass first, in a resumed run too.
-            steps: The updates to record.
-            folder: By default, "traces" in the run's folder.
-            record_shapes: As for `torch.profiler.profile`, like the next two.
-            profile_memory: Record allocations.
-            with_stack: Record Python's calls.
-        """
         require_count("skip", skip, 0)
         require_count("steps", steps)
         self.skip, self.steps, self.folder = skip, steps, folder

@@ -19,17 +19,24 @@ _PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e1
 
 
 class ThroughputMonitor(Callback):
-    """Adds steps and items a second, peak memory and model-FLOPs use to each report. Validation is not counted.
+    """Logs the speed and the memory use of training with each report. Time spent in validation is not counted.
 
-    An item is what `batch_weight` counts: a sample, or a token.
+    The names are "steps_per_second", "items_per_second", "peak_memory_gb", "model_tflops" and, if the device's peak
+    is known, "mfu" (model FLOPs utilization). An item is what `batch_weight` counts: a sample, or a token.
+
+    Args:
+        flops_per_item: The FLOPs of one item's forward and backward passes. By default, 6 × the parameters.
+        peak_flops: One device's peak FLOPs a second. Known for the usual NVIDIA data-centre GPUs in 16 bits.
+
+    Example:
+        >>> monitor = abreast.callbacks.ThroughputMonitor()
+        >>> trainer = abreast.Trainer(max_steps=4, callbacks=[monitor], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        >>> round(trainer.callback_metrics["items_per_second"] / trainer.callback_metrics["steps_per_second"])
+        8
     """
 
     def __init__(self, *, flops_per_item: float | None = None, peak_flops: float | None = None) -> None:
-        """
-        Args:
-            flops_per_item: Of the forward and backward passes. By default 6 × the parameters, as for a token.
-            peak_flops: Of one device. Known for the usual NVIDIA data-centre GPUs in 16 bits.
-        """
         for name, value in ("flops_per_item", flops_per_item), ("peak_flops", peak_flops):
             if value is not None and not value > 0:
                 raise ConfigurationError(f"{name} must be above 0, not {value!r}.")

@@ -13,15 +13,23 @@ from abreast.trainer.trainer import Trainer
 
 
 class TimeLimit(Callback):
-    """Stops all ranks at the first step past the limit. The time before a resume counts too."""
+    """Stops a fit on all ranks at the first step past a time limit. The time before a resume counts too.
+
+    Args:
+        duration: The limit, in seconds or as a timedelta.
+
+    Example:
+        >>> from datetime import timedelta
+        >>> limit = abreast.callbacks.TimeLimit(timedelta(milliseconds=50))
+        >>> trainer = abreast.Trainer(max_steps=1_000_000, callbacks=[limit], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        >>> trainer.global_step < 1_000_000
+        True
+    """
 
     runs_in_trials = False
 
     def __init__(self, duration: float | timedelta) -> None:
-        """
-        Args:
-            duration: In seconds, or a timedelta.
-        """
         seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
         if not (isinstance(seconds, int | float) and seconds > 0):
             raise ConfigurationError(f"duration must be a timedelta or seconds above 0, not {duration!r}.")

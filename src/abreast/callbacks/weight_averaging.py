@@ -17,15 +17,25 @@ from abreast.trainer.trainer import Trainer
 
 
 class WeightAveraging(Callback):
-    """A fit validates the averaged weights, and ends with them. Each rank averages its own shards."""
+    """Keeps a running average of the weights: exponential (EMA), or with equal weights (SWA).
+
+    A fit validates with the averaged weights, and leaves them in the model when it ends. Each rank averages only its
+    own shards.
+
+    Args:
+        decay: The decay of the exponential average. None gives all updates the same weight.
+        every_n_steps: Update the average after every this many updates.
+        start_step: The average starts from the weights after this many updates, and at least one.
+
+    Example:
+        >>> averaging = abreast.callbacks.WeightAveraging(0.9, every_n_steps=2)
+        >>> trainer = abreast.Trainer(max_steps=8, callbacks=[averaging], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        >>> averaging.count
+        4
+    """
 
     def __init__(self, decay: float | None = 0.999, *, every_n_steps: int = 1, start_step: int = 0) -> None:
-        """
-        Args:
-            decay: Of the exponential average. None gives all updates the same weight.
-            every_n_steps: How many updates lie between two that are averaged in.
-            start_step: The average starts from the weights after this many updates, and at least one.
-        """
         if decay is not None and not 0 <= decay < 1:
             raise ConfigurationError(f"decay must be at least 0 and below 1, or None, not {decay!r}.")
         require_count("every_n_steps", every_n_steps)

@@ -43,6 +43,16 @@ class Communicator(ABC):
     Args:
         topology: This rank's place among the ranks.
         device: The device that this rank computes on.
+
+    Example:
+        >>> class OneRank(abreast.strategies.Communicator):
+        ...     def all_reduce(self, tensor, op="sum"): ...
+        ...     def broadcast(self, tensor, source=0): ...
+        ...     def all_gather_object(self, value):
+        ...         return [value]
+        >>> comm = OneRank(abreast.strategies.Topology(), torch.device("cpu"))
+        >>> comm.on_first_rank(lambda: "made by rank 0")
+        'made by rank 0'
     """
 
     def __init__(self, topology: Topology, device: torch.device) -> None:

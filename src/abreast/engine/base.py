@@ -52,7 +52,7 @@ class Steps(Protocol):
 
 
 class TrainingSteps(Steps, Protocol):
-    # Whether `before_optimizer_step` may look at them.
+    # Whether `before_optimizer_step` may read the gradients.
     reads_gradients: bool
 
     def votes(self) -> list[float]:
@@ -95,6 +95,15 @@ class Engine(ABC):
     A strategy's `build_engine` makes it. The loop calls `start_training` or `start_evaluating` once, then `train` or
     `evaluate` for each global batch, and `close` at the end. All ranks make these calls in the same order, even a rank
     that has no micro-batch in a global batch. A plug-in subclasses this to run the model in another way.
+
+    Example:
+        >>> class Inspect(abreast.callbacks.Callback):
+        ...     def on_train_end(self, trainer, module):
+        ...         engine = trainer.require_session().engine
+        ...         print(engine.device, list(engine.full_state_dict()))
+        >>> trainer = abreast.Trainer(accelerator="cpu", max_steps=1, callbacks=[Inspect()], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        cpu ['layer.weight', 'layer.bias']
     """
 
     module: nn.Module

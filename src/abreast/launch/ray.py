@@ -34,6 +34,13 @@ class RayLauncher(Launcher):
         resources: What each rank needs, by Ray's names. By default one "CPU", and one "GPU" when training on GPUs.
         max_restarts: How often a call resumes from its last checkpoint after a worker is lost.
         placement_timeout: How many seconds to wait for the resources.
+
+    Example:
+        Pass it as `Trainer(launcher=launcher, devices=2)`, after `ray.init()`.
+
+        >>> launcher = abreast.RayLauncher(resources={"CPU": 4}, max_restarts=1)
+        >>> launcher.resources
+        {'CPU': 4}
     """
 
     def __init__(

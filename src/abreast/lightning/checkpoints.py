@@ -52,7 +52,14 @@ def is_lightnings(path: Location) -> bool:
 
 
 def read_checkpoint(path: Location) -> dict[str, Any]:
-    """Has "state_dict", "hyper_parameters", "epoch", "global_step" and your own keys, on the CPU. Runs no code."""
+    """Read a checkpoint as the dict that `torch.load` gives for Lightning's, without running any code from it.
+
+    Args:
+        path: One of Abreast's checkpoint folders, or one of Lightning's files.
+
+    Returns:
+        "state_dict", "hyper_parameters", "epoch", "global_step" and your own keys, with tensors on the CPU.
+    """
     if is_lightnings(path):
         return _read_file(path)
     checkpoint = open_meant(followed(path), Folder.at("."), None, LocalCommunicator(CPU), lambda _: True)

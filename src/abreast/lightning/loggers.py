@@ -21,19 +21,31 @@ _UPLOAD = {"log_model": "Export the weights with `abreast export`, and upload th
 
 
 class Logger(core.Logger):
-    """Override `log_metrics(metrics, step)` and `log_hyperparams(params)`."""
+    """The base class of loggers with Lightning's methods. Override `log_metrics` and `log_hyperparams`.
+
+    Example:
+        >>> class PrintLogger(L.loggers.Logger):
+        ...     def log_metrics(self, metrics, step=None):
+        ...         print(step, sorted(metrics))
+        >>> results = L.Trainer(logger=PrintLogger(), enable_progress_bar=False).validate(LitRegression(), loader)
+        0 ['epoch', 'val_loss']
+    """
 
     # Set for each call.
     run_by: Attributes | None = None
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:  # type: ignore[override]
+        """Record metrics that are already reduced over all ranks."""
         raise NotImplementedError
 
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None: ...
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """Record the hyperparameters of the module and the data module."""
 
-    def save(self) -> None: ...
+    def save(self) -> None:
+        """Flush what has been recorded. Called before `finalize`."""
 
-    def finalize(self, status: str) -> None: ...
+    def finalize(self, status: str) -> None:
+        """Called when a Trainer call ends, with "success" or "failed"."""
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
         owners = (self.run_by.lightning_module, self.run_by.datamodule) if self.run_by is not None else ()
@@ -68,6 +80,13 @@ class _Nothing:
 
 
 class DummyLogger(Logger):
+    """Discards everything. `fast_dev_run` uses it, so that code which calls `self.logger` still runs.
+
+    Example:
+        >>> logger = L.loggers.DummyLogger()
+        >>> logger.experiment.add_scalar("loss", 0.5)
+    """
+
     experiment = _Nothing()
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None: ...  # type: ignore[override]
@@ -162,6 +181,23 @@ class _Versioned(Logger):
 
 
 class CSVLogger(_Versioned):
+    """Writes `metrics.csv` and `hparams.yaml` in `save_dir/name/version_N`.
+
+    Args:
+        save_dir: The top folder.
+        name: The experiment's folder in it.
+        version: A number or a folder name. By default, the next free number.
+        prefix: Put before each metric's name.
+        flush_logs_every_n_steps: Has no effect: each row is written at once.
+
+    Example:
+        >>> import os
+        >>> logger = L.loggers.CSVLogger("logs", name="line")
+        >>> L.Trainer(max_steps=2, logger=logger, enable_progress_bar=False).fit(LitRegression(), loader)
+        >>> os.path.exists("logs/line/version_0/metrics.csv")
+        True
+    """
+
     def __init__(
         self,
         save_dir: Any,
@@ -170,7 +206,6 @@ class CSVLogger(_Versioned):
         prefix: str = "",
         flush_logs_every_n_steps: int = 100,
     ) -> None:
-        """Each row is flushed at once, which is at least as often as anyone asks."""
         super().__init__(save_dir, name, version, prefix)
 
     def _make(self) -> core.Logger:
@@ -178,6 +213,22 @@ class CSVLogger(_Versioned):
 
 
 class TensorBoardLogger(_Versioned):
+    """Writes TensorBoard event files in `save_dir/name/version_N`. It needs the package `tensorboard`.
+
+    Args:
+        save_dir: The top folder.
+        name: The experiment's folder in it.
+        version: A number or a folder name. By default, the next free number.
+        log_graph: True is refused. Call `logger.experiment.add_graph`.
+        default_hp_metric: True is refused.
+        prefix: Put before each metric's name.
+        **others: Lightning's other options, which are refused.
+
+    Example:
+        >>> L.loggers.TensorBoardLogger("logs", name="line").log_dir
+        'logs/line/version_0'
+    """
+
     def __init__(
         self,
         save_dir: Any,
@@ -198,6 +249,22 @@ class TensorBoardLogger(_Versioned):
 
 
 class MLFlowLogger(_Versioned):
+    """Logs to MLflow. It needs the package `mlflow`.
+
+    Args:
+        experiment_name: The experiment, which is created if it does not exist.
+        run_name: The name of the MLflow run.
+        tracking_uri: The server or the store.
+        tags: The tags of the MLflow run.
+        save_dir: The folder for local files.
+        prefix: Put before each metric's name.
+        **others: Lightning's other options, which are refused if they are set.
+
+    Example:
+        >>> logger = L.loggers.MLFlowLogger("regression", tracking_uri="sqlite:///mlflow.db")
+        >>> trainer = L.Trainer(max_epochs=1, logger=logger)
+    """
+
     def __init__(
         self,
         experiment_name: str = "lightning_logs",
@@ -223,6 +290,22 @@ class MLFlowLogger(_Versioned):
 
 
 class WandbLogger(_Versioned):
+    """Logs to Weights & Biases. It needs the package `wandb`.
+
+    Args:
+        name: The name of the W&B run.
+        save_dir: The folder for local files.
+        version: The id of a W&B run to continue.
+        offline: Write locally, for a later `wandb sync`.
+        project: The W&B project.
+        prefix: Put before each metric's name.
+        **options: Further arguments of `wandb.init`.
+
+    Example:
+        >>> logger = L.loggers.WandbLogger(project="regression", offline=True)
+        >>> trainer = L.Trainer(max_epochs=1, logger=logger)
+    """
+
     def __init__(
         self,
         name: str | None = None,
@@ -233,7 +316,6 @@ class WandbLogger(_Versioned):
         prefix: str = "",
         **options: Any,
     ) -> None:
-        """`options` are those of `wandb.init`."""
         refused = {key: options.pop(key, None) for key in ("log_model", "experiment", "checkpoint_name")}
         refuse_options("WandbLogger", {key: value for key, value in refused.items() if value}, _UPLOAD)
         super().__init__(options.pop("dir", save_dir), "lightning_logs", None, prefix)

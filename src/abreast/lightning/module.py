@@ -27,6 +27,24 @@ BACKWARD_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backwar
 
 
 class LightningModule(DataHooks, HasHyperparameters, Module):
+    """An `abreast.Module` with the methods and hooks of Lightning's. It needs `abreast.lightning.Trainer`.
+
+    Example:
+        >>> class Line(L.LightningModule):
+        ...     def __init__(self, lr):
+        ...         super().__init__()
+        ...         self.save_hyperparameters()
+        ...         self.layer = nn.Linear(8, 1)
+        ...     def training_step(self, batch, batch_idx):
+        ...         return mse_loss(self.layer(batch[0]), batch[1])
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), self.hparams.lr)
+        >>> trainer = L.Trainer(max_epochs=1, enable_progress_bar=False)
+        >>> trainer.fit(Line(lr=0.05), loader)
+        >>> Line.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).hparams.lr
+        0.05
+    """
+
     strict_loading = True
     example_input_array: Any = None
     required_trainer = "abreast.lightning.Trainer"

@@ -40,6 +40,18 @@ def _take(owner: object, options: dict[str, Any], *names: str, always_so: tuple[
 
 
 class DDPStrategy(core.DDPStrategy):
+    """`abreast.strategies.DDPStrategy` with Lightning's arguments.
+
+    Args:
+        start_method: "popen" runs the script on every rank. "spawn", "fork" and "forkserver" mean `ddp_spawn`.
+        **options: The arguments of Abreast's class. `gradient_as_bucket_view` and `static_graph` have no effect.
+
+    Example:
+        >>> strategy = L.strategies.DDPStrategy(find_unused_parameters=True)
+        >>> L.Trainer(strategy=strategy, accelerator="cpu", devices=2).world_size
+        2
+    """
+
     def __init__(self, *, start_method: str = "popen", **options: Any) -> None:
         require_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
         self.spawns = start_method != "popen"
@@ -48,6 +60,20 @@ class DDPStrategy(core.DDPStrategy):
 
 
 class FSDPStrategy(core.HSDPStrategy):
+    """`abreast.strategies.FSDPStrategy` with Lightning's arguments.
+
+    Args:
+        auto_wrap_policy: A set of layer classes. By default, the repeated blocks.
+        cpu_offload: Keep the shards in the host's memory.
+        sharding_strategy: "FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD" or "NO_SHARD".
+        **options: The arguments of `Strategy`. Lightning's others have no effect, or are refused with advice.
+
+    Example:
+        >>> strategy = L.strategies.FSDPStrategy(auto_wrap_policy={nn.TransformerEncoderLayer})
+        >>> L.Trainer(strategy=strategy, accelerator="cpu", devices=4).data_world_size
+        4
+    """
+
     name = "fsdp"
 
     def __init__(
@@ -79,7 +105,18 @@ class FSDPStrategy(core.HSDPStrategy):
 
 
 class ModelParallelStrategy(MeshStrategy):
-    """The axes of `self.device_mesh` are named "shard" and "tensor"."""
+    """FSDP with tensor parallelism. The axes of `self.device_mesh` are named "shard" and "tensor".
+
+    Args:
+        data_parallel_size: How many ranks the weights are sharded over. "auto" is all that are left.
+        tensor_parallel_size: How many ranks a layer is split over. "auto" is every device of a node.
+        **options: The arguments of `Strategy`. `save_distributed_checkpoint` has no effect.
+
+    Example:
+        >>> strategy = L.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)
+        >>> L.Trainer(strategy=strategy, accelerator="cpu", devices=4).data_world_size
+        2
+    """
 
     def __init__(
         self, data_parallel_size: int | str = "auto", tensor_parallel_size: int | str = "auto", **options: Any
@@ -91,6 +128,16 @@ class ModelParallelStrategy(MeshStrategy):
 
 
 class DeepSpeedStrategy(deepspeed.DeepSpeedStrategy):
+    """`abreast.strategies.DeepSpeedStrategy`, which refuses Lightning's other arguments with advice.
+
+    Args:
+        **options: The arguments of Abreast's class. Any other setting goes in DeepSpeed's `config`.
+
+    Example:
+        >>> L.strategies.DeepSpeedStrategy(stage=2, offload_optimizer=True).name
+        'deepspeed_stage_2_offload'
+    """
+
     def __init__(self, **options: Any) -> None:
         names = "stage", "offload_optimizer", "offload_parameters", "config"
         rest = {name: value for name, value in options.items() if name not in (*names, *_SHARED)}

@@ -43,7 +43,54 @@ _REFUSED_HOOKS = {
 
 
 class Trainer(Attributes):
-    """Takes the core's own arguments too, such as `global_batch_size`."""
+    """Abreast's Trainer with Lightning's arguments, defaults and hooks.
+
+    Args:
+        accelerator: The kind of device, such as "cpu" or "gpu".
+        strategy: A strategy's name, Lightning's or Abreast's, or a Strategy object.
+        devices: How many on each node, or their indices.
+        num_nodes: The number of machines.
+        precision: Such as "bf16-mixed", or an older spelling such as 16.
+        logger: One logger or several, or False for none.
+        callbacks: One callback or several.
+        fast_dev_run: Run only this many batches, and write nothing.
+        max_epochs: Stop after this many epochs. With no other limit, 1000.
+        min_epochs: Do not stop early before this many epochs.
+        max_steps: Stop after this many updates. -1 is no limit.
+        min_steps: Do not stop early before this many updates.
+        max_time: Stop after this time, as for `Timer`.
+        limit_val_batches: Validate only this many batches, or this fraction of them.
+        val_check_interval: Validate every this many batches, or this fraction of an epoch.
+        check_val_every_n_epoch: Validate every this many epochs.
+        num_sanity_val_steps: Validate this many batches before training. By default 2, and -1 is all.
+        log_every_n_steps: How many updates each report covers. By default, 50.
+        enable_checkpointing: False saves no checkpoints.
+        enable_progress_bar: False shows no progress.
+        enable_model_summary: False shows no table of layers.
+        accumulate_grad_batches: The batches in one update on each rank.
+        gradient_clip_val: The limit to clip gradients to.
+        gradient_clip_algorithm: Clip by "norm" or by "value".
+        deterministic: Sets `torch.use_deterministic_algorithms`. "warn" only warns.
+        benchmark: Sets `torch.backends.cudnn.benchmark`.
+        inference_mode: Accepted, and has no effect.
+        use_distributed_sampler: False says that you split the data among the ranks yourself.
+        profiler: "pytorch", or an `abreast.callbacks.Profiler`.
+        detect_anomaly: Turn on autograd's anomaly detection.
+        barebones: Turn off logging, checkpoints, progress, the summary and the sanity check by default.
+        plugins: A strategy, as older versions of Lightning took it.
+        default_root_dir: Where logs and checkpoints go.
+        gpus: The older spelling of `accelerator="gpu"` with `devices`.
+        tpu_cores: The older spelling of `accelerator="tpu"` with `devices`.
+        num_processes: The older spelling of `accelerator="cpu"` with `devices`.
+        replace_sampler_ddp: The older name of `use_distributed_sampler`.
+        **others: The other arguments of `abreast.Trainer`, such as `global_batch_size`.
+
+    Example:
+        >>> trainer = L.Trainer(max_epochs=2, global_batch_size=16, enable_progress_bar=False)
+        >>> trainer.fit(LitRegression(), loader)
+        >>> trainer.global_step
+        8
+    """
 
     def __init__(
         self,

@@ -24,7 +24,13 @@ __getattr__ = refusing(__name__, {"CombinedLoader": "Pass a list or a dict of lo
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
-    """It becomes the run's seed. Loader workers are seeded whatever `workers` says, and the plan line shows it."""
+    """Seed torch, NumPy and `random`. The seed also becomes the run's, and is returned.
+
+    Args:
+        seed: By default the variable PL_GLOBAL_SEED, or else 0.
+        workers: Has no effect: loader workers are always seeded.
+        verbose: Has no effect: the Trainer shows the seed when it starts.
+    """
     seed = int(os.environ.get("PL_GLOBAL_SEED", 0) if seed is None else seed)
     require_count("The seed", seed, 0)
     random.seed(seed)

@@ -28,11 +28,9 @@ def append_line(path: Path, record: Mapping[str, Any]) -> None:
 
 
 class _FileLogger(Logger):
+    """Writes the settings and the images. A subclass writes the metrics and the texts."""
+
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        """
-        Args:
-            folder: By default, the run's.
-        """
         self._given = folder
 
     def start(self, folder: Path, settings: Mapping[str, Any]) -> None:
@@ -58,7 +56,20 @@ class _FileLogger(Logger):
 
 
 class JSONLinesLogger(_FileLogger):
-    """Writes `settings.json`, `metrics.jsonl`, `texts.jsonl` and `images/`."""
+    """Writes `metrics.jsonl` with a line for each report, and `settings.json`, `texts.jsonl` and `images/`.
+
+    This is the default logger.
+
+    Args:
+        folder: Where to write. By default, the run's folder.
+
+    Example:
+        >>> import json
+        >>> logger = abreast.loggers.JSONLinesLogger("logs")
+        >>> abreast.Trainer(max_steps=2, logger=logger, enable_progress_bar=False).fit(Regression(), loader)
+        >>> json.loads((logger.folder / "metrics.jsonl").read_text().splitlines()[0])
+        {'step': 2, 'epoch': 0, 'span': 'steps', 'metrics': {'loss': ...}}
+    """
 
     def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         # JSON has no NaN or infinity.
@@ -84,7 +95,17 @@ class JSONLinesLogger(_FileLogger):
 
 
 class CSVLogger(_FileLogger):
-    """Writes `settings.json`, `metrics.csv` with a column for each name, `texts.csv` and `images/`."""
+    """Writes `metrics.csv` with a column for each name, and `settings.json`, `texts.csv` and `images/`.
+
+    Args:
+        folder: Where to write. By default, the run's folder.
+
+    Example:
+        >>> logger = abreast.loggers.CSVLogger("logs")
+        >>> abreast.Trainer(max_steps=2, logger=logger, enable_progress_bar=False).fit(Regression(), loader)
+        >>> (logger.folder / "metrics.csv").read_text().splitlines()[0]
+        'step,epoch,span,loss'
+    """
 
     def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         values = {f"{name} (metric)" if name in _FIXED else _as_text(name): value for name, value in metrics.items()}

@@ -74,13 +74,19 @@ class _ServiceLogger(Logger):
 
 
 class TensorBoardLogger(_ServiceLogger):
+    """Writes metrics, texts and images as TensorBoard event files. It needs the package `tensorboard`.
+
+    Args:
+        folder: Where to write. By default the run's folder, so that `tensorboard --logdir runs` shows all runs.
+
+    Example:
+        >>> logger = abreast.loggers.TensorBoardLogger("boards")
+        >>> trainer = abreast.Trainer(max_epochs=1, logger=logger)
+    """
+
     package = "tensorboard"
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
-        """
-        Args:
-            folder: By default, the run's. `tensorboard --logdir runs` then shows all runs.
-        """
         super().__init__()
         self._given = folder
 
@@ -121,6 +127,21 @@ class TensorBoardLogger(_ServiceLogger):
 
 
 class MLflowLogger(_ServiceLogger):
+    """Logs to MLflow. It needs the package `mlflow`.
+
+    Records go to a server from a background thread, so training goes on while the server is down.
+
+    Args:
+        experiment_name: The experiment, which is created if it does not exist.
+        run_name: The name of the MLflow run. By default, the name of the run's folder.
+        tracking_uri: The server or the store. By default MLflow's own, which MLFLOW_TRACKING_URI sets.
+        tags: The tags of the MLflow run.
+
+    Example:
+        >>> logger = abreast.loggers.MLflowLogger("regression", tracking_uri="sqlite:///mlflow.db")
+        >>> trainer = abreast.Trainer(max_epochs=1, logger=logger)
+    """
+
     package = "mlflow"
     _background: Background | None = None
 
@@ -132,13 +153,6 @@ class MLflowLogger(_ServiceLogger):
         tracking_uri: str | None = None,
         tags: dict[str, str] | None = None,
     ) -> None:
-        """
-        Args:
-            experiment_name: Made if it does not exist.
-            run_name: By default, that of the run's folder.
-            tracking_uri: By default MLflow's own, which MLFLOW_TRACKING_URI sets.
-            tags: Of the run.
-        """
         super().__init__()
         self.experiment_name, self.run_name, self.tracking_uri, self.tags = (
             experiment_name,
@@ -257,6 +271,19 @@ def _mlflows(name: str) -> str:
 
 
 class WandbLogger(_ServiceLogger):
+    """Logs to Weights & Biases. It needs the package `wandb`. A resumed run continues the same W&B run.
+
+    Args:
+        project: The W&B project.
+        name: The name of the W&B run.
+        offline: Write locally, for a later `wandb sync`.
+        options: Further arguments of `wandb.init`.
+
+    Example:
+        >>> logger = abreast.loggers.WandbLogger("regression", offline=True, options={"tags": ["baseline"]})
+        >>> trainer = abreast.Trainer(max_epochs=1, logger=logger)
+    """
+
     package = "wandb"
 
     def __init__(
@@ -267,13 +294,6 @@ class WandbLogger(_ServiceLogger):
         offline: bool = False,
         options: dict[str, Any] | None = None,
     ) -> None:
-        """
-        Args:
-            project: As for `wandb.init`.
-            name: The run's.
-            offline: Write locally, for a later `wandb sync`.
-            options: Further arguments of `wandb.init`.
-        """
         super().__init__()
         self._options = {
             "project": project,

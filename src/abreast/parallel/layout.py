@@ -68,7 +68,11 @@ def layout_of(module: nn.Module) -> Layout | None:
 
 
 def is_sharded(layer: nn.Module) -> bool:
-    """Whether any of the layer's weights are already sharded over ranks. For use in `configure_model`."""
+    """Whether any of a layer's weights are already sharded over ranks. For use in `configure_model`.
+
+    Args:
+        layer: Any module. Its submodules count too.
+    """
     return any(is_distributed(p) or is_partitioned(p) or hasattr(p, "_abreast_stage") for p in layer.parameters())
 
 

@@ -19,7 +19,25 @@ _ANSWERS = ("completion", "response", "answer", "output", "target")
 
 
 class CausalLM(Task):
-    """Fine-tunes a model such as GPT-2 or Llama."""
+    """Fine-tunes a model such as GPT-2 or Llama to predict the next token of texts, completions or chats.
+
+    It takes the arguments of `Task`.
+
+    Example:
+        A tiny model in a folder takes the place of a name on the hub.
+
+        >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2LMHeadModel
+        >>> GPT2LMHeadModel(GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1)).save_pretrained("tiny")
+        >>> _ = ByT5Tokenizer().save_pretrained("tiny")
+        >>> with open("rows.csv", "w") as file:
+        ...     print("prompt,completion", "2+2=,4", "3+3=,6", sep="\\n", file=file)
+        >>> task = abreast.recipes.CausalLM("tiny", lr=1e-3)
+        >>> data = abreast.recipes.TextData(task, "rows.csv", "rows.csv", cache_dir="tokens")
+        >>> trainer = abreast.Trainer(max_epochs=1, enable_progress_bar=False)
+        >>> trainer.fit(task, data)
+        >>> "val_loss" in trainer.callback_metrics
+        True
+    """
 
     auto_class, peft_task, can_pack = "AutoModelForCausalLM", "CAUSAL_LM", True
     forms = (

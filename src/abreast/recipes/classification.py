@@ -14,7 +14,24 @@ _PAIRS = {"sentence1": "sentence2", "text1": "text2", "question1": "question2", 
 
 
 class Classifier(Task):
-    """Fine-tunes a model such as BERT, with a head for the labels that the training data has."""
+    """Fine-tunes a model such as BERT to classify texts, with a head for the labels in the training data.
+
+    It takes the arguments of `Task`.
+
+    Example:
+        A tiny model in a folder takes the place of a name on the hub.
+
+        >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2Model
+        >>> GPT2Model(GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1)).save_pretrained("tiny")
+        >>> _ = ByT5Tokenizer().save_pretrained("tiny")
+        >>> with open("rows.csv", "w") as file:
+        ...     print("text,label", "A fine film,good", "A dull film,bad", sep="\\n", file=file)
+        >>> task = abreast.recipes.Classifier("tiny")
+        >>> data = abreast.recipes.TextData(task, "rows.csv", "rows.csv", cache_dir="tokens")
+        >>> abreast.Trainer(max_epochs=1, enable_progress_bar=False).fit(task, data)
+        >>> task.labels
+        ['bad', 'good']
+    """
 
     auto_class, peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
     forms = (

@@ -17,7 +17,31 @@ _ROUGE = ("rouge1", "rouge2", "rougeL")
 
 
 class Seq2Seq(Task):
-    """Fine-tunes a model such as T5 or BART."""
+    """Fine-tunes an encoder-decoder model such as T5 or BART, as for translation or summaries.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        prefix: Put before each source, as T5 expects: "translate English to German: ".
+        max_target_length: The most tokens of a target, and of a prediction.
+        num_beams: The number of beams for predictions. 1 is greedy search.
+        **kwargs: The other arguments of `Task`.
+
+    Example:
+        A tiny model in a folder takes the place of a name on the hub.
+
+        >>> from transformers import ByT5Tokenizer, T5Config, T5ForConditionalGeneration
+        >>> config = T5Config(vocab_size=384, d_model=8, d_ff=8, num_layers=1, decoder_start_token_id=0)
+        >>> T5ForConditionalGeneration(config).save_pretrained("tiny")
+        >>> _ = ByT5Tokenizer().save_pretrained("tiny")
+        >>> with open("rows.csv", "w") as file:
+        ...     print("source,target", "cat,Katze", "dog,Hund", sep="\\n", file=file)
+        >>> task = abreast.recipes.Seq2Seq("tiny", prefix="translate English to German: ")
+        >>> data = abreast.recipes.TextData(task, "rows.csv", "rows.csv", cache_dir="tokens")
+        >>> trainer = abreast.Trainer(max_epochs=1, enable_progress_bar=False)
+        >>> trainer.fit(task, data)
+        >>> "val_loss" in trainer.callback_metrics
+        True
+    """
 
     auto_class, peft_task = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
     forms = (
@@ -36,13 +60,6 @@ class Seq2Seq(Task):
         num_beams: int = 4,
         **kwargs: Any,
     ) -> None:
-        """
-        Args:
-            model: A name on the Hugging Face hub, or a folder.
-            prefix: Put before each source, as T5 expects: "translate English to German: ".
-            max_target_length: The most tokens of a target, and of a prediction.
-            num_beams: For the predictions. 1 is greedy search.
-        """
         super().__init__(model, **kwargs)
         require_count("max_target_length", max_target_length, 2)
         require_count("num_beams", num_beams)

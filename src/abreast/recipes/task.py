@@ -27,7 +27,25 @@ _LONGEST_BY_DEFAULT = 4096
 
 
 class Task(Module):
-    """`self.net` is the transformers model, from `configure_model` on."""
+    """The base class of the fine-tuning Modules. `self.net` is the transformers model, from `configure_model` on.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        lr: AdamW's highest learning rate. By default 5e-5, and 2e-4 with LoRA.
+        warmup: The share of all steps in which the rate rises, or from 1 on their number.
+        schedule: How the rate changes after the warm-up.
+        weight_decay: AdamW's weight decay for matrices. Biases and norms have none.
+        label_smoothing: In training only. val_loss is always the plain cross-entropy.
+        freeze_embeddings: Leave the embeddings of tokens and positions, and a head tied to them, as they are.
+        lora_rank: Train LoRA adapters of this rank, and not the model's own weights.
+        lora_alpha: LoRA's scale. By default, twice the rank.
+        lora_dropout: The dropout on the adapters' inputs.
+        lora_targets: The names of the layers to adapt. By default, every linear layer but the head.
+        device_map: Spread the model over devices in one process, as `from_pretrained` does.
+        offload_folder: The folder for the layers that device_map puts on "disk".
+        hub_kernels: Let transformers download kernels from the hub and run them. It may pick others for
+            validation than for training, and the run then needs the hub.
+    """
 
     # The name of transformers' class that loads it, and peft's name for the task.
     auto_class: ClassVar[str]
@@ -54,24 +72,6 @@ class Task(Module):
         offload_folder: str | None = None,
         hub_kernels: bool = False,
     ) -> None:
-        """
-        Args:
-            model: A name on the Hugging Face hub, or a folder.
-            lr: AdamW's highest learning rate. By default 5e-5, and 2e-4 with LoRA.
-            warmup: The share of all steps in which the rate rises, or from 1 on their number.
-            schedule: How it falls to 0 after that.
-            weight_decay: For matrices. Biases and norms have none.
-            label_smoothing: In training only. val_loss is always the plain cross-entropy.
-            freeze_embeddings: Leave the embeddings of tokens and positions, and a head tied to them, as they are.
-            lora_rank: Train LoRA adapters of this rank, and not the model's own weights.
-            lora_alpha: By default, twice the rank.
-            lora_dropout: Of the adapters' inputs.
-            lora_targets: The names of the layers to adapt. By default, every linear layer but the head.
-            device_map: Spread the model over devices in one process, as `from_pretrained` does.
-            offload_folder: For the layers that device_map puts on "disk".
-            hub_kernels: Let transformers download kernels from the hub and run them. It may pick others for
-                validation than for training, and the run then needs the hub.
-        """
         super().__init__()
         pretrained.require_libraries()
         require_choice("schedule", schedule, ("linear", "cosine", "constant"))

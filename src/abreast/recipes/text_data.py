@@ -29,7 +29,41 @@ _XLA_MULTIPLE = 64
 
 
 class TextData(DataModule):
-    """Reads, checks and tokenises files for a task, once for all ranks and all runs."""
+    """Reads, checks and tokenises files for a task, once for all ranks and all runs.
+
+    Args:
+        task: The Module that the data is for.
+        train: A file, a folder of them, or the name of a data set on the hub.
+        val: The same. By default 5 % of the training rows, and at most 1,000, are held out.
+        batch_size: The rows that one device takes at a time.
+        max_length: Rows are truncated to this many tokens. By default the model's own limit, and at most 4,096.
+        packing: Join whole training rows up to max_length, for causal-lm. batch_size then counts such packs.
+        group_by_length: Shuffle so that a batch's rows are about as long, which saves padding.
+        text_column: For causal-lm and classification. Columns that are not named are guessed.
+        pair_column: The second text of a pair, for classification.
+        label_column: For classification.
+        prompt_column: For causal-lm.
+        context_column: Follows the prompt after an empty line, as the input follows an instruction.
+        completion_column: For causal-lm.
+        messages_column: A chat, for causal-lm.
+        system_column: A system message to open the chat with.
+        source_column: For seq2seq. A field of a field is written as translation.en.
+        target_column: For seq2seq.
+        num_workers: Loader processes for each rank.
+        cache_dir: Where the tokens are kept. By default, ~/.cache/abreast/tokens.
+
+    Example:
+        >>> from transformers import ByT5Tokenizer, GPT2Config
+        >>> GPT2Config(vocab_size=384).save_pretrained("tiny")
+        >>> _ = ByT5Tokenizer().save_pretrained("tiny")
+        >>> with open("rows.csv", "w") as file:
+        ...     print("id,story", "1,Once upon a time", "2,The end", sep="\\n", file=file)
+        >>> task = abreast.recipes.CausalLM("tiny")
+        >>> data = abreast.recipes.TextData(task, "rows.csv", "rows.csv", text_column="story", cache_dir="tokens")
+        >>> data.prepare_data()  # The Trainer calls this.
+        >>> next(iter(data.val_dataloader()))["input_ids"].shape
+        torch.Size([2, 17])
+    """
 
     def __init__(
         self,
@@ -54,28 +88,6 @@ class TextData(DataModule):
         num_workers: int = 0,
         cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
-        """
-        Args:
-            task: The Module that the data is for.
-            train: A file, a folder of them, or the name of a data set on the hub.
-            val: The same. By default 5 % of the training rows, and at most 1,000, are held out.
-            batch_size: The rows that one device takes at a time.
-            max_length: Rows are cut to this many tokens. By default the model's own limit, and at most 4,096.
-            packing: Join whole training rows up to max_length, for causal-lm. batch_size then counts such packs.
-            group_by_length: Shuffle so that a batch's rows are about as long, which saves padding.
-            text_column: For causal-lm and classification. Columns that are not named are guessed.
-            pair_column: The second text of a pair, for classification.
-            label_column: For classification.
-            prompt_column: For causal-lm.
-            context_column: Follows the prompt after an empty line, as the input follows an instruction.
-            completion_column: For causal-lm.
-            messages_column: A chat, for causal-lm.
-            system_column: A system message to open the chat with.
-            source_column: For seq2seq. A field of a field is written as translation.en.
-            target_column: For seq2seq.
-            num_workers: Loader processes for each rank.
-            cache_dir: Where the tokens are kept. By default, ~/.cache/abreast/tokens.
-        """
         require_count("batch_size", batch_size)
         require_count("max_length", max_length, 2)
         require_count("num_workers", num_workers, 0)

@@ -26,13 +26,24 @@ class Step:
         function: Takes the batch and its index. In training it returns the mean loss, a dict with that under
             "loss", or None to skip the batch.
         weight: Takes the batch, before it moves to the device, and says what the loss is a mean over.
+
+    Example:
+        >>> class Announced(abreast.session.Step):
+        ...     def on_start(self, batch, index):
+        ...         print("micro-batch", index)
+        >>> model = nn.Linear(8, 1)
+        >>> step = Announced(lambda batch, index: mse_loss(model(batch[0]), batch[1]))
+        >>> step.on_start(dataset[:4], 0)  # A Session makes these calls for each micro-batch.
+        micro-batch 0
+        >>> step.function(dataset[:4], 0).shape
+        torch.Size([])
     """
 
     # How messages refer to `function` and `weight`.
     name, weight_name = "The step function", "weight"
     # Whether `function` calls backward and steps the optimizers itself.
     is_manual = False
-    # Whether `on_gradients` may look at them, and whether `on_end` may run the model.
+    # Whether `on_gradients` may read the gradients, and whether `on_end` may run the model.
     reads_gradients = has_end_hook = False
 
     def __init__(self, function: Callable[[Any, int], Any], weight: Callable[[Any], Any] | None = None) -> None:
@@ -49,7 +60,7 @@ class Step:
         """Before `function`, on the rank that has the micro-batch."""
 
     def on_end(self, output: Any, batch: Any, index: int) -> None:
-        """After it and its backward pass. For the rank's last micro-batch of an update, after `on_stepped`."""
+        """Called after `function` and backward. For a rank's last micro-batch of an update, after `on_stepped`."""
 
     def on_gradients(self, optimizer: Optimizer) -> None:
         """On every rank, with the update's unclipped gradient in place."""

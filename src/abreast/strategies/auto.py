@@ -38,15 +38,24 @@ def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[s
 
 
 class AutoStrategy(DDPStrategy):
-    """`single`, `ddp`, `ddp_sharded` or `fsdp`. They deal out data alike, so the choice can wait for the model."""
+    """Chooses the simplest of `single`, `ddp`, `ddp_sharded` and `fsdp` under which the model fits in memory.
+
+    This is the default. All four split the data in the same way, so the choice waits until the model is built.
+
+    Args:
+        memory_gb: Each device's memory, to see the choice for other hardware. By default, what the device has.
+        **kwargs: The arguments of `DDPStrategy`.
+
+    Example:
+        >>> strategy = abreast.strategies.AutoStrategy(memory_gb=16, devices=1)
+        >>> abreast.Trainer(strategy=strategy, max_steps=1, enable_progress_bar=False).fit(Regression(), loader)
+        >>> strategy.name
+        'single'
+    """
 
     name = "auto"
 
     def __init__(self, *, memory_gb: float | None = None, **kwargs: Any) -> None:
-        """
-        Args:
-            memory_gb: Each device's memory, to rehearse the choice for other hardware. By default, what it has.
-        """
         super().__init__(**kwargs)
         if memory_gb is not None and not memory_gb > 0:
             raise ConfigurationError(f"memory_gb must be above 0, not {memory_gb!r}.")

@@ -32,10 +32,25 @@ if TYPE_CHECKING:
 
 
 class Strategy:
-    """Reusable settings that connect the ranks and build an engine.
+    """The base class of strategies: reusable settings that connect the ranks and build an engine.
 
-    As it stands it replicates the model and sums gradients through its communicator. A subclass overrides
+    Without overrides, it replicates the model and sums gradients through its communicator. A subclass overrides
     `connect` to bring its own collectives, or `build_engine` to run the model another way.
+
+    Args:
+        devices: The number of devices on each node, or their indices. By default the Trainer's, like the others.
+        num_nodes: The number of machines.
+        sync_batchnorm: Compute BatchNorm's statistics over the micro-batches that the ranks run side by side.
+        find_unused_parameters: False makes it an error if no rank uses a parameter in an update.
+
+    Example:
+        >>> class Announcing(abreast.strategies.Strategy):
+        ...     def build_engine(self, module, comm, settings):
+        ...         print("rank", comm.topology.rank, "runs in", settings.precision)
+        ...         return super().build_engine(module, comm, settings)
+        >>> trainer = abreast.Trainer(strategy=Announcing(devices=1), max_steps=1, enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        rank 0 runs in 32-true
     """
 
     name = "custom"
@@ -73,22 +88,24 @@ class Strategy:
 
     @classmethod
     def missing(cls) -> str | None:
-        """Why it cannot run here, and what to install. Imports nothing."""
+        """Return why this strategy cannot run here and what to install, or None if it can run. Imports nothing."""
         return None
 
     def choose_accelerator(self, accelerator: str, devices: Devices | None) -> str:
+        """Return the device type, such as "cpu" or "cuda", for the Trainer's `accelerator` and `devices`."""
         return choose_device_type(accelerator, devices)
 
     def amend(self, settings: Settings) -> Settings:
-        """Refuse the Trainer's settings, or add to them, as soon as the Trainer is made."""
+        """Return the settings to run with, or raise `ConfigurationError`. Called when the Trainer is made."""
         return settings
 
     def locate(self, settings: Settings, module: nn.Module | None) -> Job:
-        """This process's place in the job. Starts nothing. `module` is None until a call brings one."""
+        """Return this process's place in the job, without starting any rank. `module` is None before a call."""
         devices, num_nodes = count_of(self._asked.get("devices")), self._asked.get("num_nodes")
         return find_job(devices, num_nodes, default_count(settings.accelerator), groups.existing_job())
 
     def topology(self, job: Job) -> Topology:
+        """Return how the job's ranks split the data. By default, every rank is a data rank."""
         return Topology(job.rank, job.world_size, data_rank=job.rank, data_size=job.world_size)
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
@@ -108,34 +125,42 @@ class Strategy:
         return DistributedCommunicator(self.topology(job), device, settings.hang_timeout)
 
     def session(self, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
-        """The context of a whole Trainer call."""
+        """Return a context manager that surrounds each Trainer call."""
         return nullcontext()
 
     def construction(self, module: nn.Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
-        """The context of `configure_model` and `build_engine`."""
+        """Return a context manager that surrounds `configure_model` and `build_engine`."""
         return nullcontext()
 
     def configure_model(self, module: nn.Module, comm: Communicator, settings: Settings) -> None:
+        """Call the module's `configure_model`, with the precision's default dtype."""
         with Precision(settings.precision, comm.device).default_dtype():
             configure(module, comm)
 
     def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
+        """Place the module on its devices, and return the engine that runs it."""
         return ReplicatedEngine(
             module, comm, settings, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
         )
 
     def has_optimizer_for(self, module: nn.Module) -> bool:
-        """Asked before a fit starts any rank."""
+        """Whether the module can be given an optimizer. A fit asks before it starts any rank."""
         return spec_of(module).configure_optimizers is not None
 
     def optimization_for(self, module: nn.Module, batch_size: int | None, update_size: int) -> Optimization:
-        """Called once the engine has laid the model out. `update_size` counts micro-batches of `batch_size`."""
+        """Build the optimizers and schedulers, once the engine has placed the model.
+
+        Args:
+            module: The model that is to be trained.
+            batch_size: The loader's batch size, or None if it has no fixed size.
+            update_size: The number of micro-batches in an update.
+        """
         spec = spec_of(module)
         assert spec.configure_optimizers is not None
         return read_optimization(spec.configure_optimizers(), manual=spec.manual_optimization)
 
     def is_strict(self, module: nn.Module) -> bool:
-        """Whether a parameter that a whole update left unused is an error."""
+        """Whether it is an error if no rank uses a parameter in an update."""
         of_module, asked = spec_of(module).find_unused_parameters, self._asked.get("find_unused_parameters")
         if of_module is not None and asked is not None and of_module != asked:
             by_trainer = "find_unused_parameters" in self._filled
@@ -149,7 +174,7 @@ class Strategy:
         return False in (of_module, asked)
 
     def own_setting(self, name: str) -> Any:
-        """The value that this object's user gave it, as against one that a Trainer filled in."""
+        """Return the value that the user gave this object for `name`, or None if a Trainer filled it in."""
         value = getattr(self, name)
         if name in self._filled and self._filled[name] == value:
             return None

@@ -16,7 +16,25 @@ from abreast.strategies.base import Strategy
 
 
 class DDPStrategy(Strategy):
-    """Each rank runs whole micro-batches, and the gradients are summed once for each update."""
+    """Data parallelism: each rank has the full model and its own micro-batches.
+
+    The gradients are summed over the ranks once for each update.
+
+    Args:
+        devices: The number of devices on each node, or their indices. By default the Trainer's, like the next three.
+        num_nodes: The number of machines.
+        sync_batchnorm: Compute BatchNorm's statistics over the micro-batches that the ranks run side by side.
+        find_unused_parameters: False makes it an error if no rank uses a parameter in an update.
+        bucket_cap_mb: Gradients are sent in buckets of about this size while backward goes on.
+        ddp_comm_hook: One of torch's DDP communication hooks, or a function like them.
+        ddp_comm_state: The hook's first argument.
+
+    Example:
+        >>> strategy = abreast.strategies.DDPStrategy(bucket_cap_mb=50)
+        >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=4)
+        >>> trainer.world_size, trainer.data_world_size
+        (4, 4)
+    """
 
     name = "ddp"
     bucketing = Bucketing()
@@ -33,16 +51,6 @@ class DDPStrategy(Strategy):
         ddp_comm_hook: Callable[[Any, Any], Any] | None = None,
         ddp_comm_state: Any = None,
     ) -> None:
-        """
-        Args:
-            devices: Taken from the Trainer if left out, as are the next three.
-            num_nodes: The number of machines.
-            sync_batchnorm: Compute BatchNorm's statistics over all ranks' micro-batches.
-            find_unused_parameters: False makes a parameter that a whole update left unused an error.
-            bucket_cap_mb: Gradients are sent in buckets of about this size while backward goes on.
-            ddp_comm_hook: One of torch's DDP communication hooks, or a function like them.
-            ddp_comm_state: The hook's first argument.
-        """
         super().__init__(
             devices=devices,
             num_nodes=num_nodes,
@@ -67,14 +75,29 @@ class DDPStrategy(Strategy):
 
 
 class DDPSpawnStrategy(DDPStrategy):
-    """`ddp` on ranks that last for one call, and run no other part of the script."""
+    """DDP on new processes that last for one Trainer call, and run no other part of the script.
+
+    It takes the arguments of `DDPStrategy`.
+
+    Example:
+        >>> abreast.Trainer(strategy=abreast.strategies.DDPSpawnStrategy(), accelerator="cpu", devices=2).world_size
+        2
+    """
 
     name = "ddp_spawn"
     spawns = True
 
 
 class DataParallelStrategy(DDPStrategy):
-    """`DataParallel`'s meaning on DDP's engine: each of the loader's batches is cut up among the devices."""
+    """Splits each of the loader's batches among the devices, as `nn.DataParallel` does, but with one process each.
+
+    It takes the arguments of `DDPStrategy`.
+
+    Example:
+        >>> trainer = abreast.Trainer(strategy=abreast.strategies.DataParallelStrategy(), accelerator="cpu", devices=4)
+        >>> trainer.world_size, trainer.data_world_size
+        (4, 1)
+    """
 
     name = "dp"
 
@@ -83,7 +106,15 @@ class DataParallelStrategy(DDPStrategy):
 
 
 class DDPShardedStrategy(DDPStrategy):
-    """DDP with the optimizer state divided among the ranks."""
+    """DDP with the optimizer state sharded over the ranks, as in ZeRO stage 1.
+
+    It takes the arguments of `DDPStrategy`.
+
+    Example:
+        >>> trainer = abreast.Trainer(strategy=abreast.strategies.DDPShardedStrategy(), accelerator="cpu", devices=4)
+        >>> trainer.strategy.name
+        'ddp_sharded'
+    """
 
     name = "ddp_sharded"
     engine_class = ShardedOptimizerEngine

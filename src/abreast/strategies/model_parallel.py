@@ -19,7 +19,26 @@ from abreast.strategies.base import Strategy
 
 
 class MeshStrategy(Strategy):
-    """Any mix of pipeline stages, tensor parallelism and FSDP. The ranks that are left over hold replicas."""
+    """Any mix of pipeline stages, tensor parallelism and FSDP. The ranks that are left over hold replicas.
+
+    Args:
+        pipeline_stages: None is one more than there are split points, or else every rank that is left.
+        tensor_size: How many ranks each tensor-parallel layer is split over. None is every device of a node.
+        shard_size: How many data ranks share one copy of the weights. None is all of them, and 1 is no FSDP.
+        split_points: The first layer of each stage after the first. By default, the stages are balanced.
+        schedule: 1F1B keeps fewer activations than GPipe.
+        tensor_plan: A style for each pattern of layer names. By default, a transformers model's own plan.
+        wrap_policy: FSDP's units: their classes, or a function of (name, layer). By default, repeated blocks.
+        cpu_offload: Keep FSDP's shards, their gradients and their optimizer state in the host's memory.
+        reshard_after_forward: False keeps units gathered until backward, which saves a gather and costs memory.
+        **kwargs: The arguments of `Strategy`.
+
+    Example:
+        >>> strategy = abreast.strategies.MeshStrategy(pipeline_stages=2, tensor_size=2, shard_size=2)
+        >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=8)
+        >>> trainer.world_size, trainer.data_world_size
+        (8, 2)
+    """
 
     name = "mesh"
     pipeline_stages: int | None = 1
@@ -42,18 +61,6 @@ class MeshStrategy(Strategy):
         reshard_after_forward: bool = True,
         **kwargs: Any,
     ) -> None:
-        """
-        Args:
-            pipeline_stages: None is one more than there are split points, or else every rank that is left.
-            tensor_size: How many ranks share each cut layer. None is every device of a node.
-            shard_size: How many data ranks share one copy of the weights. None is all of them, and 1 is no FSDP.
-            split_points: The first layer of each stage after the first. By default, the stages are balanced.
-            schedule: 1F1B keeps fewer activations than GPipe.
-            tensor_plan: A style for each pattern of layer names. By default, a transformers model's own plan.
-            wrap_policy: FSDP's units: their classes, or a function of (name, layer). By default, repeated blocks.
-            cpu_offload: Keep FSDP's shards, their gradients and their optimizer state in the host's memory.
-            reshard_after_forward: False keeps units whole until backward, which saves a gather and costs memory.
-        """
         super().__init__(**kwargs)
         for name, size in (
             ("pipeline_stages", pipeline_stages),
@@ -140,7 +147,19 @@ class MeshStrategy(Strategy):
 
 
 class FSDPStrategy(MeshStrategy):
-    """Weights, gradients and optimizer state sharded over all ranks."""
+    """Fully sharded data parallelism: weights, gradients and optimizer state are sharded over all ranks.
+
+    Args:
+        wrap_policy: FSDP's units: their classes, or a function of (name, layer). By default, repeated blocks.
+        cpu_offload: Keep the shards, their gradients and their optimizer state in the host's memory.
+        reshard_after_forward: False keeps units gathered until backward, which saves a gather and costs memory.
+        **kwargs: The other arguments of `MeshStrategy`.
+
+    Example:
+        >>> strategy = abreast.strategies.FSDPStrategy(wrap_policy={nn.TransformerEncoderLayer})
+        >>> abreast.Trainer(strategy=strategy, accelerator="cpu", devices=4).data_world_size
+        4
+    """
 
     name = "fsdp"
 
@@ -158,7 +177,18 @@ class FSDPStrategy(MeshStrategy):
 
 
 class HSDPStrategy(FSDPStrategy):
-    """FSDP within groups of `shard_size` ranks, and replicas across them. By default a group is a node."""
+    """Hybrid sharding: FSDP within groups of ranks, and replicas across the groups.
+
+    Args:
+        shard_size: The number of ranks in a group. By default, a group is a node.
+        **kwargs: The arguments of `FSDPStrategy`.
+
+    Example:
+        >>> from abreast.strategies import HSDPStrategy, Job
+        >>> shape = HSDPStrategy().shape(Job(world_size=32, num_nodes=4))
+        >>> shape.replicate, shape.shard
+        (4, 8)
+    """
 
     name = "hsdp"
 
@@ -173,7 +203,20 @@ class HSDPStrategy(FSDPStrategy):
 
 
 class TensorParallelStrategy(MeshStrategy):
-    """The layers in `plan` are cut over `size` ranks. With `fsdp`, the other ranks shard and do not replicate."""
+    """Tensor parallelism: the weights of single layers are split over ranks that run the same micro-batch.
+
+    Args:
+        plan: A style, such as "colwise", for each pattern of layer names. By default, a transformers model's own.
+        size: How many ranks each of those layers is split over. By default, every device of a node.
+        fsdp: Shard the model over the remaining ranks. Otherwise they hold replicas.
+        **kwargs: The other arguments of `MeshStrategy`.
+
+    Example:
+        >>> plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+        >>> strategy = abreast.strategies.TensorParallelStrategy(plan, size=2)
+        >>> abreast.Trainer(strategy=strategy, accelerator="cpu", devices=8).data_world_size
+        4
+    """
 
     name = "tensor_parallel"
 
@@ -185,7 +228,21 @@ class TensorParallelStrategy(MeshStrategy):
 
 
 class PipelineStrategy(MeshStrategy):
-    """The model's layers are divided into `stages`. With `fsdp`, the other ranks shard and do not replicate."""
+    """Pipeline parallelism: the model is split into stages of consecutive layers, and each rank runs one stage.
+
+    Args:
+        split_points: The first layer of each stage after the first. By default, the stages are balanced.
+        stages: The number of stages. By default one more than there are split points, or else one for each rank.
+        schedule: The order of the passes. 1F1B keeps fewer activations than GPipe.
+        fsdp: Shard each stage over the remaining ranks. Otherwise they hold replicas.
+        **kwargs: The other arguments of `MeshStrategy`.
+
+    Example:
+        >>> strategy = abreast.strategies.PipelineStrategy(["blocks.4", "blocks.8"])
+        >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=6)
+        >>> strategy.pipeline_stages, trainer.data_world_size
+        (3, 2)
+    """
 
     name = "pipeline"
 

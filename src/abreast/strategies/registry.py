@@ -36,7 +36,16 @@ _ON_XLA = {"auto": "xla", "ddp": "xla", "ddp_spawn": "xla", "dp": "xla", "fsdp":
 
 
 def register(name: str, cls: type[Strategy], **preset: Any) -> None:
-    """Make `strategy=name` mean `cls(**preset)`."""
+    """Give a strategy a name, so that `strategy=name` means `cls(**preset)`.
+
+    Args:
+        name: The name for `Trainer(strategy=...)` and the command line.
+        cls: A subclass of `Strategy`.
+        **preset: The arguments to construct it with.
+
+    Raises:
+        ConfigurationError: If the name already means something else, or `cls` does not take those arguments.
+    """
     if not (isinstance(cls, type) and issubclass(cls, Strategy)):
         raise ConfigurationError(f"register needs a subclass of Strategy, not {cls!r}.")
     if name in _BACKENDS:

@@ -13,7 +13,12 @@ from abreast.strategies.devices import count_of
 
 
 class SingleDeviceStrategy(Strategy):
-    """Runs alone, even inside a larger job."""
+    """Runs in one process on one device, even inside a larger job. It takes the arguments of `Strategy`.
+
+    Example:
+        >>> abreast.Trainer(strategy=abreast.strategies.SingleDeviceStrategy()).world_size
+        1
+    """
 
     name = "single"
 

@@ -35,19 +35,33 @@ _PRELOADED = [
 
 
 def preload(*modules: str) -> None:
-    """Have these imported once for all ranks, and not by each. Call it before the first `run_ranks`."""
+    """Import modules once for all ranks of `run_ranks`, which then start faster. Call it before the first run.
+
+    Args:
+        *modules: The names of the modules.
+    """
     _PRELOADED.extend(modules)
 
 
 def run_ranks(
     function: Callable[..., T], world_size: int, *args: Any, timeout: float = 90, on_gpus: bool = False
 ) -> list[T]:
-    """Call `function(*args)` on each of `world_size` ranks, in an empty folder, and return what each returned.
+    """Call `function(*args)` on fresh processes, in an empty folder.
 
-    `function` must be importable. The ranks share a gloo process group, which a Trainer joins. If one raises, or
-    they are not done within `timeout` seconds, all are ended and this raises an `AssertionError`.
+    The ranks share a gloo process group, which a Trainer or a Session joins.
 
-    With `on_gpus` the group is NCCL's, and ranks share a GPU where there are too few. Return no tensor that is on one.
+    Args:
+        function: What each rank runs. It must be importable.
+        world_size: The number of ranks.
+        *args: The function's arguments, which must be picklable.
+        timeout: How many seconds the ranks may take.
+        on_gpus: Use NCCL. Ranks share a GPU if there are too few. The function must not return a CUDA tensor.
+
+    Returns:
+        What each rank returned, in rank order.
+
+    Raises:
+        AssertionError: If a rank raises, dies or runs out of time. All ranks are ended first.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOADED)

@@ -108,7 +108,26 @@ class _Sweep(_Trial):
 def find_learning_rate(
     trainer: Trainer, model: Module, data: Any = None, *, low: float = 1e-7, high: float = 1.0, steps: int = 100
 ) -> LearningRates:
-    """Train with a rate that rises from `low` to `high`, until the loss diverges. Call it on all ranks."""
+    """Train with a learning rate that rises exponentially until the loss diverges. Call it on all ranks.
+
+    The weights are restored afterwards.
+
+    Args:
+        trainer: Gives the settings and the strategy.
+        model: The Module, with automatic optimization.
+        data: The training loader, or a DataModule.
+        low: The first learning rate.
+        high: The last learning rate.
+        steps: The number of updates from `low` to `high`, at least 10.
+
+    Returns:
+        The `rates` that were tried, their smoothed `losses`, and a `suggestion` where the loss falls most steeply.
+
+    Example:
+        >>> found = abreast.find_learning_rate(abreast.Trainer(seed=0), Regression(), loader, low=1e-4, steps=40)
+        >>> 1e-3 < found.suggestion < 1
+        True
+    """
     require_count("steps", steps, 10)
     if not 0 < low < high:
         raise ConfigurationError(f"The rates must satisfy 0 < low < high, and are {low!r} and {high!r}.")
@@ -136,10 +155,10 @@ class _Measure(_Trial):
 def find_batch_size(
     trainer: Trainer, model: Module, loader_for: Callable[[int], Iterable[Any]], *, memory_gb: float | None = None
 ) -> int:
-    """The largest batch size that fits, divides `global_batch_size`, and leaves no rank idle. Call it on all ranks.
+    """Return the largest batch size that fits in memory, divides `global_batch_size`, and leaves no rank idle.
 
     Sizes are tried in rising order, and the search ends before the one that the measured peaks say would not fit. So no
-    rank runs out of memory, which would end the job.
+    rank runs out of memory, which would end the job. Call it on all ranks.
 
     Args:
         trainer: Has the `global_batch_size` to keep.

@@ -1,4 +1,4 @@
-"""What a Trainer tells of itself."""
+"""The Trainer's public attributes."""
 
 from pathlib import Path
 
@@ -32,7 +32,11 @@ class Attributes:
     _optimizers: list[Optimizer]
 
     def require_session(self) -> SessionCore:
-        """`current_session`, for a hook: it has the engine, the communicator and the loaders."""
+        """Return the running call's Session, which gives a hook the engine, the communicator and the loaders.
+
+        Raises:
+            ConfigurationError: If no Trainer call is running.
+        """
         if self.current_session is None:
             raise ConfigurationError("This works only during a Trainer call, in its steps and hooks.")
         return self.current_session
@@ -90,23 +94,27 @@ class Attributes:
 
     @property
     def sanity_checking(self) -> bool:
+        """Whether the validation that `num_sanity_val_steps` asks for is running."""
         return self.run_state.sanity_checking
 
     @property
     def current_epoch(self) -> int:
+        """The index of the current epoch, from 0."""
         return self.run_state.epoch
 
     @property
     def max_epochs(self) -> int | None:
+        """The number of epochs after which a fit stops, or None."""
         return self.run_config.settings.max_epochs
 
     @property
     def max_steps(self) -> int | None:
+        """The number of updates after which a fit stops, or None."""
         return self.run_config.settings.max_steps
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
-        """Those of the current or the latest fit."""
+        """The optimizers of the current or the latest fit."""
         return tuple(self._optimizers)
 
     @property
@@ -120,14 +128,17 @@ class Attributes:
 
     @property
     def global_rank(self) -> int:
+        """This process's rank in the job."""
         return self.run_config.job.rank
 
     @property
     def local_rank(self) -> int:
+        """This process's rank on its node."""
         return self.run_config.job.local_rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in the job."""
         return self.run_config.job.world_size
 
     @property
@@ -137,14 +148,17 @@ class Attributes:
 
     @property
     def data_world_size(self) -> int:
+        """The number of data ranks. It is less than `world_size` where several ranks share a micro-batch."""
         return self.strategy.topology(self.run_config.job).data_size
 
     @property
     def num_nodes(self) -> int:
+        """The number of machines in the job."""
         return self.run_config.job.num_nodes
 
     @property
     def is_global_zero(self) -> bool:
+        """Whether this process is rank 0."""
         return self.run_config.job.rank == 0
 
     @property
@@ -159,6 +173,7 @@ class Attributes:
 
     @property
     def default_root_dir(self) -> Path | str:
+        """The folder or URL in whose "runs" each run gets a folder."""
         return self.run_config.root.local or str(self.run_config.root)
 
     @property
@@ -168,4 +183,5 @@ class Attributes:
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:
+        """The first `ModelCheckpoint` among the callbacks, or None."""
         return next((callback for callback in self.callbacks if isinstance(callback, ModelCheckpoint)), None)

@@ -23,7 +23,7 @@ class Hooks:
         return name in self._listeners
 
     def __call__(self, name: str, *args: Any) -> None:
-        """Call them as this rank stands, which suits a batch's hooks."""
+        """Call a hook on this rank only, with its random state as it is. Batch hooks are called this way."""
         for listener in self._listeners.get(name, ()):
             listener(*args)
 
@@ -40,66 +40,98 @@ class Hooks:
 class ModuleHooks:
     """`Callback`'s hooks, without their first two arguments. They run after the callbacks' own."""
 
-    def setup(self, stage: str) -> None: ...
+    def setup(self, stage: str) -> None:
+        """Called at the start of each Trainer call, before `configure_model`. `stage` is its name, such as "fit"."""
 
-    def teardown(self, stage: str) -> None: ...
+    def teardown(self, stage: str) -> None:
+        """Called at the end of each Trainer call. `stage` is its name, such as "fit"."""
 
-    def on_fit_start(self) -> None: ...
+    def on_fit_start(self) -> None:
+        """Called when a fit starts, once the model is on its devices."""
 
-    def on_fit_end(self) -> None: ...
+    def on_fit_end(self) -> None:
+        """Called when a fit ends, after `on_train_end`."""
 
-    def on_train_start(self) -> None: ...
+    def on_train_start(self) -> None:
+        """Called before the first update of a fit, also in a resumed run."""
 
-    def on_train_end(self) -> None: ...
+    def on_train_end(self) -> None:
+        """Called after the last update and validation of a fit."""
 
-    def on_train_epoch_start(self) -> None: ...
+    def on_train_epoch_start(self) -> None:
+        """Called before each training epoch."""
 
-    def on_train_epoch_end(self) -> None: ...
+    def on_train_epoch_end(self) -> None:
+        """Called after each training epoch and its validation. Its metrics are in `trainer.callback_metrics`."""
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None: ...
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        """Called before `training_step`, only on the rank that runs this micro-batch."""
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None: ...
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        """Called after a micro-batch's backward, on its rank. The last call of an update follows the optimizer step."""
 
-    def on_before_optimizer_step(self, optimizer: Optimizer) -> None: ...
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """Called on every rank, when `.grad` holds the update's reduced and unclipped gradient."""
 
-    def on_update_end(self) -> None: ...
+    def on_update_end(self) -> None:
+        """Called on every rank after each update, once `global_step` has counted it."""
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None: ...
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Add your own keys to `checkpoint`. Only rank 0's are saved."""
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None: ...
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Read back the keys that `on_save_checkpoint` added."""
 
-    def on_validation_start(self) -> None: ...
+    def on_validation_start(self) -> None:
+        """Called when a validation starts."""
 
-    def on_validation_epoch_start(self) -> None: ...
+    def on_validation_epoch_start(self) -> None:
+        """Called after `on_validation_start`, before the first batch."""
 
-    def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None: ...
+    def on_validation_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Called before `validation_step`, only on the rank that runs this batch."""
 
-    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None: ...
+    def on_validation_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Called with the output of `validation_step`, only on the rank that ran this batch."""
 
-    def on_validation_epoch_end(self) -> None: ...
+    def on_validation_epoch_end(self) -> None:
+        """Called after the last batch, before `on_validation_end`."""
 
-    def on_validation_end(self) -> None: ...
+    def on_validation_end(self) -> None:
+        """Called when a validation ends."""
 
-    def on_test_start(self) -> None: ...
+    def on_test_start(self) -> None:
+        """Called when a test starts."""
 
-    def on_test_epoch_start(self) -> None: ...
+    def on_test_epoch_start(self) -> None:
+        """Called after `on_test_start`, before the first batch."""
 
-    def on_test_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None: ...
+    def on_test_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Called before `test_step`, only on the rank that runs this batch."""
 
-    def on_test_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None: ...
+    def on_test_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Called with the output of `test_step`, only on the rank that ran this batch."""
 
-    def on_test_epoch_end(self) -> None: ...
+    def on_test_epoch_end(self) -> None:
+        """Called after the last batch, before `on_test_end`."""
 
-    def on_test_end(self) -> None: ...
+    def on_test_end(self) -> None:
+        """Called when a test ends."""
 
-    def on_predict_start(self) -> None: ...
+    def on_predict_start(self) -> None:
+        """Called when prediction starts."""
 
-    def on_predict_epoch_start(self) -> None: ...
+    def on_predict_epoch_start(self) -> None:
+        """Called after `on_predict_start`, before the first batch."""
 
-    def on_predict_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None: ...
+    def on_predict_batch_start(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Called before `predict_step`, only on the rank that runs this batch."""
 
-    def on_predict_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None: ...
+    def on_predict_batch_end(self, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """Called with the output of `predict_step`, only on the rank that ran this batch."""
 
-    def on_predict_epoch_end(self) -> None: ...
+    def on_predict_epoch_end(self) -> None:
+        """Called after the last batch, before `on_predict_end`."""
 
-    def on_predict_end(self) -> None: ...
+    def on_predict_end(self) -> None:
+        """Called when prediction ends."""

@@ -17,12 +17,31 @@ if TYPE_CHECKING:
     from abreast.trainer.trainer import Trainer
 
 _DEFAULT_SECONDS = 1800.0
-# So that there is one to fall back to.
+# Two, so that an older checkpoint is left if the newest is damaged.
 _DEFAULT_KEPT = 2
 
 
 class ModelCheckpoint(Callback, CheckpointPolicy):
-    """With no interval it saves after each epoch and each half hour. It also saves where a fit ends or is preempted."""
+    """Says when to save checkpoints, and which to keep.
+
+    With no interval, it saves after each epoch and each half hour. It also saves when a fit ends or is preempted.
+
+    Args:
+        every_n_train_steps: Save after every this many updates.
+        every_n_epochs: Save after every this many epochs.
+        train_time_interval: Save when this many seconds have passed since the last time.
+        monitor: A logged name. Save whenever it is among the best so far.
+        mode: Whether lower or higher is better.
+        save_top_k: Keep this many of the best and the newest, or with no monitor this many of the newest.
+            -1 keeps all. By default 1 with a monitor, and 2 without.
+
+    Example:
+        >>> saving = abreast.callbacks.ModelCheckpoint(every_n_train_steps=2, save_top_k=2)
+        >>> trainer = abreast.Trainer(max_steps=6, callbacks=[saving], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        >>> sorted(path.name for path in trainer.log_dir.glob("checkpoints/step-*"))
+        ['step-00000004', 'step-00000006']
+    """
 
     runs_in_trials = False
 
@@ -36,16 +55,6 @@ class ModelCheckpoint(Callback, CheckpointPolicy):
         mode: Literal["min", "max"] = "min",
         save_top_k: int | None = None,
     ) -> None:
-        """
-        Args:
-            every_n_train_steps: Save after every this many updates.
-            every_n_epochs: Save after every this many epochs.
-            train_time_interval: Save when this many seconds have passed since the last time.
-            monitor: A logged name. Save whenever it is among the best so far.
-            mode: Whether lower or higher is better.
-            save_top_k: Keep this many of the best and the newest, or with no monitor this many of the newest.
-                -1 keeps all. By default 1 with a monitor, and 2 without.
-        """
         require_count("every_n_train_steps", every_n_train_steps)
         require_count("every_n_epochs", every_n_epochs)
         require_choice("mode", mode, ("min", "max"))

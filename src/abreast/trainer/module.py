@@ -21,16 +21,36 @@ if TYPE_CHECKING:
 
 
 class Module(ModuleHooks, nn.Module):
-    """An `nn.Module` with steps, optimizers and hooks."""
+    """An `nn.Module` that also defines how it is trained: its steps, its optimizers and its hooks.
+
+    Define `training_step` and `configure_optimizers` to fit it, and the other steps as you need them. Write each step
+    for one micro-batch on one device. The Trainer moves the batch, runs backward and steps the optimizer.
+
+    Example:
+        >>> class Line(abreast.Module):
+        ...     def __init__(self):
+        ...         super().__init__()
+        ...         self.layer = nn.Linear(8, 1)
+        ...     def training_step(self, batch, batch_idx):
+        ...         loss = mse_loss(self.layer(batch[0]), batch[1])
+        ...         self.log("loss", loss)
+        ...         return loss
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), lr=0.1)
+        >>> trainer = abreast.Trainer(max_epochs=1, enable_progress_bar=False)
+        >>> trainer.fit(Line(), loader)
+        >>> list(trainer.callback_metrics)
+        ['loss']
+    """
 
     # Set to False to call `manual_backward` and step the optimizers yourself.
     automatic_optimization: bool = True
-    # False makes a parameter that a whole update left unused an error. None leaves it to the Trainer.
+    # False makes it an error if no rank uses a parameter in an update. None leaves it to the Trainer.
     find_unused_parameters: bool | None = None
     # Whether `all_gather` is called. None finds out at the first call, which then takes longer.
     gathers_across_ranks: bool | None = None
 
-    # For a base class that only another Trainer class can run: the name of that.
+    # The name of the Trainer subclass that this module needs, if the plain Trainer cannot run it.
     required_trainer: str | None = None
     _trainer_link: TrainerLink | None = None
 
@@ -42,30 +62,34 @@ class Module(ModuleHooks, nn.Module):
         """The older name of `configure_model`."""
 
     def configure_optimizers(self) -> Any:
-        """An optimizer, `{"optimizer": o, "lr_scheduler": {"scheduler": s, ...}}`, or a list of those."""
+        """Return an optimizer, `{"optimizer": o, "lr_scheduler": {"scheduler": s, ...}}`, or a list of either."""
         raise NotImplementedError
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        """`(batch, batch_idx)`: the mean loss, `{"loss": ...}`, or `None` to skip the batch.
+        """Take `(batch, batch_idx)`, and return the mean loss, `{"loss": ...}`, or `None` to skip the batch.
 
         `{"loss": ..., "weight": ...}` also says what the loss is a mean over, in place of `batch_weight`.
         """
         raise NotImplementedError
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        """`(batch, batch_idx)`, with `dataloader_idx` as a third argument if you want it."""
+        """Take `(batch, batch_idx)` and log the batch's metrics. A third argument, `dataloader_idx`, is optional."""
         raise NotImplementedError
 
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Like `validation_step`."""
+        """Log the metrics of a test batch. The arguments are those of `validation_step`."""
         raise NotImplementedError
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
-        """Like `validation_step`, returning the batch's output. By default, `self(batch)`."""
+        """Return a batch's output, by default `self(batch)`. The arguments are those of `validation_step`."""
         return self(args[0])
 
     def batch_weight(self, batch: Any) -> float | Tensor:
-        """What the loss and the metrics are a mean over: samples by default, tokens for a token loss."""
+        """Return the count that the loss and the metrics are a mean over. By default, it is the number of samples.
+
+        Args:
+            batch: A micro-batch, before it moves to the device. For a loss over tokens, count its target tokens.
+        """
         return count_samples(batch)
 
     def log(
@@ -90,7 +114,7 @@ class Module(ModuleHooks, nn.Module):
             on_epoch: In training, False leaves it out of the epoch's report.
             prog_bar: Show it beside the progress bar.
             batch_size: This value's weight, in place of `batch_weight`.
-            sync_dist: Always so.
+            sync_dist: Must be True, since values are always reduced over the ranks.
         """
         if not sync_dist:
             raise ConfigurationError(
@@ -99,7 +123,12 @@ class Module(ModuleHooks, nn.Module):
         self._running("log").metric_logger.log(name, value, (reduce_fx, on_step, on_epoch, prog_bar), batch_size)
 
     def log_dict(self, values: Mapping[str, Any], **options: Any) -> None:
-        """`log` each item of a dict or of a torchmetrics `MetricCollection`."""
+        """Log several values at once.
+
+        Args:
+            values: A dict of names and values, or a torchmetrics `MetricCollection`.
+            **options: Passed on to `log` for each value.
+        """
         collection: Any = values
         # A collection's plain `items()` would copy every metric's state.
         items = collection.items(copy_state=False) if hasattr(values, "compute_groups") else values.items()
@@ -117,11 +146,20 @@ class Module(ModuleHooks, nn.Module):
         return schedulers[0] if len(schedulers) == 1 else schedulers or None
 
     def manual_backward(self, loss: Tensor, **options: Any) -> None:
-        """`loss.backward(**options)` for manual optimization. Leaves the gradient of all ranks in place."""
+        """Run backward under manual optimization. Afterwards `.grad` holds the gradient over all ranks.
+
+        Args:
+            loss: This micro-batch's mean loss.
+            **options: Passed on to `Tensor.backward`.
+        """
         self._running("manual_backward").engine.manual_backward(loss, **options)
 
     def all_gather(self, rows: Tensor) -> Tensor:
-        """Every rank's rows, joined along the first dimension in rank order. Gradients flow back to their ranks."""
+        """Return every rank's rows, concatenated in rank order. Gradients flow back to each rank.
+
+        Args:
+            rows: This rank's tensor. Only its first dimension may differ between ranks.
+        """
         if not isinstance(rows, Tensor):
             raise ConfigurationError(f"all_gather takes a tensor, not a {type(rows).__name__}. Call it for each one.")
         return self._running("all_gather").engine.all_gather(torch.atleast_1d(rows))
@@ -143,14 +181,17 @@ class Module(ModuleHooks, nn.Module):
 
     @property
     def current_epoch(self) -> int:
+        """The index of the current epoch, from 0. It is 0 without a Trainer."""
         return 0 if self.trainer is None else self.trainer.current_epoch
 
     @property
     def global_step(self) -> int:
+        """The number of updates so far. It is 0 without a Trainer."""
         return 0 if self.trainer is None else self.trainer.global_step
 
     @property
     def global_rank(self) -> int:
+        """This process's rank in the job. It is 0 without a Trainer."""
         return 0 if self.trainer is None else self.trainer.global_rank
 
     @property
@@ -163,7 +204,7 @@ class Module(ModuleHooks, nn.Module):
 
     @property
     def device_mesh(self) -> "DeviceMesh | None":
-        """The axes "pipeline", "replicate", "shard" and "tensor", under a strategy that divides the model."""
+        """The axes "pipeline", "replicate", "shard" and "tensor", under a strategy that shards the model."""
         return None if self.trainer is None else self.trainer.strategy.device_mesh
 
     def __getstate__(self) -> dict[str, Any]:

@@ -31,6 +31,11 @@ class DeepSpeedStrategy(Strategy):
         offload_parameters: At stage 3, keep the partitioned weights there too.
         config: A DeepSpeed JSON file, or its content. "auto" values are filled in.
         **kwargs: `devices`, `num_nodes`, `sync_batchnorm` and `find_unused_parameters`, as for `Strategy`.
+
+    Example:
+        >>> strategy = abreast.strategies.DeepSpeedStrategy(stage=3, offload_optimizer=True)
+        >>> strategy.name, strategy.config["zero_optimization"]["offload_optimizer"]["device"]
+        ('deepspeed_stage_3_offload', 'cpu')
     """
 
     name = "deepspeed"
@@ -53,8 +58,8 @@ class DeepSpeedStrategy(Strategy):
 
     @classmethod
     def missing(cls) -> str | None:
-        # The engine reaches into ZeRO's optimizers, which change from one minor version to the next.
         """Say what to install unless a supported version of DeepSpeed is there."""
+        # The engine reaches into ZeRO's optimizers, which change from one minor version to the next.
         return missing_package("deepspeed", "0.20.3", "pip install 'deepspeed~=0.20.3'", below="0.21")
 
     def amend(self, settings: Settings) -> Settings:

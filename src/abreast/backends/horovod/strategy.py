@@ -38,6 +38,11 @@ class HorovodStrategy(DDPStrategy):
         sync_batchnorm: Compute BatchNorm's statistics over the micro-batches that the ranks run side by side.
         find_unused_parameters: False makes it an error if no rank uses a parameter in an update.
         bucket_cap_mb: The size of the buckets in which gradients are summed, in MiB.
+
+    Example:
+        >>> strategy = abreast.strategies.HorovodStrategy(devices=4, bucket_cap_mb=64)
+        >>> strategy.name, strategy.devices
+        ('horovod', 4)
     """
 
     name = "horovod"

@@ -27,6 +27,11 @@ class XLAStrategy(Strategy):
     Args:
         shard: Shard the weights, gradients and optimizer state over the devices too.
         **kwargs: `devices` and `find_unused_parameters`, as for `Strategy`.
+
+    Example:
+        >>> strategy = abreast.strategies.XLAStrategy(shard=True, devices=8)
+        >>> strategy.choose_accelerator("auto", strategy.devices)
+        'xla'
     """
 
     name = "xla"

@@ -15,6 +15,29 @@ from abreast.trainer import Trainer
 
 
 class EarlyStopping(Callback, core.EarlyStopping):
+    """Stops a fit when a logged metric no longer improves.
+
+    Args:
+        monitor: The logged name.
+        min_delta: The smallest change that counts as an improvement.
+        patience: How many checks in a row may bring no improvement.
+        verbose: Report each improvement.
+        mode: Whether lower or higher is better.
+        strict: False only warns if the name is never logged.
+        check_finite: Stop if the value is NaN or infinite.
+        stopping_threshold: Stop once the value is better than this.
+        divergence_threshold: Stop once the value is worse than this.
+        check_on_train_epoch_end: True checks after each epoch, and False after each validation.
+        log_rank_zero_only: Has no effect: only rank 0 reports.
+
+    Example:
+        >>> stopping = L.callbacks.EarlyStopping("val_loss", stopping_threshold=100.0)
+        >>> trainer = L.Trainer(max_epochs=50, callbacks=[stopping], enable_progress_bar=False)
+        >>> trainer.fit(LitRegression(), loader, loader)
+        >>> trainer.global_step
+        8
+    """
+
     def __init__(
         self,
         monitor: str,
@@ -29,7 +52,6 @@ class EarlyStopping(Callback, core.EarlyStopping):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = False,
     ) -> None:
-        """Only rank 0 speaks, whatever `log_rank_zero_only` says."""
         super().__init__(monitor, patience=patience, mode=mode, min_delta=abs(min_delta))
         self.verbose, self.strict, self.check_finite = verbose, strict, check_finite
         self.stopping_threshold, self.divergence_threshold = stopping_threshold, divergence_threshold
@@ -74,6 +96,20 @@ class EarlyStopping(Callback, core.EarlyStopping):
 
 
 class LearningRateMonitor(Callback):
+    """Logs learning rates under Lightning's names, such as "lr-Adam/pg1".
+
+    Args:
+        logging_interval: "epoch" logs at the start of each epoch. Otherwise, with each report of training metrics.
+        log_momentum: Log the momentum too.
+        log_weight_decay: Log the weight decay too.
+
+    Example:
+        >>> monitor = L.callbacks.LearningRateMonitor("epoch")
+        >>> L.Trainer(max_epochs=2, callbacks=[monitor], enable_progress_bar=False).fit(LitRegression(), loader)
+        >>> monitor.lrs
+        {'lr-SGD': [0.1, 0.1]}
+    """
+
     def __init__(
         self, logging_interval: str | None = None, log_momentum: bool = False, log_weight_decay: bool = False
     ) -> None:
@@ -109,11 +145,28 @@ class LearningRateMonitor(Callback):
 
 
 class ModelSummary(Callback, core.ModelSummary):
-    pass
+    """Shows a table of the layers and their parameter counts when a fit starts.
+
+    Args:
+        max_depth: How many levels of layers to list. -1 lists all.
+
+    Example:
+        >>> summary = L.callbacks.ModelSummary(max_depth=-1)
+        >>> L.Trainer(max_steps=1, callbacks=[summary], enable_progress_bar=False).fit(LitRegression(), loader)
+    """
 
 
 class TQDMProgressBar(Callback):
-    """Stands for the Trainer's own display, which keeps its own pace. A `refresh_rate` of 0 turns it off."""
+    """Selects the Trainer's own progress display, which refreshes at its own rate.
+
+    Args:
+        refresh_rate: 0 turns the display off. Any other value leaves it on.
+        **others: Lightning's other options, which are refused.
+
+    Example:
+        >>> L.Trainer(callbacks=[L.callbacks.TQDMProgressBar(refresh_rate=0)]).enable_progress_bar
+        False
+    """
 
     def __init__(self, refresh_rate: int = 1, **others: Any) -> None:
         refuse_options(type(self).__name__, others, "The display has no options.")
@@ -121,6 +174,19 @@ class TQDMProgressBar(Callback):
 
 
 class Timer(Callback, core.TimeLimit):
+    """Stops a fit at the first step past a time limit.
+
+    Args:
+        duration: "DD:HH:MM:SS", a timedelta, or a dict of its arguments. None only measures the time.
+        **others: Lightning's other options, which are refused unless they have their defaults.
+
+    Example:
+        >>> timer = L.callbacks.Timer("00:01:00:00")
+        >>> L.Trainer(max_steps=2, callbacks=[timer], enable_progress_bar=False).fit(LitRegression(), loader)
+        >>> 0 < timer.time_remaining() < 3600
+        True
+    """
+
     def __init__(self, duration: str | timedelta | dict[str, int] | None = None, **others: Any) -> None:
         refuse_options("Timer", {k: v for k, v in others.items() if v not in ("step", True)}, "It checks at each step.")
         if isinstance(duration, str):
@@ -143,6 +209,21 @@ class Timer(Callback, core.TimeLimit):
 
 
 class EMAWeightAveraging(Callback, core.WeightAveraging):
+    """Keeps an exponential moving average of the weights. A fit validates with it, and ends with it.
+
+    Args:
+        decay: The decay of the average.
+        update_every_n_steps: Update the average after every this many updates.
+        update_starting_at_step: Start the average at this step.
+        **others: Lightning's other options, which are refused.
+
+    Example:
+        >>> averaging = L.callbacks.EMAWeightAveraging(decay=0.9, update_every_n_steps=2)
+        >>> L.Trainer(max_steps=8, callbacks=[averaging], enable_progress_bar=False).fit(LitRegression(), loader)
+        >>> averaging.count
+        4
+    """
+
     def __init__(
         self,
         *,

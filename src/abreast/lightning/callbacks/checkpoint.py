@@ -19,6 +19,33 @@ from abreast.trainer import Trainer
 
 
 class ModelCheckpoint(Callback, core.ModelCheckpoint):
+    """Saves checkpoints under Lightning's names, which are links to the checkpoints in the run's folder.
+
+    Args:
+        dirpath: The folder for the links.
+        filename: Their pattern, such as "{epoch}-{val_loss:.2f}".
+        monitor: The logged name that ranks the checkpoints.
+        verbose: Report each save.
+        save_last: Also keep "last.ckpt".
+        save_top_k: How many of the best to keep. -1 keeps all.
+        save_on_exception: True is refused, since it would save half an update.
+        save_weights_only: True only warns: a checkpoint always holds the optimizers too.
+        mode: Whether lower or higher is better.
+        auto_insert_metric_name: Write "epoch=1" in a name, and not only "1".
+        every_n_train_steps: Save after every this many updates.
+        train_time_interval: Save after this much time.
+        every_n_epochs: Save after every this many epochs.
+        save_on_train_epoch_end: Has no effect: it saves when the monitored metric has a new value.
+        enable_version_counter: Add "-v1" to a name that is taken.
+
+    Example:
+        >>> import os
+        >>> saving = L.callbacks.ModelCheckpoint("saved", "best", monitor="val_loss")
+        >>> L.Trainer(max_epochs=1, callbacks=[saving], enable_progress_bar=False).fit(LitRegression(), loader, loader)
+        >>> os.path.basename(saving.best_model_path)
+        'best.ckpt'
+    """
+
     def __init__(
         self,
         dirpath: str | os.PathLike[str] | None = None,
@@ -37,7 +64,6 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
     ) -> None:
-        """It saves whenever the monitored metric has a new value, wherever that is logged."""
         if save_on_exception:
             raise ConfigurationError("save_on_exception would save half an update. Use every_n_train_steps.")
         if "://" in str(dirpath) and (filename or save_last):

@@ -16,15 +16,32 @@ Layers = nn.Module | Iterable[Any]
 
 
 class BaseFinetuning(Callback):
-    """Override `freeze_before_training` and `finetune_function`."""
+    """The base class of callbacks that freeze layers at first, and add them to the optimizer later.
+
+    Override `freeze_before_training` and `finetune_function`.
+
+    Example:
+        >>> class UnfreezeLater(L.callbacks.BaseFinetuning):
+        ...     def freeze_before_training(self, pl_module):
+        ...         self.freeze(pl_module.backbone)
+        ...     def finetune_function(self, pl_module, epoch, optimizer):
+        ...         if epoch == 1:
+        ...             self.unfreeze_and_add_param_group(pl_module.backbone, optimizer, lr=0.02)
+        >>> trainer = L.Trainer(max_epochs=2, callbacks=[UnfreezeLater()], enable_progress_bar=False)
+        >>> trainer.fit(LitRegression(), loader)
+        >>> [group["lr"] for group in trainer.optimizers[0].param_groups]
+        [0.1, 0.02]
+    """
 
     _epoch_done = -1
     _module: Any = None
 
     def freeze_before_training(self, pl_module: Any) -> None:
+        """Freeze the layers that are not to train at first. Called before `configure_optimizers`."""
         raise NotImplementedError
 
     def finetune_function(self, pl_module: Any, epoch: int, optimizer: Optimizer) -> None:
+        """Unfreeze the layers whose time has come. Called for each optimizer at the start of each epoch."""
         raise NotImplementedError
 
     @staticmethod
@@ -103,7 +120,24 @@ def _switch(layer: nn.Module, trains: bool) -> None:
 
 
 class BackboneFinetuning(BaseFinetuning):
-    """Thaws `module.backbone` at an epoch, with a rate that then rises to that of the rest."""
+    """Unfreezes `module.backbone` at an epoch, with a learning rate that then rises to the head's.
+
+    Args:
+        unfreeze_backbone_at_epoch: The first epoch in which the backbone trains.
+        lambda_func: Gives the factor by which its rate grows in an epoch.
+        backbone_initial_ratio_lr: Its first rate, as a fraction of the head's.
+        backbone_initial_lr: Its first rate, in place of that fraction.
+        should_align: Never let its rate exceed the head's.
+        initial_denom_lr: Has no effect, since the first rate is always set by the arguments above.
+        train_bn: Add its BatchNorm layers to the optimizer too.
+
+    Example:
+        >>> finetuning = L.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1, backbone_initial_lr=0.02)
+        >>> trainer = L.Trainer(max_epochs=3, callbacks=[finetuning], enable_progress_bar=False)
+        >>> trainer.fit(LitRegression(), loader)
+        >>> [group["lr"] for group in trainer.optimizers[0].param_groups]
+        [0.1, 0.04]
+    """
 
     def __init__(
         self,

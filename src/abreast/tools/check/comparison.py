@@ -38,16 +38,21 @@ def check(
     strategy: str | Strategy | None = None,
     steps: int = 6,
 ) -> Verdicts:
-    """Print and return the verdicts. The runs are in fresh processes, on copies, and in fp32.
+    """Check on the CPU that a job gives the same weights on one process, on several, and after a resume.
+
+    The runs are in fresh processes, on copies, and in fp32. The verdicts are printed.
 
     Args:
         trainer: Gives the settings and the callbacks.
-        model: As for `fit`, like the next two.
+        model: The Module, as for `fit`.
         train_dataloaders: A loader or a DataModule.
-        val_dataloaders: A few of their batches are compared too.
+        val_dataloaders: The validation loaders, a few of whose batches are compared too.
         devices: The number of CPU processes to compare with one.
-        strategy: By default, the Trainer's.
-        steps: The updates in each run.
+        strategy: The strategy of those processes. By default, the Trainer's.
+        steps: The number of updates in each run.
+
+    Returns:
+        A list with one verdict for each comparison. Its attribute `passed` is False if any comparison differs.
     """
     return rehearse(trainer, (model, train_dataloaders, val_dataloaders), devices, strategy, steps)
 
