@@ -66,6 +66,15 @@ class SessionCore:
         call: "fit", "validate", "test" or "predict", for loggers and hooks.
         policies: When to save checkpoints.
         details: More settings that the ranks must agree on.
+
+    Example:
+        >>> class Inspect(abreast.callbacks.Callback):
+        ...     def on_train_start(self, trainer, module):
+        ...         session = trainer.require_session()
+        ...         print(session.call, session.comm.topology.world_size, session.engine.module is module)
+        >>> trainer = abreast.Trainer(devices=1, max_steps=1, callbacks=[Inspect()], enable_progress_bar=False)
+        >>> trainer.fit(Regression(), loader)
+        fit 1 True
     """
 
     comm: Communicator  # open

@@ -38,6 +38,16 @@ class BatchResult(NamedTuple):
     Attributes:
         loss: The weighted mean over the global batch, with no graph. None if every micro-batch was skipped.
         weight: What that is a mean over: the samples, or the sum of the loader's `weight`.
+
+    Example:
+        >>> with abreast.Session(global_batch_size=16, enable_progress_bar=False) as run:
+        ...     model = run.setup_model(nn.Linear(8, 1))
+        ...     optimizer = run.setup_optimizer(torch.optim.SGD(model.parameters(), 0.1))
+        ...     for batch in run.setup_loader(loader).until(step=1):
+        ...         result = run.forward_backward(batch, lambda micro: mse_loss(model(micro[0]), micro[1]))
+        ...         norm = run.optimizer_step(optimizer)
+        >>> result.loss.shape, result.weight
+        (torch.Size([]), 16.0)
     """
 
     loss: Tensor | None
