@@ -111,7 +111,7 @@ class Settings:
         return min((limit for limit in (self.max_steps, by_epochs) if limit is not None), default=None)
 
     def micro_batches_per_update(self, batch_size: int | None, data_size: int) -> int:
-        """K: how many of the loader's batches make one update."""
+        """Return K, the number of the loader's batches in one update. `data_size` is the number of data ranks."""
         asked: dict[str, int] = {}
         if self.global_batch_size is not None:
             asked["global_batch_size"] = _divide_global_batch(self.global_batch_size, batch_size)

@@ -1,4 +1,4 @@
-"""What Abreast raises and warns of."""
+"""Abreast's errors and warnings, and helpers that check arguments."""
 
 import difflib
 import logging
@@ -54,7 +54,7 @@ class CheckpointError(TrainingError):
 
 
 class RankLostError(TrainingError):
-    """Another rank left, or never came to, a collective. The cause lies on that rank."""
+    """Another rank exited during a collective, or never joined it. The cause is on that rank."""
 
 
 class AbreastWarning(UserWarning):
@@ -77,7 +77,7 @@ class LocalWarning(AbreastWarning):
 
 
 class ScheduleWarning(AbreastWarning):
-    """A scheduler is stepped otherwise than it was written for. `check` fails a job for it."""
+    """A scheduler is stepped at another interval than it was written for. `check` fails a job for it."""
 
 
 def warn(message: str, category: type[AbreastWarning] = AbreastWarning) -> None:
@@ -114,10 +114,10 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
         raise ConfigurationError(f"Unknown {name} {value!r}. {suggestion(str(value), names)}")
 
 
-def never_logged(watcher: str, monitor: str, logged: Iterable[str]) -> ConfigurationError:
+def never_logged(callback_name: str, monitor: str, logged: Iterable[str]) -> ConfigurationError:
     names = ", ".join(sorted(logged)) or "nothing"
     return ConfigurationError(
-        f"{watcher} monitors {monitor!r}, which was never logged. Logged so far: {names}. "
+        f"{callback_name} monitors {monitor!r}, which was never logged. Logged so far: {names}. "
         f"Monitor one of those, or call self.log({monitor!r}, ...)."
     )
 

@@ -62,7 +62,7 @@ class EarlyStopping(Callback):
         self.best_score, self.wait_count, self._span = (state_dict[key] for key in ("best_score", "wait_count", "span"))
 
     def on_train_start(self, trainer: Trainer, module: Module) -> None:
-        # A resumed run that had stopped stays so, unless it is given more patience.
+        # If the run had stopped early, it stops again on resume, unless `patience` has been raised.
         if self.wait_count:
             self._stop_if_out_of_patience(trainer)
 

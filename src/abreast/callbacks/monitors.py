@@ -49,7 +49,7 @@ class GradientNormMonitor(Callback):
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
         engine = trainer.require_session().engine
         norm, engine.gradient_norm = engine.gradient_norm, None
-        # One that is still on its device is left out later, should it not be finite.
+        # Reading a tensor here would sync with its device. If it is not finite, it is dropped later.
         if isinstance(norm, Tensor) or (norm is not None and math.isfinite(norm)):
             Module.log(module, "grad_norm", norm, on_epoch=False, batch_size=1)
             Module.log(module, "grad_norm_max", norm, reduce_fx="max", on_epoch=False, batch_size=1)

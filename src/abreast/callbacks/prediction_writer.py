@@ -19,7 +19,7 @@ from abreast.trainer.module import Module
 from abreast.trainer.trainer import Trainer
 from abreast.utils.heartbeat import heartbeat
 
-# Fewer than a process may have open.
+# Below the usual limit on a process's open files.
 _FILES_MERGED_AT_ONCE = 256
 
 
@@ -49,7 +49,7 @@ class PredictionWriter(Callback):
 
     def on_predict_start(self, trainer: Trainer, module: Module) -> None:
         comm = trainer.require_session().comm
-        comm.on_first_rank(self._make_room)
+        comm.on_first_rank(self._create_parts_folder)
         if comm.topology.reports:
             self._file = (self._parts / f"{trainer.global_rank:06}").open("w", encoding="utf-8")
 
@@ -57,7 +57,7 @@ class PredictionWriter(Callback):
         self, trainer: Trainer, module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._file is not None and outputs is not None:
-            # Each line starts with its place, which the merge goes by and then drops.
+            # Each line starts with a sort key, which the merge uses and then removes.
             place = f"{dataloader_idx:04}{batch_idx:012}{trainer.global_rank:06} "
             self._file.writelines(place + json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in _rows(outputs))
 
@@ -75,7 +75,7 @@ class PredictionWriter(Callback):
             self._file.close()
         self._file = None
 
-    def _make_room(self) -> None:
+    def _create_parts_folder(self) -> None:
         shutil.rmtree(self._parts, ignore_errors=True)
         try:
             self._parts.mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""How fast a run trains, and what it takes of the hardware."""
+"""Logging throughput, peak memory and FLOPs utilization."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class TimeLimit(Callback):
         self._earlier, self._started = state_dict["elapsed"], time.monotonic()
 
     def on_update_end(self, trainer: Trainer, module: Module) -> None:
-        # By rank 0's clock, which is the one that is saved.
+        # Only rank 0's clock decides, because only its elapsed time is saved.
         if trainer.is_global_zero and self.elapsed >= self.seconds:
             trainer.run_state.should_stop = True
             inform(f"abreast: stopping at step {trainer.global_step}, since {self.seconds:g} s have passed.")

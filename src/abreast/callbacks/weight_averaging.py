@@ -43,18 +43,18 @@ class WeightAveraging(Callback):
         self.decay, self.every_n_steps, self.start_step = decay, every_n_steps, start_step
         self.count = 0
         self._averages: dict[str, LocalShards] = {}
-        self._set_aside: list[Tensor] = []
+        self._training_weights: list[Tensor] = []
         self._module: Module | None = None
 
     def setup(self, trainer: Trainer, module: Module, stage: str) -> None:
         self._module = module if stage == "fit" else None
         if stage == "fit":
-            self.count, self._averages, self._set_aside = 0, {}, []
+            self.count, self._averages, self._training_weights = 0, {}, []
 
     def state_dict(self) -> dict[str, Any]:
         if self._module is not None and not self._averages:
-            # A resumed run reads into these.
-            self._averages = {name: _like(held) for name, held in _weights_of(self._module).items()}
+            # A resumed run loads the saved averages into these tensors, so they must exist.
+            self._averages = {name: _copy_for_averaging(sharded) for name, sharded in _weights_of(self._module).items()}
         return {"count": self.count, AVERAGES: self._averages}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -65,32 +65,32 @@ class WeightAveraging(Callback):
         if trainer.global_step < self.start_step or trainer.global_step % self.every_n_steps:
             return
         self.count += 1
-        share = 1 / self.count if self.decay is None or self.count == 1 else 1 - self.decay
+        fraction = 1 / self.count if self.decay is None or self.count == 1 else 1 - self.decay
         self.state_dict()
         for average, weight in self._pairs(module):
-            average.lerp_(weight.to(average.dtype), share)
+            average.lerp_(weight.to(average.dtype), fraction)
 
     def on_validation_start(self, trainer: Trainer, module: Module) -> None:
         if self._module is not None and self.count:
-            self._set_aside = self._put_in(module)
+            self._training_weights = self._load_averages(module)
 
     @torch.no_grad()
     def on_validation_end(self, trainer: Trainer, module: Module) -> None:
         if self._module is not None and self.count:
-            for (_, weight), own in zip(self._pairs(module), self._set_aside, strict=True):
+            for (_, weight), own in zip(self._pairs(module), self._training_weights, strict=True):
                 weight.copy_(own)
-            self._set_aside = []
+            self._training_weights = []
             _state_of(module).weights_loaded()
 
     on_validation_abort = on_validation_end
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:
         if self.count:
-            self._put_in(module)
+            self._load_averages(module)
         self._module = None
 
     @torch.no_grad()
-    def _put_in(self, module: Module) -> list[Tensor]:
+    def _load_averages(self, module: Module) -> list[Tensor]:
         replaced = []
         for average, weight in self._pairs(module):
             replaced.append(weight.clone())
@@ -101,8 +101,8 @@ class WeightAveraging(Callback):
     def _pairs(self, module: Module) -> list[tuple[Tensor, Tensor]]:
         return [
             (average.values, own.values)
-            for name, held in _weights_of(module).items()
-            for average, own in zip(self._averages[name].shards, held.shards, strict=True)
+            for name, sharded in _weights_of(module).items()
+            for average, own in zip(self._averages[name].shards, sharded.shards, strict=True)
         ]
 
 
@@ -112,15 +112,22 @@ def _state_of(module: Module) -> EngineState:
 
 
 def _weights_of(module: Module) -> dict[str, LocalShards]:
-    """Frozen ones too, since they may be unfrozen. A tied one comes once."""
+    """The floating-point weights by name. Frozen weights count, since they may be unfrozen. Tied weights come once."""
     state = _state_of(module).weights()
-    named = {held: name for name, held in reversed(state.items()) if isinstance(held, LocalShards) and held.replicated}
-    return {name: held for held, name in named.items() if held.dtype.is_floating_point}
+    named = {
+        sharded: name
+        for name, sharded in reversed(state.items())
+        if isinstance(sharded, LocalShards) and sharded.replicated
+    }
+    return {name: sharded for sharded, name in named.items() if sharded.dtype.is_floating_point}
 
 
-def _like(held: LocalShards) -> LocalShards:
+def _copy_for_averaging(sharded: LocalShards) -> LocalShards:
     # In 16 bits, a thousandth of a difference would be rounded away.
-    dtype = torch.promote_types(held.dtype, torch.float32)
+    dtype = torch.promote_types(sharded.dtype, torch.float32)
     return LocalShards(
-        held.shape, dtype, [Shard(shard.offsets, shard.values.to(dtype, copy=True)) for shard in held.shards], True
+        sharded.shape,
+        dtype,
+        [Shard(shard.offsets, shard.values.to(dtype, copy=True)) for shard in sharded.shards],
+        True,
     )

@@ -48,7 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with guard_output() if command in _WRITE_FILES else nullcontext():
             _run(command, rest)
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again when it flushes.
+        # The reader, such as `head`, has closed the pipe. Python would complain again when it flushes.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(1)
     except (ConfigurationError, CheckpointError) as error:

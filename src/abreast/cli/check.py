@@ -1,4 +1,4 @@
-"""`abreast check`: runs a script or a config file up to its first `fit`, and rehearses that."""
+"""`abreast check`: runs a script or a config file up to its first `fit`, and checks that job."""
 
 import argparse
 import functools
@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from abreast.cli.parser import Parser, count
 from abreast.errors import ConfigurationError
-from abreast.tools.check.comparison import rehearse
+from abreast.tools.check.comparison import run_comparisons
 from abreast.tools.check.runs import Fit
 from abreast.trainer.trainer import Trainer
 
@@ -36,11 +36,11 @@ def run_check(summary: str, arguments: list[str]) -> NoReturn:
         raise ConfigurationError("Name the script to check, or give --config FILE.yaml. See `abreast check --help`.")
     (trainer, fit), again = _run_up_to_fit(options.script, flags, options.devices), None
     if flags is None:
-        # As a second rank would. Some scripts cannot run twice in one process.
+        # Build the job again, as a second rank would. Some scripts cannot run twice in one process.
         with suppress(Exception, SystemExit), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
             again = _run_up_to_fit(options.script, None, options.devices)
     print(f"Rehearsing {options.steps} steps on the CPU, several times over.", flush=True)
-    verdicts = rehearse(trainer, fit, options.devices, options.strategy, options.steps, again)
+    verdicts = run_comparisons(trainer, fit, options.devices, options.strategy, options.steps, again)
     sys.exit(0 if verdicts.passed else 1)
 
 
@@ -70,7 +70,7 @@ def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> 
         else:
             sys.argv = list(script)
             sys.path.insert(0, os.path.dirname(os.path.abspath(script[0])))
-            # As the main module, whose classes are then sent to the ranks whole.
+            # Run it as the main module, so that its classes are pickled by value for the ranks.
             runpy.run_path(script[0], run_name="__main__")
     except _Reached as reached:
         return reached.args

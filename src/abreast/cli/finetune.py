@@ -20,7 +20,7 @@ _TASKS: dict[str, type[Task]] = {"causal-lm": CausalLM, "seq2seq": Seq2Seq, "cla
 _SWITCHES = ("--packing", "--group_by_length", "--freeze_embeddings")
 _EPOCHS = 3
 _SECONDS_BETWEEN_SAVES = 600
-# These leave the training as it is. The data is compared by its tokens.
+# These options may change on resume, since they do not affect training. The data is compared by its tokens.
 _FREE_ON_RESUME = ("num_beams", "num_workers", "device_map", "offload_folder", "max_length")
 
 
@@ -52,7 +52,7 @@ def run_finetune(summary: str, arguments: list[str]) -> None:
 
 
 def _as_people_type(flags: list[str]) -> list[str]:
-    """A switch needs no value, and a list no brackets."""
+    """Rewrite the flags so that a switch needs no value, and a list needs no brackets."""
     typed = []
     for before, flag, after in zip(["", *flags], flags, [*flags[1:], "--"], strict=False):
         name, equals, value = flag.rpartition("=")

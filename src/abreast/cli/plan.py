@@ -157,8 +157,8 @@ def _optimizer_states(model: Module) -> tuple[float, str]:
                 copy.copy(optimizer.state),
             )
             type(twin).step(twin)
-            held = sum(value.nbytes for value in twin.state[sample].values() if isinstance(value, Tensor))
-            state += held / sample.nbytes * sum(p.numel() for p in parameters_of(optimizer) if p.requires_grad)
+            state_bytes = sum(value.nbytes for value in twin.state[sample].values() if isinstance(value, Tensor))
+            state += state_bytes / sample.nbytes * sum(p.numel() for p in parameters_of(optimizer) if p.requires_grad)
     except Exception:  # Any optimizer's code, outside the run that it expects.
         return ADAM_STATES, "an optimizer like Adam (assumed)"
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)

@@ -9,7 +9,7 @@ from typing import NoReturn
 from abreast.errors import ConfigurationError
 
 _HERE = "abreast.lightning"
-# Each module here, and those inside Lightning's that it stands for too.
+# Each module here, and the submodules of Lightning's that are aliases of it.
 _INNER = {
     "callbacks": "callback early_stopping finetuning lambda_function lr_monitor model_checkpoint model_summary "
     "prediction_writer progress timer",
@@ -30,7 +30,7 @@ _ABSENT = {
 
 
 def answer_to_lightnings_paths() -> None:
-    """An installed Lightning keeps its own."""
+    """Make Lightning's import paths lead to this package, unless Lightning is installed."""
     absent = [name for name in ("lightning", "pytorch_lightning") if name not in sys.modules and not find_spec(name)]
     roots = [_HERE, f"{_HERE}.pytorch", *absent, *(["lightning.pytorch"] if "lightning" in absent else [])]
     for root in roots:
@@ -56,7 +56,7 @@ def refusing(module: str, advice: Mapping[str, str]) -> Callable[[str], NoReturn
 
 
 def refuse_options(owner: str, options: Mapping[str, object], advice: Mapping[str, str] | str) -> None:
-    """Those that are left when the honoured ones have been taken out."""
+    """Raise for unsupported options. The caller has removed the supported options."""
     for name, value in options.items():
         way_out = advice if isinstance(advice, str) else advice.get(name, "Leave it out.")
         raise ConfigurationError(f"{owner}({name}={value!r}) is not supported. {way_out}")

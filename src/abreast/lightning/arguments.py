@@ -1,4 +1,4 @@
-"""Those arguments of Lightning's Trainer whose spelling or meaning is not the core's."""
+"""The arguments of Lightning's Trainer whose spelling or meaning differs from the core's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,7 @@ _STRATEGIES = {
     "single_tpu": "xla",
     "tpu_spawn": "xla",
 }
-# Each with the value that asks for nothing, and what to use.
+# Unsupported arguments, each with its default value, which is accepted, and with advice.
 REFUSED: dict[str, tuple[Any, str]] = {
     "overfit_batches": (0, "Use limit_train_batches with a loader that does not shuffle, and validate on that loader."),
     "reload_dataloaders_every_n_epochs": (0, "Give the dataset or the sampler a set_epoch(epoch) method."),

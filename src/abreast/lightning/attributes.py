@@ -136,7 +136,7 @@ class Attributes(Trainer):
 
     @property
     def num_training_batches(self) -> float:
-        """Of all ranks, as `batch_idx` counts them."""
+        """The number of batches in an epoch over all ranks, as `batch_idx` counts them."""
         return next(iter(self._counts("training")), math.inf)
 
     @property
@@ -178,7 +178,7 @@ class Attributes(Trainer):
             print(*args, **kwargs)
 
     def call_backward_hook(self, hook: str, *args: Any) -> None:
-        """Of the callbacks and the module. A padding batch calls none."""
+        """Call a backward hook of the callbacks and the module, unless the micro-batch is a padding batch."""
         if self.require_session().metric_logger.is_suspended:
             return
         for callback in self.callbacks:

@@ -20,7 +20,7 @@ from abreast.errors import CheckpointError, listed, warn
 from abreast.utils.nested import leaves
 from abreast.utils.randomness import CPU
 
-# Making these runs nothing of the file's choosing.
+# These are safe to unpickle: constructing them runs no code from the file.
 _HARMLESS: dict[str, type] = {
     "AttributeDict": collections.OrderedDict,
     "Namespace": argparse.Namespace,
@@ -30,7 +30,7 @@ _HARMLESS: dict[str, type] = {
 
 
 class _Unread:
-    """Stands in for an object whose class the file names, and takes no notice of its content."""
+    """A placeholder for an object of an unknown class. It ignores the object's content."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
@@ -40,7 +40,7 @@ class _Unread:
 
 
 def followed(path: Location) -> Location:
-    """A ModelCheckpoint's names are links to checkpoints' folders."""
+    """Resolve one of ModelCheckpoint's links to the checkpoint's folder."""
     return os.path.realpath(path) if os.path.islink(path) else path
 
 
@@ -75,7 +75,10 @@ def read_checkpoint(path: Location) -> dict[str, Any]:
 
 def _read_file(path: Location) -> dict[str, Any]:
     try:
-        with fsspec.open(str(path)) if "://" in str(path) else open(path, "rb") as file, _with_stand_ins(file):
+        with (
+            fsspec.open(str(path)) if "://" in str(path) else open(path, "rb") as file,
+            _with_placeholder_classes(file),
+        ):
             content = torch.load(file, CPU, weights_only=True)
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {reason(error)}.") from None
@@ -102,7 +105,7 @@ def _is_unread(value: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _with_stand_ins(file: IO[bytes]) -> Iterator[None]:
+def _with_placeholder_classes(file: IO[bytes]) -> Iterator[None]:
     names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     file.seek(0)
     # A class for each name, since torch keeps them in a set.

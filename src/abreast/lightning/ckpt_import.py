@@ -33,10 +33,10 @@ class _InMemory(Checkpoint):
 
     @torch.no_grad()
     def read_into(self, targets: Mapping[str, LocalShards]) -> None:
-        for key, held in targets.items():
-            whole = self.encoder.tensors[key].shards[0].values
-            for offsets, values in held.shards:
-                values.copy_(whole[tuple(slice(o, o + n) for o, n in zip(offsets, values.shape, strict=True))])
+        for key, target in targets.items():
+            full = self.encoder.tensors[key].shards[0].values
+            for offsets, values in target.shards:
+                values.copy_(full[tuple(slice(o, o + n) for o, n in zip(offsets, values.shape, strict=True))])
 
 
 class CkptImport(Callback):
@@ -84,7 +84,7 @@ class CkptImport(Callback):
         path, self._path = self._path, None
         saved = read_checkpoint(path)
         trainer.call_hooks("on_load_checkpoint", saved)
-        # Beside an average, that is where the weights in training are.
+        # With weight averaging, Lightning saves the training weights under this key.
         own = "current_model_state" if trainer.require_session().call == "fit" else "state_dict"
         checkpoint = _InMemory(path, saved.get(own, saved["state_dict"]))
         way_out = "Build the model as that run did, or set strict_loading = False on it."
@@ -137,7 +137,7 @@ def _take_place(saved: Mapping[str, Any], trainer: Attributes, session: SessionC
     batches, progress = loop.get("epoch_loop.batch_progress"), session.state
     progress.global_step, progress.epoch = saved["global_step"], saved["epoch"]
     if batches is None:
-        # Before version 1.6, which began the next epoch and had counted it.
+        # Lightning before 1.6 had already counted the next epoch when it saved.
         return
     if not trainer.lightning_module.automatic_optimization:
         progress.global_step = batches["total"]["processed"]

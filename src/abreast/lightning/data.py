@@ -23,12 +23,12 @@ TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_af
 
 
 class DataHooks:
-    """Those that a LightningModule and a LightningDataModule both have."""
+    """The hooks that a LightningModule and a LightningDataModule both have."""
 
     prepare_data_per_node = True
 
     def prepare_data(self) -> None:
-        """On one rank of each node, or of all, while the others wait."""
+        """Called on one rank of each node, or of the job, while the other ranks wait."""
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         return batch
@@ -157,13 +157,13 @@ class _Combined:
     def __iter__(self) -> Iterator[Any]:
         ended: set[int] = set()
 
-        def again_and_again(place: int, loader: Iterable[Any]) -> Iterator[Any]:
+        def cycle(place: int, loader: Iterable[Any]) -> Iterator[Any]:
             yield from loader
             ended.add(place)
             while (first := list(itertools.islice(rest := iterate(loader), 1))) and len(ended) < len(sources):
                 yield from itertools.chain(first, rest)
 
-        sources = [again_and_again(*each) for each in enumerate(leaves(self._loaders))]
+        sources = [cycle(*each) for each in enumerate(leaves(self._loaders))]
         for batches in zip(*sources, strict=False):
             yield _shaped_like(self._loaders, iter(batches))
 

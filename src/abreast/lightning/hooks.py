@@ -21,7 +21,7 @@ from abreast.utils.patching import Patches
 
 
 class Preparation(Callback):
-    """The first, since Lightning sets the data up before its callbacks and its module."""
+    """Sets the data up. It is the first callback, since Lightning does this before any other `setup` hook."""
 
     def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         trainer, session = as_lightning(trainer), trainer.require_session()
@@ -58,7 +58,7 @@ class Preparation(Callback):
 
 
 class BackwardEnd(Callback):
-    """The engine owns the backward pass, so its end is told before whatever comes next."""
+    """Calls `on_after_backward` before the next hook. The engine runs backward, and gives no call when it ends."""
 
     def on_before_optimizer_step(self, trainer: Trainer, module: Any, optimizer: Optimizer) -> None:
         as_lightning(trainer).end_backward()
@@ -68,7 +68,7 @@ class BackwardEnd(Callback):
 
 
 class OwnClipping(Callback):
-    """By value, or as the module says. On the optimizers, so that it follows every `on_before_optimizer_step`."""
+    """Clips by value, or as the module says. It hooks the optimizers, so as to follow `on_before_optimizer_step`."""
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         def clip(optimizer: Optimizer, *_: Any) -> None:
@@ -80,8 +80,10 @@ class OwnClipping(Callback):
 
 
 class OwnStep(Callback):
-    """Puts the module's `optimizer_step` round each of the engine's. The passes have run, but their result is kept back
-    until the closure is called."""
+    """Wraps each of the engine's optimizer steps in the module's `optimizer_step`.
+
+    The forward and backward passes have already run, so the gradients are hidden until the closure is called.
+    """
 
     def on_fit_start(self, trainer: Trainer, module: Any) -> None:
         if not module.automatic_optimization:
@@ -119,14 +121,14 @@ class OwnStep(Callback):
 
 
 def _last_batch_of_update(trainer: Trainer) -> int:
-    """As Lightning counts on each rank, and the same on all of them, so that they branch alike."""
+    """Lightning's per-rank index of the update's last batch. It is the same on all ranks, so they branch alike."""
     if trainer.data_world_size == 1:
         return int(as_lightning(trainer).lightning_state.batch_index)
     return int(trainer.require_session().data.steps_into_epoch * as_lightning(trainer).accumulate_grad_batches - 1)
 
 
 class Minimum(Callback):
-    """The last. Grants a wish to stop once `min_epochs` and `min_steps` are reached."""
+    """Lets `should_stop` take effect once `min_epochs` and `min_steps` are reached. It is the last callback."""
 
     def on_update_end(self, trainer: Trainer, module: Any) -> None:
         as_lightning(trainer).stop_if_allowed(trainer.current_epoch)

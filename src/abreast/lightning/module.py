@@ -79,7 +79,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """By the norm of the whole gradient, however it is sharded, or by value."""
+        """Clip by value, or by the norm of the full gradient, even if it is sharded."""
         require_choice("gradient_clip_algorithm", gradient_clip_algorithm or "norm", ("norm", "value"))
         parameters, engine = parameters_of(optimizer), self._running("clip_gradients").engine
         if not gradient_clip_val:
@@ -125,12 +125,12 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         logs.record(state, session.metric_logger, name, value, **options)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        """They are torch's own either way. For the length of the call, they have what Lightning's wrapper adds."""
+        """Return the plain torch optimizers. During the call, they have the methods that Lightning's wrapper adds."""
         found, trainer = super().optimizers(), self._trainer
         for optimizer in trainer.optimizers if use_pl_optimizer else ():
             if not hasattr(optimizer, "toggle_model"):
                 patches = trainer.require_session().exit_stack.enter_context(closing(Patches()))
-                # One that wraps another, as Lookahead does, has the name in use.
+                # An optimizer that wraps another, as Lookahead does, already uses this attribute.
                 if not hasattr(optimizer, "optimizer"):
                     patches.set(optimizer, "optimizer", optimizer)
                 patches.set(
@@ -205,7 +205,10 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> T:
-        """Abreast's or Lightning's, onto the CPU or `map_location`. `kwargs` replace hyperparameters."""
+        """Build the module from an Abreast or Lightning checkpoint, on the CPU or on `map_location`.
+
+        `kwargs` replace saved hyperparameters.
+        """
         if "hparams_file" in kwargs or not isinstance(map_location, str | torch.device | None):
             raise ConfigurationError(
                 "load_from_checkpoint takes a device as map_location, and hyperparameters by name."

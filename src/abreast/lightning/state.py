@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class LightningState:
-    # Whether loaders are shared out among the ranks, or split by their user.
+    # Whether Abreast shards the loaders. If False, the user has split them.
     shards_data: bool = True
     detects_anomaly: bool = False
     # What this rank has logged since the latest report, and the names that loggers do not get.
@@ -14,7 +14,7 @@ class LightningState:
     unwritten: set[str] = field(default_factory=set)
     # By optimizer, the name that its scheduler's entry gives to the learning rate.
     rate_names: dict[Any, str] = field(default_factory=dict)
-    # Of the micro-batch that is running, or ran last.
+    # The index of the micro-batch that is running, or ran last.
     batch_index: int = 0
     loader_index: int = 0
     # Whether anything listens to the backward hooks, and whether `on_after_backward` is still due.

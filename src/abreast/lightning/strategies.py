@@ -32,9 +32,9 @@ _ADVICE = {
 _SHARED = ("devices", "num_nodes", "sync_batchnorm", "find_unused_parameters")
 
 
-def _take(owner: object, options: dict[str, Any], *names: str, always_so: tuple[str, ...] = ()) -> dict[str, Any]:
-    """`always_so` are switches for savings that the engine makes anyway."""
-    rest = {name: value for name, value in options.items() if name not in (*names, *_SHARED, *always_so)}
+def _take(owner: object, options: dict[str, Any], *names: str, ignored: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Return the supported options and refuse the rest. `ignored` are optimizations that the engine always makes."""
+    rest = {name: value for name, value in options.items() if name not in (*names, *_SHARED, *ignored)}
     refuse_options(type(owner).__name__, {name: value for name, value in rest.items() if value is not None}, _ADVICE)
     return {name: value for name, value in options.items() if name in (*names, *_SHARED)}
 
@@ -56,7 +56,7 @@ class DDPStrategy(core.DDPStrategy):
         require_choice("start_method", start_method, ("popen", "spawn", "fork", "forkserver"))
         self.spawns = start_method != "popen"
         names = "bucket_cap_mb", "ddp_comm_hook", "ddp_comm_state"
-        super().__init__(**_take(self, options, *names, always_so=("gradient_as_bucket_view", "static_graph")))
+        super().__init__(**_take(self, options, *names, ignored=("gradient_as_bucket_view", "static_graph")))
 
 
 class FSDPStrategy(core.HSDPStrategy):
@@ -97,7 +97,7 @@ class FSDPStrategy(core.HSDPStrategy):
             wrap_policy=classes,
             cpu_offload=bool(getattr(cpu_offload, "offload_params", cpu_offload)),
             reshard_after_forward=how != "SHARD_GRAD_OP",
-            **_take(self, options, always_so=("state_dict_type", "use_orig_params", "limit_all_gathers")),
+            **_take(self, options, ignored=("state_dict_type", "use_orig_params", "limit_all_gathers")),
         )
 
     def default_shard_size(self, data_size: int, job: Any) -> int:
@@ -123,7 +123,7 @@ class ModelParallelStrategy(MeshStrategy):
     ) -> None:
         shard, tensor = (None if size == "auto" else int(size) for size in (data_parallel_size, tensor_parallel_size))
         super().__init__(
-            shard_size=shard, tensor_size=tensor, **_take(self, options, always_so=("save_distributed_checkpoint",))
+            shard_size=shard, tensor_size=tensor, **_take(self, options, ignored=("save_distributed_checkpoint",))
         )
 
 

@@ -28,7 +28,7 @@ def add_collectives_to_strategy(trainer: Trainer) -> None:
 
 
 def _reduce(trainer: Trainer, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-    """Over the data ranks, so that those which share a batch count once. In place, except a mean of whole numbers."""
+    """Reduce over the data ranks, so that ranks which share a batch count once. In place, except an integer mean."""
     name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
     require_choice("reduce_op", name, _REDUCTIONS)
     if group is not None:

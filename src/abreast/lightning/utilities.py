@@ -40,7 +40,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
 
 
 def is_rank_zero() -> bool:
-    """Also before there is a Trainer."""
+    """Whether this process is rank 0. It works before there is a Trainer too."""
     job = local_job.current() or outside_job(None, groups.existing_job()) or horovodrun_job()
     return job is None or job.rank == 0
 
@@ -58,7 +58,7 @@ rank_zero_warn = rank_zero_only(warn)
 
 
 def grad_norm(module: torch.nn.Module, norm_type: float | str, group_separator: str = "/") -> dict[str, Any]:
-    """Each gradient's norm, and that of all."""
+    """Return the norm of each parameter's gradient, and the total norm."""
     order, norms = float(norm_type), {}
     for name, parameter in module.named_parameters():
         if parameter.grad is not None:

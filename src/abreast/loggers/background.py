@@ -13,11 +13,11 @@ PATIENCE_SECONDS = 5.0
 
 
 class Background:
-    """Makes the calls in order. Its thread lives only while some are waiting."""
+    """Runs calls in order on a thread, which exists only while calls are queued."""
 
     def __init__(self, name: str) -> None:
         self._name = name
-        # The first is being made.
+        # The call in progress stays at the front of the queue until it returns.
         self._calls: deque[tuple[str, Callable[[], None]]] = deque()
         self._changed = threading.Condition()
 
@@ -31,7 +31,7 @@ class Background:
                 threading.Thread(target=self._work, name="abreast-logger", daemon=True).start()
 
     def wait(self, patience: float) -> int:
-        """For as long as the calls make progress. Returns how many are left."""
+        """Wait until the queue is empty or no call returns for `patience` seconds. Return how many are left."""
         with self._changed:
             while self._calls and self._changed.wait(patience):
                 pass

@@ -17,7 +17,7 @@ _FIXED = ["step", "epoch", "span"]
 
 
 def file_name(name: str) -> str:
-    """Users' names may hold anything. Two that differ still get different files."""
+    """Make a logged name safe to use as a file name. Different names give different file names."""
     safe = re.sub(r"[^A-Za-z0-9_-]", "_", name)[:80]
     return safe if safe == name and name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"
 
@@ -41,7 +41,7 @@ class _FileLogger(Logger):
             text = json.dumps(settings, indent=2, default=str)
             (self.folder / "settings.json").write_text(text + "\n", encoding="utf-8")
         if (step := settings.get("resumed_at_step")) is not None:
-            self._forget_after(step)
+            self._truncate_after(step)
             for image in self.folder.glob("images/*.png"):
                 if (number := image.stem.rpartition("-")[2]).isdecimal() and int(number) > step:
                     image.unlink()
@@ -50,8 +50,8 @@ class _FileLogger(Logger):
         (self.folder / "images").mkdir(exist_ok=True)
         (self.folder / "images" / f"{file_name(name)}-{step:08}.png").write_bytes(as_png(image))
 
-    def _forget_after(self, step: int) -> None:
-        """Those steps are about to be taken again. A line that a crash has cut short goes too."""
+    def _truncate_after(self, step: int) -> None:
+        """Remove the records after `step`, which a resumed run logs again, and any line that a crash left partial."""
         raise NotImplementedError
 
 
@@ -79,7 +79,7 @@ class JSONLinesLogger(_FileLogger):
     def log_text(self, name: str, text: str, *, step: int) -> None:
         append_line(self.folder / "texts.jsonl", {"step": step, "name": name, "text": text})
 
-    def _forget_after(self, step: int) -> None:
+    def _truncate_after(self, step: int) -> None:
         for path in filter(Path.exists, [self.folder / "metrics.jsonl", self.folder / "texts.jsonl"]):
             with path.open("r+b") as file:
                 kept = 0
@@ -124,7 +124,7 @@ class CSVLogger(_FileLogger):
         with path.open("a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, columns).writerow(row)
 
-    def _forget_after(self, step: int) -> None:
+    def _truncate_after(self, step: int) -> None:
         for path in filter(Path.exists, [self.folder / "metrics.csv", self.folder / "texts.csv"]):
             content = path.read_bytes()
             os.truncate(path, content.rfind(b"\r\n") + 2 if b"\r\n" in content else 0)
@@ -143,5 +143,5 @@ def _rewrite(path: Path, columns: list[str] | None, keeps: Callable[[dict[str, s
 
 
 def _as_text(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Escape a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{text}" if text.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else text

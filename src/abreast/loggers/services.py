@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_ATTEMPTS = 0.5
 
 
 class _ServiceLogger(Logger):
-    """These keep one curve for each name, and two of them cannot take a point back."""
+    """A service keeps one curve for each name. MLflow and W&B cannot delete points, so a resume must not repeat any."""
 
     package: str
     # The library's own writer, client or run, during a call.
@@ -40,9 +40,9 @@ class _ServiceLogger(Logger):
         self._record: dict[str, Any] = {"id": None, "in_steps": [], "last": {}}
         with contextlib.suppress(OSError, ValueError):
             self._record |= json.loads(self._record_file.read_text(encoding="utf-8"))
-        self._already: dict[str, int] = dict(self._record["last"]) if "resumed_at_step" in settings else {}
+        self._logged_until: dict[str, int] = dict(self._record["last"]) if "resumed_at_step" in settings else {}
         self._open(folder, settings, is_new=self._record["id"] is None)
-        self._keep_record()
+        self._save_record()
 
     def log_metrics(self, metrics: Mapping[str, float], *, step: int, epoch: int, span: Span) -> None:
         if span == "steps":
@@ -51,17 +51,17 @@ class _ServiceLogger(Logger):
         values = {f"{name}_{span}" if name in clashes else name: value for name, value in metrics.items()}
         if values := {name: value for name, value in values.items() if self._is_new(name, step)}:
             self._write(values, step)
-            self._keep_record()
+            self._save_record()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"experiment": None}
 
     def _is_new(self, name: str, step: int) -> bool:
-        """A resumed run takes its steps again with the same results, so what is there already can stay."""
+        """Whether `step` is past what was logged before a resume. A repeated step has the same values as before."""
         self._record["last"][name] = max(step, self._record["last"].get(name, -1))
-        return step > self._already.get(name, -1)
+        return step > self._logged_until.get(name, -1)
 
-    def _keep_record(self) -> None:
+    def _save_record(self) -> None:
         partial = self._record_file.with_suffix(".partial")
         partial.write_text(json.dumps(self._record), encoding="utf-8")
         partial.replace(self._record_file)
@@ -94,8 +94,8 @@ class TensorBoardLogger(_ServiceLogger):
         from torch.utils.tensorboard import SummaryWriter
 
         resumed = settings.get("resumed_at_step")
-        # Its readers drop the later steps, and so also those that a crash has kept from the disk come again.
-        self._already = {name: min(step, resumed or 0) for name, step in self._already.items()}
+        # TensorBoard hides the steps after `purge_step`, so log them again. A crash may have lost some of them anyway.
+        self._logged_until = {name: min(step, resumed or 0) for name, step in self._logged_until.items()}
         self.experiment = SummaryWriter(str(self._given or folder), purge_step=None if resumed is None else resumed + 1)
         if is_new:
             self._record["id"] = ""
@@ -111,7 +111,7 @@ class TensorBoardLogger(_ServiceLogger):
         self.experiment.flush()
 
     def log_text(self, name: str, text: str, *, step: int) -> None:
-        # It shows text as Markdown, except in an indented block.
+        # TensorBoard shows text as Markdown, except in an indented block.
         self.experiment.add_text(name, "".join(f"    {line}" for line in text.splitlines(keepends=True)), step)
 
     def log_image(self, name: str, image: Pixels, *, step: int) -> None:
@@ -195,7 +195,7 @@ class MLflowLogger(_ServiceLogger):
             self._background.finish(PATIENCE_SECONDS)
 
     def _send(self, method: str, call: Callable[[], Any]) -> None:
-        """To a server in the background, where it waits for as long as the server is down."""
+        """Make a call. For a server it runs in the background, and waits for as long as the server is down."""
         milliseconds = int(time.time() * 1000)
 
         def send() -> None:
@@ -242,15 +242,17 @@ class MLflowLogger(_ServiceLogger):
     def _write_settings(self, settings: Mapping[str, Any]) -> None:
         from mlflow.entities import Param
 
-        # It refuses a second value for a name.
+        # MLflow refuses a second value for a name.
         known = self.experiment.get_run(self.run_id).data.params
-        params = [Param(_mlflows(n), str(value)[:500]) for n, value in settings.items() if _mlflows(n) not in known]
+        params = [
+            Param(_mlflow_name(n), str(value)[:500]) for n, value in settings.items() if _mlflow_name(n) not in known
+        ]
         self.experiment.log_batch(self.run_id, params=params)
 
     def _write(self, values: dict[str, float], step: int) -> None:
         from mlflow.entities import Metric
 
-        metrics = [Metric(_mlflows(name), value, self._milliseconds, step) for name, value in values.items()]
+        metrics = [Metric(_mlflow_name(name), value, self._milliseconds, step) for name, value in values.items()]
         self.experiment.log_batch(self.run_id, metrics)
 
     def _write_image(self, name: str, image: Pixels, step: int) -> None:
@@ -265,8 +267,8 @@ def _as_file(name: str, image: Pixels, step: int) -> Iterator[str]:
         yield str(path)
 
 
-def _mlflows(name: str) -> str:
-    """It refuses most punctuation, and names that look like a path which leaves its folder."""
+def _mlflow_name(name: str) -> str:
+    """Make a name valid for MLflow, which refuses most punctuation, and names that look like a path with ".."."""
     return "/".join(part.strip(".") or "_" for part in re.sub(r"[^\w .:/-]", "_", name).split("/"))[:250]
 
 
@@ -309,7 +311,7 @@ class WandbLogger(_ServiceLogger):
         config = {**(settings if is_new else {}), **self._options.get("config", {})}
         own = {"id": self._record["id"], "config": config}
         self.experiment = wandb.init(**{"dir": folder.absolute(), "resume": "allow", **self._options, **own})
-        # Its own step may only rise, and a validation shares that of the report before it.
+        # W&B's own step must rise with each call, but a validation has the same step as the report before it.
         self.experiment.define_metric("*", step_metric="global_step")
 
     def log_settings(self, settings: Mapping[str, Any]) -> None:
@@ -328,12 +330,12 @@ class WandbLogger(_ServiceLogger):
         import wandb
 
         if self._is_new(name, step):
-            # As a file, since it would take an array of one row for a grey picture.
+            # Pass a file, because W&B would mistake an array of one row for a grey picture.
             with _as_file(name, image, step) as path:
                 self._write({name: wandb.Image(path)}, step)
 
     def finish(self) -> None:
         if self.experiment is not None:
-            self._keep_record()
-            # It shows a run that exits with 255 as killed.
+            self._save_record()
+            # W&B shows a run that exits with 255 as killed.
             self.experiment.finish({"finished": 0, "failed": 1, "stopped": 255}[self.exit_status])

@@ -114,12 +114,12 @@ class MetricBuffer:
         return {"declared": declared, "tallies": accumulators}
 
     def load_state_dicts(self, states: list[dict[str, Any]]) -> None:
-        """Take over those of any number of ranks."""
+        """Merge the saved states of any number of ranks into this buffer."""
         self.entries.clear()
         self._accumulators = {}
         for state in states:
             for name, options in state["declared"].items():
-                # One that nothing is waiting under may be logged otherwise by now.
+                # A name with no pending values is not restored, since the script may now log it with other options.
                 if name in state["tallies"] or options[-1] is not None:
                     self.declared.setdefault(name, Options(*options))
             for name, (total, weight) in state["tallies"].items():
@@ -137,7 +137,7 @@ class MetricBuffer:
         numbers: list[float] = []
         for name, options in self.options.items():
             accumulator = local.get(name) or Accumulator(options.reduce_fx)
-            # Of an extreme, the sum only carries a NaN, which a back end's min and max may lose.
+            # For a min or a max, the sum serves only to carry a NaN, which a back end's min and max may lose.
             summed = options.reduce_fx in ("mean", "sum") or math.isnan(accumulator.total)
             numbers += (accumulator.total if summed else 0.0, accumulator.weight)
         return numbers
@@ -161,7 +161,7 @@ class MetricBuffer:
 
 @span("device")
 def read_together(scalars: Sequence[Tensor]) -> list[Any]:
-    """With one wait for their device."""
+    """Read several tensors' values with one device sync."""
     # XLA would compile a graph for each number of them.
     return torch.stack([each.cpu() if each.device.type == "xla" else each for each in scalars]).tolist()
 

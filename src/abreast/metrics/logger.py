@@ -27,7 +27,7 @@ class MetricLogger:
         self.objects = MetricObjects(module, comm)
         # The same on every rank.
         self.latest = latest
-        # Those too that have no value before the epoch ends.
+        # Includes the names that have no value until the epoch ends.
         self.names = names
         self.times_noted: Counter[str] = Counter()
         self.bar_names: set[str] = set()

@@ -112,7 +112,7 @@ class MetricObjects:
                 setattr(self._metrics[path], name, value)
 
     def load_states(self, saved: list[dict[str, dict[str, Any]]]) -> None:
-        """Take over what `save` gave on any number of ranks."""
+        """Merge the states that `save` returned on any number of ranks."""
         for path, metric in self._metrics.items():
             states = [moved(each[path], metric.device) for each in saved if path in each]
             states = [state for state in states if state[UPDATE_COUNT] and set(metric.metric_state) < set(state)]

@@ -17,7 +17,7 @@ _OPEN_PACKS = 16
 
 
 def pad(examples: Sequence[Example], pad_id: int, multiple: int = 1) -> dict[str, Tensor]:
-    """On the right. Packed rows are told apart by their positions, and a mask would turn that off."""
+    """Pad on the right. Packs get no attention mask, which would stop their positions from separating the rows."""
     batch = {}
     for name in examples[0]:
         width = max(len(example[name]) for example in examples)
@@ -50,7 +50,7 @@ class LengthGroupedSampler(DrawnSampler):
 
 
 class _SortedSpans:
-    """Each is sorted when it is read. A batch never reaches from one into the next."""
+    """Spans of shuffled rows, each sorted by length when it is read. No batch crosses from one span to the next."""
 
     def __init__(self, spans: Sequence[Tensor], lengths: Tensor) -> None:
         self._spans, self._lengths = spans, lengths

@@ -31,7 +31,7 @@ def _is_a_librarys(kind: type) -> bool:
 
 
 def weights_stamp(model: str) -> str:
-    """Of a folder, a digest that ignores where it lies, from a sample of each file of weights. Of the hub, the name."""
+    """Identify a model: by its name on the hub, or by a digest of samples of the weight files in its folder."""
     if not os.path.isdir(model):
         return model
     digest = hashlib.blake2b(digest_size=8)

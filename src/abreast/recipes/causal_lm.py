@@ -51,7 +51,7 @@ class CausalLM(Task):
     def suits(self, config: Any) -> bool:
         from transformers import AutoModelForMaskedLM
 
-        # These have a causal head too, but it would see the tokens that it is to predict.
+        # An encoder such as BERT has a causal head too, but its attention would see the tokens that it is to predict.
         is_encoder = supports(AutoModelForMaskedLM, config) and not getattr(config, "is_decoder", False)
         return not is_encoder and not getattr(config, "is_encoder_decoder", False)
 
@@ -103,7 +103,7 @@ class CausalLM(Task):
         head = self.net.get_output_embeddings()
         if head is None or targets.device.type == "xla":
             return token_loss(self.net(**inputs, use_cache=False).logits, targets, smoothing)
-        # The head is much of a small model's work, and is spared the padding and the prompts.
+        # The head is much of a small model's work, so run it only on the positions that have a target.
         wanted = (targets != IGNORED).nonzero(as_tuple=True)
 
         def select(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from abreast.errors import ConfigurationError
 
-# For a model that has none. It is exported with the tokenizer, so that the model is later prompted as it was trained.
+# For a model with no chat template. It is exported with the tokenizer, so that later prompts match the training.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
     "{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
@@ -42,7 +42,7 @@ def _search(text: str, answer: str, earlier_turns: str, end_mark: str) -> range:
     """Some templates write a turn differently once another follows it, as those do that drop old reasoning."""
     shared = next((i for i, (a, b) in enumerate(zip(text, earlier_turns, strict=False)) if a != b), len(earlier_turns))
     for wanted in answer, answer.rpartition("</think>")[2].strip():
-        for whole in wanted + end_mark, wanted:
-            if (start := text.find(whole, shared)) >= 0:
-                return range(start, start + len(whole))
+        for candidate in wanted + end_mark, wanted:
+            if (start := text.find(candidate, shared)) >= 0:
+                return range(start, start + len(candidate))
     raise ConfigurationError("the model's chat template changes an answer, so that it cannot be found in the text.")

@@ -64,16 +64,19 @@ class Classifier(Task):
 
     def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, bool]]:
         texts = [(row["text"], row["pair"]) if row.get("pair") else row["text"] for row in rows]
-        whole = self.tokenizer(texts, return_attention_mask=False, verbose=False)
+        untruncated = self.tokenizer(texts, return_attention_mask=False, verbose=False)
         for place, (row, text) in enumerate(zip(rows, texts, strict=True)):
-            is_cut = len(whole["input_ids"][place]) > max_length
+            is_truncated = len(untruncated["input_ids"][place]) > max_length
             encoded = (
                 self.tokenizer([text], return_attention_mask=False, truncation=True, max_length=max_length)
-                if is_cut
-                else whole
+                if is_truncated
+                else untruncated
             )
-            example = {name: values[0 if is_cut else place] for name, values in encoded.items()}
-            yield example | {"label": [self.config.label2id[row["label"]]]} if example["input_ids"] else None, is_cut
+            example = {name: values[0 if is_truncated else place] for name, values in encoded.items()}
+            yield (
+                example | {"label": [self.config.label2id[row["label"]]]} if example["input_ids"] else None,
+                is_truncated,
+            )
 
     def configure_model(self) -> None:
         if hasattr(self, "net"):

@@ -12,7 +12,7 @@ from abreast.errors import ConfigurationError, listed, suggestion
 from abreast.recipes.files.records import ROW_LIMIT, Place
 from abreast.recipes.files.sources import Source
 
-# One way to lay a task's data out: for each role, the names that its column usually has.
+# A layout of a task's data: for each role, the names that its column usually has.
 Form = Mapping[str, Sequence[str]]
 # A row's values by role: text, and for "messages" a list of {"role": ..., "content": ...}.
 Row = dict[str, Any]
@@ -33,7 +33,7 @@ class Columns:
     forms: Sequence[Form]
     # The columns that the user has named, by role.
     named: Mapping[str, str]
-    # What is to be said of files that have columns to spare, in the order in which they were read.
+    # The notices about files with unused columns, in the order in which the files were read.
     choices: dict[str, None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:

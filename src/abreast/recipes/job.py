@@ -34,7 +34,7 @@ def finetune(trainer: Trainer, task: Task, data: TextData, settings: Mapping[str
         trainer.fit(task, data, ckpt_path="last")
     except CheckpointError as error:
         raise CheckpointError(str(error).replace(WEIGHTS_ONLY, "Or choose another --out.")) from error
-    # First, since it is what the job is for.
+    # Export first, so that a failure in scoring does not lose the model.
     task.export(out / "model", adapter=adapter)
     metrics = {name: value for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
     metrics = metrics or trainer.validate(task, data)[0]

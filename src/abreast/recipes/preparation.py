@@ -23,7 +23,7 @@ _HELD_OUT_SHARE = 0.05
 _MOST_LABELS = 10_000
 _ROWS_AT_A_TIME = 500
 
-# For each row its tokens, or None if it leaves nothing to predict, and whether it was cut short.
+# For each row its tokens, or None if it leaves nothing to predict, and whether it was truncated.
 Encoder = Callable[[list[Row]], Iterable[tuple[Example | None, bool]]]
 
 
@@ -76,7 +76,7 @@ class Survey:
 
 
 def _naturally(label: str) -> tuple[list[str], str]:
-    """2 comes before 10."""
+    """A natural sort key, in which 2 comes before 10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", label)], label
 
 
@@ -86,7 +86,7 @@ def _require_rows(count: int, source: Source) -> None:
 
 
 def _hash_of(row: Row) -> int:
-    """Of the input alone, so that a row which comes twice is on one side of the split."""
+    """Hash only the input, so that duplicate rows land on the same side of the validation split."""
     key = json.dumps([value for role, value in row.items() if role not in ("label", "target", "completion")])
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "big")
 
@@ -98,15 +98,15 @@ def _keep_if_small(heap: list[int], value: int) -> None:
 
 
 def tokenise(survey: Survey, encode: Encoder, folder: Path, limit: str) -> dict[str, Any]:
-    """Fills `folder`, and returns the counts and what is to be said of them."""
+    """Write the tokens to `folder`, and return their counts and the notices for the user."""
     counts: dict[str, Counter[str]] = {"train": Counter(), "val": Counter()}
     firsts: dict[tuple[str, str], Place] = {}
     with ExitStack() as stack:
         writers = {split: StoreWriter(folder / split, stack) for split in counts}
         val_rows = stack.enter_context((folder / "val.jsonl").open("w", encoding="utf-8"))
         for batch in _batches(survey.rows(counts)):
-            for (split, place, row), (example, is_cut) in zip(batch, _encoded(batch, encode), strict=True):
-                if example is None or is_cut:
+            for (split, place, row), (example, is_truncated) in zip(batch, _encoded(batch, encode), strict=True):
+                if example is None or is_truncated:
                     fate = "dropped" if example is None else "truncated"
                     counts[split][fate] += 1
                     firsts.setdefault((split, fate), place)
@@ -160,5 +160,5 @@ def _encoded(batch: list[tuple[str, Place, Row]], encode: Encoder) -> list[tuple
     except ConfigurationError as error:
         if len(batch) == 1:
             raise batch[0][1].error(str(error)) from None
-    # One at a time, to find the row.
+    # Encode the rows one at a time, to find the row that fails.
     return [result for item in batch for result in _encoded([item], encode)]

@@ -1,4 +1,4 @@
-"""Loading a pretrained model such that a sharding strategy never has a whole copy of it."""
+"""Loading a pretrained model such that a sharding strategy never has a full copy of it."""
 
 import ctypes
 import mmap
@@ -16,7 +16,7 @@ from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import holders_of
 from abreast.utils.environment import environment
 
-# What the extra brings, by the names that they are imported under.
+# The import names of the packages in the `transformers` extra.
 _NEEDED = ("transformers", "datasets", "peft", "sacrebleu", "rouge_score", "torchmetrics")
 
 
@@ -29,7 +29,7 @@ def require_libraries() -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Each rank would draw transformers' bars and print its reports."""
+    """Silence transformers' progress bars and reports, which every rank would print."""
     from transformers.utils import logging
 
     level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -45,7 +45,7 @@ def quietly() -> Iterator[None]:
 
 def load(what: str, loader: Callable[..., Any], name: str, **options: Any) -> Any:
     try:
-        # With threads it would read far ahead of what has been handed over.
+        # With threads, transformers would read far ahead of the weights that have been copied.
         with quietly(), environment({"HF_DEACTIVATE_ASYNC_LOAD": 1}):
             return loader(name, **options)
     except (OSError, ValueError) as error:
@@ -62,7 +62,7 @@ def take_over_weights(net: nn.Module) -> None:
         dtype = torch.get_default_dtype() if mapped.is_floating_point() else mapped.dtype
         own = nn.Parameter(mapped.detach().to(dtype, copy=True), mapped.requires_grad)
         _forget_pages(mapped)
-        # ZeRO-3 divides a parameter when the layer that holds it has been built.
+        # ZeRO-3 shards a parameter when the layer that holds it has been built.
         nn.ParameterList([own])
         for layer, name in holders.pop(mapped):
             parameter_table(layer)[name] = own

@@ -96,7 +96,7 @@ class Task(Module):
         self._placement = {} if device_map is None else {"device_map": device_map, "offload_folder": offload_folder}
         # Tells the Trainer, before there is a model, that it is not to be replicated.
         self.model_parallel = device_map is not None
-        # In a list, so that it is no part of this Module yet.
+        # The model that `map_model` loaded. The list keeps it from being registered as a submodule yet.
         self._mapped: list[Any] = []
 
     def encode(self, rows: list[Row], max_length: int) -> Iterable[tuple[Example | None, bool]]:
@@ -166,7 +166,7 @@ class Task(Module):
         return asked or int(min(positions, self.tokenizer.model_max_length, _LONGEST_BY_DEFAULT))
 
     def map_model(self) -> None:
-        """Before `configure_model`, in which a sharding strategy needs all ranks to make weights in one order."""
+        """Load the model ahead of `configure_model`, where sharding needs all ranks to create weights in one order."""
         if not hasattr(self, "net") and not self._mapped and self.trainer is not None:
             with self.trainer.one_rank_first(on_each_node=True):
                 self._mapped = [self.load_model()]
@@ -205,7 +205,7 @@ class Task(Module):
             inform(f"abreast: {len(offloaded)} weight(s) are offloaded by device_map, and so are not trained.")
         return net
 
-    def _with_adapters(self, net: Any, trained_whole: list[str]) -> Any:
+    def _with_adapters(self, net: Any, fully_trained: list[str]) -> Any:
         import peft
         from transformers.pytorch_utils import Conv1D
 
@@ -215,12 +215,12 @@ class Task(Module):
             lora_alpha=self.lora_alpha,
             lora_dropout=self.lora_dropout,
             target_modules=self.lora_targets or "all-linear",
-            modules_to_save=trained_whole or None,
+            modules_to_save=fully_trained or None,
             fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in net.modules()),
         )
         linear = [name for name, layer in net.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
         advice = f"The linear layers are: {listed(dict.fromkeys(name.rpartition('.')[2] for name in linear), 12)}."
-        # peft is content if any one of them is found.
+        # peft raises only if none of the targets is found.
         for target in self.lora_targets or ():
             if not any(f".{name}".endswith(f".{target}") for name, _ in net.named_modules()):
                 raise ConfigurationError(f"lora_targets has {target!r}, and there is no such layer. {advice}")
@@ -252,7 +252,7 @@ class Task(Module):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
     def export(self, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
-        """Call on all ranks. Writes the whole model and its tokenizer, for `from_pretrained`.
+        """Call on all ranks. Writes the full model and its tokenizer, for `from_pretrained`.
 
         Args:
             folder: Replaced once the new one is complete.
@@ -270,7 +270,7 @@ class Task(Module):
 
 
 def share_of_rate(step: int, *, rising: int, total: int | None, schedule: str) -> float:
-    """Neither the first step nor the last is wasted on a rate of 0."""
+    """The schedule's factor for the learning rate. It is above 0 at the first step and at the last."""
     if step < rising:
         return (step + 1) / (rising + 1)
     if schedule == "constant" or total is None:

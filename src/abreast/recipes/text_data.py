@@ -22,7 +22,7 @@ from abreast.recipes.token_store import TokenStore
 from abreast.trainer.datamodule import DataModule
 
 _SUMMARY = "summary.json"
-# Raised when the same files and settings would give other tokens than before.
+# Increase this when a change makes the same files and settings give other tokens.
 _VERSION = 1
 # XLA compiles a graph for each shape.
 _XLA_MULTIPLE = 64
@@ -143,7 +143,7 @@ class TextData(DataModule):
         return dict(json.loads((self._folder / _SUMMARY).read_text(encoding="utf-8")))
 
     def validation_rows(self) -> Iterator[dict[str, Any]]:
-        """Each with its file and line, in the order in which they are predicted."""
+        """Yield the validation rows with their file and line, in the order in which they are predicted."""
         with (self._folder / "val.jsonl").open(encoding="utf-8") as file:
             yield from map(json.loads, file)
 

@@ -91,13 +91,13 @@ class AutoStrategy(DDPStrategy):
             return super().build_engine(module, comm, settings)
         from abreast.engine.mesh import MeshEngine
 
-        shape, recipe = ParallelDims(shard=ranks), ParallelPlan()
+        shape, plan = ParallelDims(shard=ranks), ParallelPlan()
         if (layout := layout_of(module)) is not None and layout.grid.shape.data == ranks:
-            shape, recipe = layout.grid.shape, layout.recipe
-        grid = ParallelMesh(shape, comm, settings.hang_timeout)
-        self.device_mesh = grid.mesh
+            shape, plan = layout.grid.shape, layout.recipe
+        mesh = ParallelMesh(shape, comm, settings.hang_timeout)
+        self.device_mesh = mesh.mesh
         return MeshEngine(
-            module, grid, settings, recipe, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
+            module, mesh, settings, plan, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
         )
 
     def _choose_by_size(self, module: nn.Module, comm: Communicator, settings: Settings) -> None:

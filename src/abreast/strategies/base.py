@@ -58,18 +58,19 @@ class Strategy:
     reason: str | None = None
     # The named mesh of a strategy that has one, once it is connected.
     device_mesh: "DeviceMesh | None" = None
-    # More than one where a single process drives several.
+    # Above 1 if a single process drives several devices.
     devices_per_rank = 1
-    # True where a script's calls get ranks of their own, as a notebook's do.
+    # True if each Trainer call starts its own ranks, as it does in a notebook.
     spawns = False
 
-    # What is left as None here is filled in from the Trainer.
+    # The Trainer fills in each of these that is None.
     devices: Devices | None = None
     num_nodes: int | None = None
     sync_batchnorm: bool | None = None
     find_unused_parameters: bool | None = None
 
-    # The values that a Trainer filled in, which the next Trainer may replace, and those that anyone asked for.
+    # `_filled` has the values that a Trainer filled in, which the next Trainer may replace. `_asked` has the values
+    # that the user gave, to the strategy or to the Trainer.
     _filled: Mapping[str, Any] = MappingProxyType({})
     _asked: Mapping[str, Any] = MappingProxyType({})
 

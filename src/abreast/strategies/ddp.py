@@ -1,4 +1,4 @@
-"""Data parallelism: a whole model on every device."""
+"""Data parallelism: a full copy of the model on every device."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

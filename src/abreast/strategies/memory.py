@@ -24,12 +24,12 @@ ADAM_STATES = 2.0
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on the fullest device."""
+    """Bytes on the device that needs the most."""
 
     weights: float
     gradients: float
     optimizer: float
-    # What a step needs for a moment: gathered units, autocast's copies, gradients on their way, temporaries.
+    # Peak temporary memory in a step: gathered units, autocast's copies, and gradients that are being reduced.
     transient: float
 
     @property
@@ -38,7 +38,7 @@ class Estimate:
 
 
 class Footprint:
-    """Takes a model on any device, the meta device included, and calls none of its methods."""
+    """Estimates a model's memory under each strategy. It calls no method of the model, which may be on `meta`."""
 
     def __init__(
         self,
@@ -49,7 +49,6 @@ class Footprint:
         checkpointing: bool,
         states: float = ADAM_STATES,
     ) -> None:
-        """`states` is the optimizer's state as a multiple of the trainable weights."""
         dtype = precision.dtype
         self._module = module
         self._on_cpu = device_type == "cpu"
@@ -72,20 +71,20 @@ class Footprint:
         self._kept_casts = self._cast.difference(*(block.parameters() for block in blocks))
 
     def replicated(self) -> Estimate:
-        return self._whole(self._bytes)
+        return self._estimate_for(self._bytes)
 
     def sharded_optimizer(self, ranks: int) -> Estimate:
         trainable = [int(size) for p, size in self._bytes.items() if p.requires_grad]
-        whole, share = self.replicated(), largest_share(trainable, ranks)
+        replicated, share = self.replicated(), largest_share(trainable, ranks)
         return Estimate(
-            whole.weights,
-            whole.gradients,
+            replicated.weights,
+            replicated.gradients,
             share * self._states,
             max(self._temporaries(trainable, share), self._casts(self._bytes)),
         )
 
     def fsdp(self, ranks: int) -> Estimate:
-        # Each parameter's rows are divided, and every rank keeps room for the largest share.
+        # Each parameter's rows are sharded, and every rank allocates the size of the largest shard.
         shards = {
             p: size / len(p) * math.ceil(len(p) / ranks) if p.ndim and len(p) else size
             for p, size in self._bytes.items()
@@ -100,7 +99,7 @@ class Footprint:
         # At the end: the root's gradient and its flat copies. gloo makes one more copy than NCCL.
         copies = 3 if self._on_cpu else 2
         in_backward = 2 * root + self._sum(self._kept_casts - in_16_bits) / 2 + 2 * gathered + copies * largest
-        own = self._whole(shards, casts=0)
+        own = self._estimate_for(shards, casts=0)
         return Estimate(own.weights, own.gradients, own.optimizer, max(in_backward, copies * root, own.transient))
 
     def tensor(self, ranks: int) -> Estimate | None:
@@ -110,8 +109,8 @@ class Footprint:
         except ConfigurationError:
             return None
         layers = (self._module.get_submodule(name) for name, style in styles.items() if style != PARTIAL)
-        cut = {parameter for layer in layers for parameter in layer.parameters()}
-        return self._whole({p: size / ranks if p in cut else size for p, size in self._bytes.items()})
+        split = {parameter for layer in layers for parameter in layer.parameters()}
+        return self._estimate_for({p: size / ranks if p in split else size for p, size in self._bytes.items()})
 
     def pipeline(self, stages: int) -> Estimate | None:
         try:
@@ -121,14 +120,14 @@ class Footprint:
         stage_of: dict[Tensor, int] = {
             p: stage for name, stage in chain.items() for p in self._module.get_submodule(name).parameters()
         }
-        held = (
+        sizes_by_stage = (
             {p: size for p, size in self._bytes.items() if stage_of.get(p, stage) == stage} for stage in range(stages)
         )
         # Each micro-batch in flight has casts of its own, and the first stage has the most.
-        estimates = (self._whole(sizes, casts=stages - stage) for stage, sizes in enumerate(held))
+        estimates = (self._estimate_for(sizes, casts=stages - stage) for stage, sizes in enumerate(sizes_by_stage))
         return max(estimates, key=lambda estimate: estimate.total)
 
-    def _whole(self, sizes: dict[Tensor, float], casts: int = 1) -> Estimate:
+    def _estimate_for(self, sizes: dict[Tensor, float], casts: int = 1) -> Estimate:
         trainable = [size for parameter, size in sizes.items() if parameter.requires_grad]
         total = sum(trainable)
         transient = max(self._temporaries(trainable, total), casts * self._casts(sizes))
@@ -147,7 +146,7 @@ class Footprint:
 
 
 def memory_per_device(device: torch.device, local_ranks: int) -> int:
-    """A GPU's whole memory, or a rank's share of the machine's or of its container's."""
+    """A GPU's total memory, or a rank's share of the memory of the machine or its container."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]

@@ -1,4 +1,4 @@
-"""The strategies that lay a model out on a mesh."""
+"""The strategies that shard a model over a device mesh."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -100,19 +100,17 @@ class MeshStrategy(Strategy):
         job = super().locate(settings, module)
         shape = self.shape(job)
         self.reason = str(shape) if sum(size > 1 for size in shape) > 1 else None
-        recipe, plain = self.recipe, ParallelPlan()
+        plan, plain = self.recipe, ParallelPlan()
         needs_fsdp = [
-            n
-            for n in ("wrap_policy", "cpu_offload", "reshard_after_forward")
-            if getattr(recipe, n) != getattr(plain, n)
+            n for n in ("wrap_policy", "cpu_offload", "reshard_after_forward") if getattr(plan, n) != getattr(plain, n)
         ]
-        # On one device nothing is divided, so only offloading would have changed anything.
-        if shape.shard == 1 and (recipe.cpu_offload or (needs_fsdp and job.world_size > 1)):
+        # On one device nothing is sharded, so only offloading would have changed anything.
+        if shape.shard == 1 and (plan.cpu_offload or (needs_fsdp and job.world_size > 1)):
             raise ConfigurationError(
                 f"{needs_fsdp[-1]} is an option of FSDP, but here no weights are sharded over data ranks. "
                 "Use more devices or a larger shard_size, or leave it out."
             )
-        if recipe.tensor_plan is not None and self.tensor_size == 1:
+        if plan.tensor_plan is not None and self.tensor_size == 1:
             raise ConfigurationError("A tensor plan is given, but tensor_size is 1. Set tensor_size too.")
         return job
 
@@ -121,29 +119,29 @@ class MeshStrategy(Strategy):
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
         comm = super().connect(job, settings)
-        self._grid = ParallelMesh(self.shape(job), comm, settings.hang_timeout) if job.world_size > 1 else None
-        self.device_mesh = self._grid.mesh if self._grid else None
+        self._mesh = ParallelMesh(self.shape(job), comm, settings.hang_timeout) if job.world_size > 1 else None
+        self.device_mesh = self._mesh.mesh if self._mesh else None
         return comm
 
     def construction(self, module: nn.Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
-        if self._grid is None or not builds_layers(module):
+        if self._mesh is None or not builds_layers(module):
             return super().construction(module, comm, settings)
         return sharded_init(module, comm)
 
     def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
-        grid = self._grid
-        if grid is None:
+        mesh = self._mesh
+        if mesh is None:
             return super().build_engine(module, comm, settings)
         options = {"sync_batchnorm": bool(self.sync_batchnorm), "strict": self.is_strict(module)}
         # Imported only when chosen: torch's engines take a second to load.
-        if grid.shape.pipeline == 1:
+        if mesh.shape.pipeline == 1:
             from abreast.engine.mesh import MeshEngine
 
-            return MeshEngine(module, grid, settings, self.recipe, **options)
+            return MeshEngine(module, mesh, settings, self.recipe, **options)
         from abreast.engine.pipeline import PipelineEngine, refuse_unsupported
 
         refuse_unsupported(module, sync_batchnorm=options["sync_batchnorm"])
-        return PipelineEngine(module, grid, settings, self.recipe, schedule=self.schedule, **options)
+        return PipelineEngine(module, mesh, settings, self.recipe, schedule=self.schedule, **options)
 
 
 class FSDPStrategy(MeshStrategy):
@@ -198,7 +196,7 @@ class HSDPStrategy(FSDPStrategy):
     def default_shard_size(self, data_size: int, job: Job) -> int:
         if job.num_nodes > 1:
             return max(1, data_size // job.num_nodes)
-        # One machine rehearses two.
+        # On one node, use two groups, so that the run still has both sharding and replicas.
         return data_size // 2 if data_size >= 4 and data_size % 2 == 0 else data_size
 
 

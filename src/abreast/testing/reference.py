@@ -1,4 +1,4 @@
-"""The truth: a plain PyTorch loop in one process, which uses nothing of the Trainer."""
+"""The reference: a plain PyTorch loop in one process, which uses nothing of the Trainer."""
 
 import itertools
 from collections.abc import Iterable

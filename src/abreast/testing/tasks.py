@@ -105,7 +105,7 @@ class TiedAndFrozen(Language):
 
 
 class Branching(Regression):
-    """Experts that some micro-batches use, one that whole updates leave out, and one that none uses."""
+    """Has experts that only some micro-batches use. One expert is unused in most updates, and another in all."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -27,7 +27,7 @@ _NO_VALIDATION: dict[str, Any] = {"limit_val_batches": 0, "val_check_interval": 
 
 
 class _Trial(Callback):
-    """Puts the weights back, wherever its shards are."""
+    """Restores this rank's shards of the weights when the trial ends."""
 
     def on_fit_start(self, trainer: Trainer, module: Module) -> None:
         self._before = [values.to("cpu", copy=True) for values in self._values(module)]
@@ -35,15 +35,15 @@ class _Trial(Callback):
 
     @torch.no_grad()
     def on_fit_end(self, trainer: Trainer, module: Module) -> None:
-        self._put_back(module)
+        self._restore_weights(module)
         trainer.require_session().engine.state.weights_loaded()
 
     def on_exception(self, trainer: Trainer, module: Module, exception: BaseException) -> None:
         if hasattr(self, "_before") and module.current_session is not None:
-            self._put_back(module)
+            self._restore_weights(module)
 
     @torch.no_grad()
-    def _put_back(self, module: Module) -> None:
+    def _restore_weights(self, module: Module) -> None:
         for values, before in zip(self._values(module), vars(self).pop("_before"), strict=True):
             values.copy_(before)
         for parameter, trainable in zip(module.parameters(), self._trainable, strict=True):
@@ -53,7 +53,7 @@ class _Trial(Callback):
     def _values(module: Module) -> list[Tensor]:
         assert module.current_session is not None
         state = module.current_session.engine.state.weights()
-        return [shard.values for held in state.values() if isinstance(held, LocalShards) for shard in held.shards]
+        return [shard.values for weight in state.values() if isinstance(weight, LocalShards) for shard in weight.shards]
 
 
 def _run(trainer: Trainer, trial: _Trial, model: Module, data: Any, **settings: Any) -> None:
@@ -77,7 +77,7 @@ class LearningRates:
     def suggestion(self) -> float:
         """Where the loss falls most steeply, in the two decades before it is lowest."""
         lowest, reach = self.losses.index(min(self.losses)), max(1, len(self.losses) // 20)
-        # The first few say more of their batches than of their rates.
+        # Skip the first losses, which depend more on their batches than on the rates.
         settled = range(len(self.losses) // 10 + reach, lowest - reach + 1)
         places = [place for place in settled if self.rates[place] >= self.rates[lowest] / 100]
         if not places:
@@ -145,7 +145,7 @@ class _Measure(_Trial):
         reset_peak_memory(module.device)
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:
-        # The copy of the weights is this trial's own.
+        # Leave out the trial's backup of the weights.
         peak = peak_memory(module.device) - sum(v.nbytes for v in self._before if module.device.type == "cpu")
         room = memory_per_device(module.device, trainer.run_config.job.ranks_here)
         self.peak, least = trainer.require_session().comm.reduce_values([peak, -room], "max")

@@ -7,7 +7,7 @@ from typing import Any
 
 from abreast.errors import suggestion, warn
 
-# Those whose names do not give them away, and what to do instead.
+# Lightning's hooks that the Trainer never calls, and what to do instead.
 _LIGHTNINGS_HOOKS = {
     **dict.fromkeys(
         ("backward", "optimizer_step", "optimizer_zero_grad", "lr_scheduler_step"), "Use manual optimization."

@@ -92,7 +92,7 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
 
     def forget_all(self) -> None:
         super().forget_all()
-        # By step, and under "last".
+        # The links by step, and the link to the latest checkpoint under "last".
         self._links: dict[int | str, str] = {}
         self._taken: set[str] = set()
         # Where all are kept: for each name, the first version that may be free.
@@ -183,7 +183,7 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
 
     @property
     def _ranking(self) -> Ranking:
-        """The first `_shown` of these have a link."""
+        """The checkpoints from best to worst. The first `_shown` have a link."""
         return self._newest if self.monitor is None else self._best
 
     def _take_link(self, key: int | str, state: Mapping[str, Any]) -> None:
@@ -200,7 +200,7 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
         return re.sub(r"\{([^{}:]+)(?::([^{}]*))?\}", fill, self.filename or "{epoch}-{step}")
 
     def _free(self, folder: Path, name: str) -> str:
-        """One that is no other checkpoint's. A link may be replaced where versions are off, and a file never."""
+        """Return a name that no other checkpoint uses. With versions off, a link may be replaced, but never a file."""
         alone = self._shown == 1
 
         def is_free(path: str) -> bool:

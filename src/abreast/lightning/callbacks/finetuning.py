@@ -46,7 +46,7 @@ class BaseFinetuning(Callback):
 
     @staticmethod
     def flatten_modules(modules: Layers) -> list[nn.Module]:
-        """Those that hold weights, or no other layers."""
+        """Return the layers that have parameters of their own, or that have no submodules."""
         if not isinstance(modules, nn.Module):
             return [layer for part in modules for layer in BaseFinetuning.flatten_modules(part)]
         return [layer for layer in modules.modules() if parameter_table(layer) or not child_table(layer)]
@@ -60,16 +60,16 @@ class BaseFinetuning(Callback):
     @staticmethod
     def make_trainable(modules: Layers) -> None:
         for layer in BaseFinetuning.flatten_modules(modules):
-            _switch(layer, True)
+            _set_trainable(layer, True)
 
     @staticmethod
     def freeze_module(module: nn.Module) -> None:
-        _switch(module, False)
+        _set_trainable(module, False)
 
     @staticmethod
     def freeze(modules: Layers, train_bn: bool = True) -> None:
         for layer in BaseFinetuning.flatten_modules(modules):
-            _switch(layer, train_bn and isinstance(layer, BatchNorm))
+            _set_trainable(layer, train_bn and isinstance(layer, BatchNorm))
 
     @staticmethod
     def unfreeze_and_add_param_group(
@@ -79,11 +79,11 @@ class BaseFinetuning(Callback):
         initial_denom_lr: float = 10.0,
         train_bn: bool = True,
     ) -> None:
-        layers, held = BaseFinetuning.flatten_modules(modules), set(parameters_of(optimizer))
+        layers, in_optimizer = BaseFinetuning.flatten_modules(modules), set(parameters_of(optimizer))
         for layer in layers:
-            _switch(layer, True)
+            _set_trainable(layer, True)
         own = (p for layer in layers if train_bn or not isinstance(layer, BatchNorm) for p in layer.parameters(False))
-        if new := [parameter for parameter in dict.fromkeys(own) if parameter not in held]:
+        if new := [parameter for parameter in dict.fromkeys(own) if parameter not in in_optimizer]:
             rate = optimizer.param_groups[0]["lr"] / initial_denom_lr if lr is None else lr
             optimizer.add_param_group({"params": new, "lr": rate})
 
@@ -107,12 +107,12 @@ class BaseFinetuning(Callback):
         self._epoch_done = state_dict.get("epoch_done", -1)
         for name, layer in self._module.named_modules():
             if isinstance(layer, BatchNorm):
-                # Lightning's checkpoints do not say.
-                thawed = layer.track_running_stats or any(p.requires_grad for p in layer.parameters())
-                layer.track_running_stats = state_dict.get("tracking", {}).get(name, thawed)
+                # Lightning's checkpoints do not record `track_running_stats`, so infer it.
+                unfrozen = layer.track_running_stats or any(p.requires_grad for p in layer.parameters())
+                layer.track_running_stats = state_dict.get("tracking", {}).get(name, unfrozen)
 
 
-def _switch(layer: nn.Module, trains: bool) -> None:
+def _set_trainable(layer: nn.Module, trains: bool) -> None:
     if isinstance(layer, BatchNorm):
         layer.track_running_stats = trains
     for parameter in layer.parameters(recurse=False):

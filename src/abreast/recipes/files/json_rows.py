@@ -92,7 +92,7 @@ def _skip(text: str, at: int) -> int:
 
 
 class _Stream:
-    """One value after another, however they are laid out in lines."""
+    """Reads consecutive JSON values, however they are laid out in lines."""
 
     def __init__(self, file: TextIO, path: str) -> None:
         self._file, self._path = file, path

@@ -24,7 +24,7 @@ class Place(NamedTuple):
         return self.error(f"the row is longer than the limit of {ROW_LIMIT:,} characters. {advice}")
 
 
-# A row's values by their column's name. Those of an empty row are none.
+# A row's values by their column's name. An empty row has no values.
 Records = Iterator[tuple[Place, dict[str, Any]]]
 # Whether a row of names holds the columns that are looked for.
 IsHeader = Callable[[Sequence[str]], bool]

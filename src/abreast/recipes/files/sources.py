@@ -24,7 +24,7 @@ class Files:
     paths: tuple[str, ...]
 
     def stamp(self) -> Any:
-        """Changes when the rows may have."""
+        """Return a cache key that changes whenever the rows may have changed."""
         return [(os.path.abspath(path), (stat := os.stat(path)).st_size, stat.st_mtime_ns) for path in self.paths]
 
     def records(self, is_header: IsHeader) -> Iterator[Records]:
@@ -41,7 +41,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Split:
-    """Of a `datasets` data set, which that library keeps mapped from disk."""
+    """A split of a `datasets` data set, which that library memory-maps."""
 
     name: str
     dataset: Any

@@ -26,14 +26,14 @@ from abreast.utils.tensors import has_inner_tensors
 
 # These choose an implementation for the hardware at hand, and so are not taken from a checkpoint.
 NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
-# One number for a whole parameter, even where that is one number too.
+# State that is one scalar for each parameter. It is never sharded, even if it has the shape of a scalar parameter.
 _COUNTERS = ("step", "mu_product", "eta", "mu")
-# The beginnings of the attributes in which torch keeps an optimizer's hooks, flags and default options.
+# The prefixes of the attributes in which torch keeps an optimizer's hooks, flags and default options.
 _TORCHS_ATTRIBUTES = ("_optimizer_", "_opt_called", "_warned_", "defaults")
 
 
 class SavedOptimizer:
-    """Made while the optimizer is still as `configure_optimizers` built it."""
+    """Saves and loads an optimizer. Create it before the first step, so that it can tell which attributes change."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -45,7 +45,7 @@ class SavedOptimizer:
     def encode(
         self, engine: EngineState, names: Mapping[Tensor, str], encoder: tree.Encoder, path: str, complaints: list[str]
     ) -> dict[str, Any]:
-        """Its "state" has only the parameters whose state is on this rank."""
+        """Return the optimizer's manifest entry. Its "state" has only the parameters whose state is on this rank."""
         optimizer = self._optimizer
         with engine.state_of(optimizer) as layout:
             named = _named(optimizer, layout, names)
@@ -53,7 +53,9 @@ class SavedOptimizer:
             references, own = References(optimizer, named), {}
             for parameter, key in keys.items():
                 if (entries := packed["state"].get(key)) and layout.holds_state_of(parameter):
-                    own[named[parameter]] = {k: _held(layout, parameter, k, value) for k, value in entries.items()}
+                    own[named[parameter]] = {
+                        k: _as_local_shards(layout, parameter, k, value) for k, value in entries.items()
+                    }
             state = {
                 name: self._encode_each(values, encoder, f"{path}/{name}", complaints)
                 for name, values in references.by_name(own).items()
@@ -104,7 +106,10 @@ class SavedOptimizer:
             self._attributes.restore(attributes)
 
     def _state_dict(self) -> tuple[dict[str, Any], dict[Tensor, int]]:
-        """With no keys where it is not by parameter. A wrapper that cannot give one is saved by its attributes."""
+        """Return the `state_dict`, and each parameter's key in it. There are no keys if it is not by parameter.
+
+        A wrapper that has no `state_dict` is saved by its attributes.
+        """
         try:
             return split_state_dict(self._optimizer) or ({"whole": self._optimizer.state_dict()}, {})
         except (AttributeError, NotImplementedError):
@@ -114,7 +119,7 @@ class SavedOptimizer:
         optimizer, changed = self._optimizer, self._attributes.changed()
         parameters, groups = set(parameters_of(optimizer)), {id(group) for group in optimizer.param_groups}
         saved = {id(tensor) for tensor in tensors_in(packed)}
-        # Under sharding, this one differs between the ranks.
+        # Under sharding, `optimizer.state` differs between the ranks, so it is not saved as an attribute.
         own_state = optimizer.state if keys and not inner_optimizers(optimizer) else None
         found = {}
         for path, field in self._attributes.fields().items():
@@ -152,7 +157,7 @@ class SavedOptimizer:
         own = layout.claim(stateful)
         places: dict[str, tuple[Tensor, LocalShards]] = {}
         for parameter in own:
-            places |= _places_for(checkpoint, entry["state"][named[parameter]], named[parameter], parameter, layout)
+            places |= _allocate_state(checkpoint, entry["state"][named[parameter]], named[parameter], parameter, layout)
         values = checkpoint.decode([entry["state"][named[parameter]] for parameter in own], places)
         loaded = dict(zip(own, References(optimizer, named).resolved(values), strict=True))
         packed, keys = self._state_dict()
@@ -163,7 +168,7 @@ class SavedOptimizer:
             # The first release stored `optimizer.state`, whatever the `state_dict` was.
             optimizer.state.update(loaded)
         elif keys:
-            # What another rank keeps stays only as flags.
+            # For a parameter whose state is on another rank, keep only the entries that are not tensors.
             state = {k: dict(v) if isinstance(v, dict) else v for k, v in packed["state"].items()}
             for key in (keys[parameter] for parameter in stateful if keys[parameter] in state):
                 if flags := {k: v for k, v in state.pop(key).items() if not isinstance(v, Tensor)}:
@@ -195,7 +200,7 @@ def _other_than_by_parameter(packed: Mapping[str, Any], keys: Mapping[Tensor, in
 
 @contextmanager
 def _containers_kept(optimizer: Optimizer) -> Iterator[None]:
-    """`load_state_dict` makes new groups and a new state, where a wrapper shares the old ones with its optimizer."""
+    """Keep the same `state` and `param_groups` objects across `load_state_dict`, since a wrapper may share them."""
     owners = [vars(each) for each in (optimizer, *inner_optimizers(optimizer))]
     before = [(owner, owner.get("state"), owner.get("param_groups")) for owner in owners]
     yield
@@ -229,23 +234,23 @@ def _leaves(value: Any) -> Iterator[Any]:
     yield from [value] if items is None else (leaf for item in items for leaf in _leaves(item))
 
 
-def _held(layout: OptimizerState, parameter: Tensor, key: str, value: Any) -> Any:
+def _as_local_shards(layout: OptimizerState, parameter: Tensor, key: str, value: Any) -> Any:
     is_dense = isinstance(value, Tensor) and not value.is_sparse and not has_inner_tensors(value)
     if is_dense and value.shape == parameter.shape and key not in _COUNTERS:
-        held = layout.held(value, parameter)
-        held.replicated = True
-        return held
-    # One that `load_state_dict` puts on the right device by itself.
+        shards = layout.held(value, parameter)
+        shards.replicated = True
+        return shards
+    # Any other dense tensor is saved in full. `load_state_dict` moves it to the right device.
     return LocalShards.full(value) if is_dense else value
 
 
 def storable_part(state: Mapping[Any, Any], without: Sequence[str] = ()) -> dict[str, Any]:
-    """A function or an object is configuration, which the resumed script builds again."""
+    """Return the items that a checkpoint can hold. Functions and objects are settings, which the script rebuilds."""
     return {key: value for key, value in state.items() if key not in without and tree.storable(value)}
 
 
 def without_unstorable(changed: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """Attributes that the run has changed. One that is left out may be a mere cache, so this only warns."""
+    """Drop the changed attributes that a checkpoint cannot hold. They may be only caches, so warn and do not raise."""
     kept = storable_part(changed)
     if lost := [path for path in changed if path not in kept]:
         warn(
@@ -278,17 +283,17 @@ def load_options(checkpoint: Checkpoint, entry: Mapping[str, Any], optimizer: Op
             group[key] = value
 
 
-def _places_for(
+def _allocate_state(
     checkpoint: Checkpoint, node: Mapping[str, Any], name: str, parameter: Tensor, layout: OptimizerState
 ) -> dict[str, tuple[Tensor, LocalShards]]:
-    """Room for the state that has the parameter's shape, divided as the parameter is."""
+    """Allocate tensors for the saved state that has the parameter's shape, sharded as the parameter is."""
     shape = layout.held(parameter, parameter).shape
     weight = tree.key_of(checkpoint.manifest["model"].get(name))
     places = {}
     for entry, item in node.items():
         if (key := tree.key_of(item)) is not None and entry not in _COUNTERS and checkpoint.kind_of(key)[1] == shape:
             dtype = checkpoint.kind_of(key)[0]
-            # State in its parameter's type follows that into another precision.
+            # State that had its parameter's dtype takes the parameter's new dtype if the precision has changed.
             follows = weight is not None and checkpoint.kind_of(weight)[0] == dtype
             tensor = layout.blank(parameter, parameter.dtype if follows else dtype)
             places[key] = tensor, layout.held(tensor, parameter)
@@ -313,7 +318,7 @@ def _match_groups(
     there = {name: place for place, group in enumerate(entry["groups"]) for name in group["parameters"]}
     moved = [name for name in here | there if here.get(name) != there.get(name)]
     if not moved and entry.get("state_dict"):
-        # That part of its state may go by the parameters' places.
+        # The rest of the `state_dict` may refer to parameters by position, so their order must match too.
         moved = [name for name, saved in zip(here, there, strict=True) if name != saved]
     if moved:
         raise CheckpointError(

@@ -24,7 +24,10 @@ from abreast.utils.randomness import CPU
 
 
 def save_from_outside(folder: Folder, module: nn.Module, run: Folder | None, arguments: dict[str, Any]) -> None:
-    """The optimizers' state is only in the run's last checkpoint now, so that is copied while the weights are its."""
+    """Save a checkpoint after the ranks have ended, when only the run's last checkpoint has the optimizer state.
+
+    That checkpoint is copied if the module still has its weights. Otherwise only the weights are saved.
+    """
     comm = LocalCommunicator(first_device(module, CPU))
     with warnings_shown_once(comm, shown=True), ExitStack() as stack:
         writer = Writer(comm, None)

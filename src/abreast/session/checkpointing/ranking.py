@@ -34,13 +34,13 @@ class Ranking:
         return self._by_step.get(step)
 
     def first(self, count: int) -> list[Saved]:
-        """-1 gives all."""
+        """Return the lowest checkpoints. A count of -1 returns all."""
         return [self._by_step[step] for _, step in (self._order if count == -1 else self._order[:count])]
 
     def is_among_first(self, step: int, count: int) -> bool:
         return step in self._keys and self.would_be_among_first(*self._keys[step], count)
 
     def would_be_among_first(self, rank_by: float, step: int, count: int) -> bool:
-        """If it took the place of any checkpoint of the same step."""
+        """Whether a new checkpoint would rank among the first, replacing any checkpoint of the same step."""
         ahead = bisect.bisect_left(self._order, (rank_by, step))
         return count == -1 or ahead - (self._keys.get(step, (rank_by, step)) < (rank_by, step)) < count

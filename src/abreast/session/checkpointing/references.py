@@ -53,7 +53,7 @@ class References:
         if isinstance(node, torch.dtype):
             return "$dtype", str(node)
         kind: Any = type(node)
-        # One that comes twice would be read back as two.
+        # An object that occurs twice is tagged only once, since it would be read back as two objects.
         if self._class_named(name := f"{kind.__module__}:{kind.__qualname__}") is kind and id(node) not in self._seen:
             if isinstance(node, enum.Enum):
                 return "$enum", name, node.name
@@ -114,7 +114,7 @@ def _package_of(kind: type) -> str:
 
 
 def _mapped(replace: Callable[[Any], Any], node: Any) -> Any:
-    """`replace` gives None for what is to be kept, or looked into."""
+    """Apply `replace` throughout nested containers. Where it returns None, keep the node and recurse into it."""
     if (replacement := replace(node)) is not None:
         return replacement
     if isinstance(node, dict):

@@ -10,14 +10,14 @@ from abreast.utils.attributes import Attributes
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.optimizers import is_optimizer
 
-# A scheduler's idea of the run's length, which follows a step limit that has been changed.
+# The attributes in which schedulers keep the run's length. They differ on resume if the step limit has changed.
 _LENGTHS = ("total_steps", "T_max", "total_iters", "total_num_steps", "_milestones")
 
 
 class SchedulerState:
-    """Made while the scheduler is still as `configure_optimizers` built it.
+    """Saves and restores a scheduler. Create it before the first step, so that it can tell which attributes change.
 
-    Its `state_dict` may hold objects, such as another scheduler. What the run changes in those is saved by attribute.
+    Its `state_dict` may hold objects, such as another scheduler. Their changed attributes are saved separately.
     """
 
     def __init__(self, scheduler: Any) -> None:
@@ -39,10 +39,10 @@ class SchedulerState:
         }
 
     def restore(self, saved: dict[str, Any], attributes: Mapping[str, Any], *, limit_changed: bool) -> None:
-        """A schedule whose length has changed is followed anew from its start, since most build on their last rate."""
+        """Load the state. If the schedule's length has changed, replay it from step 0: most build on the last rate."""
         scheduler = self._scheduler
         steps = saved.get("last_epoch", saved.get("_schedulers", [{}])[0].get("last_epoch"))
-        # A function does not show what it knows of the run's length.
+        # A lambda may depend on the run's length, and there is no way to tell.
         reshaped = _lengths(self._fresh) != _lengths(saved) or (limit_changed and _has_function(saved))
         if not reshaped or steps is None:
             self._load(saved, attributes)

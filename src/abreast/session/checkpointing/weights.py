@@ -23,13 +23,15 @@ WEIGHTS_ONLY = "To start a new run from its weights, pass weights_only=True."
 
 
 def buffers_of_own(weights: Mapping[str, Any], comm: Communicator) -> dict[str, LocalShards]:
-    """Those in which this rank differs from the first that has them, as BatchNorm's statistics do. A collective."""
-    buffers = {name: held for name, held in weights.items() if isinstance(held, LocalShards) and not held.replicated}
+    """Return the buffers that differ from the first rank's copy, as BatchNorm's statistics do. A collective."""
+    buffers = {
+        name: tensor for name, tensor in weights.items() if isinstance(tensor, LocalShards) and not tensor.replicated
+    }
     if not buffers or comm.topology.world_size == 1:
         return {}
-    own = {name: _checksum(held) for name, held in buffers.items() if _is_whole(held)}
-    everyones = comm.all_gather_object(own)
-    differing = (name for name, checksum in own.items() if checksum != next(o[name] for o in everyones if name in o))
+    own = {name: _checksum(tensor) for name, tensor in buffers.items() if _is_full(tensor)}
+    by_rank = comm.all_gather_object(own)
+    differing = (name for name, checksum in own.items() if checksum != next(o[name] for o in by_rank if name in o))
     return {name: LocalShards(buffers[name].shape, buffers[name].dtype, buffers[name].shards) for name in differing}
 
 
@@ -37,12 +39,12 @@ def buffer_kinds(module: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]
     return {name: (buffer.shape, buffer.dtype) for name, buffer in module.named_buffers() if not is_lazy(buffer)}
 
 
-def _is_whole(held: LocalShards) -> bool:
-    return len(held.shards) == 1 and tuple(held.shards[0].values.shape) == held.shape
+def _is_full(tensor: LocalShards) -> bool:
+    return len(tensor.shards) == 1 and tuple(tensor.shards[0].values.shape) == tensor.shape
 
 
-def _checksum(held: LocalShards) -> int:
-    return zlib.crc32(held.shards[0].values.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
+def _checksum(tensor: LocalShards) -> int:
+    return zlib.crc32(tensor.shards[0].values.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data)
 
 
 def load_weights(
@@ -70,15 +72,15 @@ def load_weights(
     targets: dict[str, list[LocalShards]] = {}
     through_the_module = {}
     for name in fitting:
-        held, key = weights[name], tree.key_of(stored[name])
-        if isinstance(held, LocalShards) and key is not None and checkpoint.kind_of(key)[1] == held.shape:
-            if held not in targets.setdefault(key, []):
-                targets[key].append(held)
+        tensor, key = weights[name], tree.key_of(stored[name])
+        if isinstance(tensor, LocalShards) and key is not None and checkpoint.kind_of(key)[1] == tensor.shape:
+            if tensor not in targets.setdefault(key, []):
+                targets[key].append(tensor)
         else:
             through_the_module[name] = stored[name]
     # Weights that were tied when they were saved need not be now.
     for place in range(max(map(len, targets.values()), default=0)):
-        checkpoint.read_into({key: helds[place] for key, helds in targets.items() if place < len(helds)})
+        checkpoint.read_into({key: tensors[place] for key, tensors in targets.items() if place < len(tensors)})
     engine.state.weights_loaded()
     mark_trained(engine.module)
     if through_the_module:
@@ -103,10 +105,7 @@ def _require_same_quantisation(checkpoint: Checkpoint, stored: Mapping[str, Any]
 
 
 def _reshape_buffers(checkpoint: Checkpoint, stored: Mapping[str, Any], engine: Engine) -> None:
-    """Make room for the buffers whose shape is not the script's doing.
-
-    Those are the ones that the saved run had changed, and those that their layer's own `load_state_dict` resizes.
-    """
+    """Give buffers their saved shape, if the saved run had resized them or their layer resizes them on load."""
     layers = dict(engine.module.named_modules(remove_duplicate=False))
     by_the_run = {name for rank in checkpoint.manifest.get("ranks", ()) for name in rank.get("reshaped_buffers", ())}
     for name, node in stored.items():
@@ -138,7 +137,7 @@ def _misfits(checkpoint: Checkpoint, stored: Mapping[str, Any], weights: Mapping
 
 
 def _fixed_shape(value: Any) -> tuple[int, ...] | None:
-    """None for what its layer may resize when it is loaded, such as a buffer that starts empty."""
+    """Return the shape that a saved value must have, or None if its layer may resize it, as for an empty buffer."""
     if isinstance(value, LocalShards) and (value.replicated or 0 not in value.shape):
         return value.shape
     return tuple(value.shape) if isinstance(value, Tensor) and not is_lazy(value) and value.requires_grad else None

@@ -25,7 +25,10 @@ _SEEDS = 8
 
 
 class BatchOrderProbe(Callback):
-    """Leaves the epoch and the number of the first batch that differs, or null. It reads copies of the loader."""
+    """Compares the Trainer's batches with a plain loop's, on copies of the loader.
+
+    It writes the epoch and the index of the first batch that differs to its file, or null.
+    """
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -36,10 +39,10 @@ class BatchOrderProbe(Callback):
         with suppress(Exception):
             unread = copy.deepcopy(own.loader)
             plain, taken = (
-                _by_a_loop(unread, 0),
-                _by_a_feed(shard_loader(copy.deepcopy(unread), own.name, own.comm, own.seeds)),
+                _plain_loop_digests(unread, 0),
+                _sharded_loader_digests(shard_loader(copy.deepcopy(unread), own.name, own.comm, own.seeds)),
             )
-            if plain != taken and all(_by_a_loop(unread, seed) == plain for seed in range(1, _SEEDS)):
+            if plain != taken and all(_plain_loop_digests(unread, seed) == plain for seed in range(1, _SEEDS)):
                 place = next((a or b)[:2] for a, b in itertools.zip_longest(plain, taken) if a != b)
         self._file.write_text(json.dumps(place), encoding="utf-8")
 
@@ -55,18 +58,18 @@ def _digests(batches_of: Callable[[int], Iterable[Any]]) -> list[tuple[int, int,
     return found
 
 
-def _by_a_feed(feed: ShardedLoader) -> list[tuple[int, int, str]]:
+def _sharded_loader_digests(sharded: ShardedLoader) -> list[tuple[int, int, str]]:
     def batches_of(epoch: int) -> Iterator[Any]:
-        feed.announce_epoch(epoch)
-        yield from (micro.batch for update in feed.updates(epoch, 1) for micro in update.micro_batches)
-        feed.end_epoch()
+        sharded.announce_epoch(epoch)
+        yield from (micro.batch for update in sharded.updates(epoch, 1) for micro in update.micro_batches)
+        sharded.end_epoch()
 
-    with closing(feed):
-        feed.keep_position(1)
+    with closing(sharded):
+        sharded.keep_position(1)
         return _digests(batches_of)
 
 
-def _by_a_loop(unread: Any, seed: int) -> list[tuple[int, int, str]]:
+def _plain_loop_digests(unread: Any, seed: int) -> list[tuple[int, int, str]]:
     loader = copy.deepcopy(unread)
     if is_plain_loader(loader):
         # A stream's workers decide its order, and `worker_init_fn` may prepare the dataset.

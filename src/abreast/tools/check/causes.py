@@ -1,4 +1,4 @@
-"""The likely cause of a difference, from what the witnesses of the runs have seen."""
+"""The likely cause of a difference, from what the probes in the runs have recorded."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Rehearsing a job on the CPU, to see whether it is the same run on other hardware and after a resume."""
+"""Running a job on the CPU, to see whether it is the same run on other hardware and after a resume."""
 
 import copy
 import dataclasses
@@ -54,10 +54,10 @@ def check(
     Returns:
         A list with one verdict for each comparison. Its attribute `passed` is False if any comparison differs.
     """
-    return rehearse(trainer, (model, train_dataloaders, val_dataloaders), devices, strategy, steps)
+    return run_comparisons(trainer, (model, train_dataloaders, val_dataloaders), devices, strategy, steps)
 
 
-def rehearse(
+def run_comparisons(
     trainer: Trainer,
     fit: Fit,
     devices: int,
@@ -79,12 +79,12 @@ def rehearse(
         runs = Runs(trainer, fit, Path(folder), chosen, launcher)
         with warnings.catch_warnings(record=True) as warned:
             warnings.simplefilter("always")
-            rehearsal = _Rehearsal(runs, devices, steps, middle=(steps - 1) // 2)
-            verdicts = Verdicts(rehearsal.verdicts())
+            comparisons = _Comparisons(runs, devices, steps, middle=(steps - 1) // 2)
+            verdicts = Verdicts(comparisons.verdicts())
         with warnings.catch_warnings():
-            # They would repeat those above, or speak of settings that are not the job's.
+            # These warnings would repeat the ones above, or be about settings that are not the job's.
             warnings.simplefilter("ignore")
-            if verdicts.passed and (short := rehearsal.with_short_epochs()) is not None:
+            if verdicts.passed and (short := comparisons.with_short_epochs()) is not None:
                 pairs = zip(verdicts, short, strict=True)
                 verdicts = Verdicts(new if new.same is False else old for old, new in pairs)
             halves, place, settings = runs.alone("alone", LossLinearityProbe, BatchOrderProbe, OptimizerProbe)
@@ -100,8 +100,8 @@ def rehearse(
 
 
 @dataclasses.dataclass
-class _Rehearsal:
-    """One process against several, and a run that is resumed at step `middle` against an unbroken one."""
+class _Comparisons:
+    """Compares one process with several, and a run that is resumed at step `middle` with an unbroken run."""
 
     runs: Runs
     devices: int
@@ -136,7 +136,7 @@ class _Rehearsal:
             )
 
     def with_short_epochs(self) -> list[Verdict] | None:
-        """The same again, where the steps so far were too few to show what happens between epochs."""
+        """Repeat the comparisons with short epochs, if the runs so far did not cross an epoch boundary early on."""
         own, saved = self.runs.trainer.run_config.settings, self.runs.checkpoints("several")
         if own.max_epochs == 1 or self._update_size is None or saved[min(self.middle, max(saved))].manifest["epoch"]:
             return None
@@ -144,9 +144,9 @@ class _Rehearsal:
         runs = dataclasses.replace(self.runs, folder=self.runs.folder / "short", settings=limits)
         steps, middle = 3 * _STEPS_IN_A_SHORT_EPOCH, _STEPS_IN_A_SHORT_EPOCH + 1
         try:
-            return list(_Rehearsal(runs, self.devices, steps, middle, ", with short epochs").verdicts())
+            return list(_Comparisons(runs, self.devices, steps, middle, ", with short epochs").verdicts())
         except Exception:
-            # The job cannot run so, as with a warm-up that is then longer than the run.
+            # The job cannot run with short epochs, for example because its warm-up is then longer than the run.
             return None
 
     def _against_one(self, several: Any) -> Verdict:

@@ -1,4 +1,4 @@
-"""Callbacks that go along with a rehearsal's runs, and leave what they have seen in a file."""
+"""Callbacks that observe the runs of `check`, and write what they find to a file."""
 
 import json
 import random
@@ -93,7 +93,7 @@ def _summary(value: Any) -> tuple[str, bytes] | None:
 
 
 class LossLinearityProbe(Callback):
-    """Compares a batch's gradient with that which the Trainer would make of its two halves."""
+    """Checks that a batch's gradient equals the weighted mean of the gradients of its two halves."""
 
     def __init__(self, file: Path) -> None:
         self._file = file
@@ -134,21 +134,21 @@ def _compare(module: Module, reads_weight: bool, batch: Any, halves: list[Any]) 
         parts = torch.autograd.grad(loss, list(named.values()), materialize_grads=True)
         return torch.cat([_real(each.to_dense()).reshape(-1).double() for each in parts]).nan_to_num()
 
-    whole, again, first, second = map(gradient_of, [batch, batch, *halves])
-    if whole is None or again is None or first is None or second is None:
+    full, again, first, second = map(gradient_of, [batch, batch, *halves])
+    if full is None or again is None or first is None or second is None:
         return {"kind": "unknown", "why": "a batch was skipped"}
-    tolerance = 1e-4 * float(whole.abs().max())
-    if (whole - again).abs().max() > tolerance:
+    tolerance = 1e-4 * float(full.abs().max())
+    if (full - again).abs().max() > tolerance:
         return {"kind": "unknown", "why": "the step gives another result each time, in eval mode too"}
-    gaps = (whole - torch.lerp(second, first, weights[-2] / (sum(weights[-2:]) or 1))).abs()
+    gaps = (full - torch.lerp(second, first, weights[-2] / (sum(weights[-2:]) or 1))).abs()
     if gaps.max() <= tolerance:
         return {"kind": "same", "gap": float(gaps.max())}
     by_name = dict(zip(named, gaps.split([_real(parameter).numel() for parameter in named.values()]), strict=True))
     name = next(name for name, gap in by_name.items() if gap.max() > tolerance)
-    # The share of the first half that would explain the whole, if any does.
-    share = float((whole - second) @ (first - second) / (first - second).square().sum())
+    # The weight of the first half that would best explain the full batch's gradient.
+    share = float((full - second) @ (first - second) / (first - second).square().sum())
     fits = {"weights": torch.lerp(second, first, share), "sum": first + second}
-    kind = next((kind for kind, fit in fits.items() if (whole - fit).abs().max() <= tolerance), "mixed")
+    kind = next((kind for kind, fit in fits.items() if (full - fit).abs().max() <= tolerance), "mixed")
     return {"kind": kind, "name": name, "gap": float(by_name[name].max())}
 
 

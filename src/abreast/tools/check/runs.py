@@ -1,4 +1,4 @@
-"""A rehearsal's runs: each is a fit in fresh processes, on copies, in a folder of its own."""
+"""The runs of `check`: each is a fit in fresh processes, on copies, in a folder of its own."""
 
 import copy
 import json
@@ -76,10 +76,10 @@ class Runs:
         self._run(name, devices, callbacks, ckpt_path, settings)
         return _read(file)
 
-    def alone(self, name: str, *witnesses: Callable[[Path], Callback]) -> list[Any]:
-        """A few steps of one batch, in one process. Returns what each witness has left in its file."""
-        files = [self.folder / f"{name}-{number}.json" for number in range(len(witnesses))]
-        callbacks = [witness(file) for witness, file in zip(witnesses, files, strict=True)]
+    def alone(self, name: str, *probes: Callable[[Path], Callback]) -> list[Any]:
+        """Run a few steps of one batch each in one process, and return what each probe wrote to its file."""
+        files = [self.folder / f"{name}-{number}.json" for number in range(len(probes))]
+        callbacks = [probe(file) for probe, file in zip(probes, files, strict=True)]
         settings = dict.fromkeys(("global_batch_size", "accumulate_grad_batches", "micro_batches_per_step"))
         self._run(name, 1, [*callbacks, _StopsSoon()], None, settings | {"limit_val_batches": 0})
         return list(map(_read, files))
@@ -107,7 +107,7 @@ class Runs:
         twin.fit(*self.fit, ckpt_path=ckpt_path)
 
     def checkpoints(self, name: str) -> dict[int, Checkpoint]:
-        """By step."""
+        """A run's checkpoints, by step."""
         found = [each for run in runs.runs_under(Folder.at(self.folder / name)) for each in runs.checkpoints_in(run)]
         if not found:
             raise ConfigurationError("The job takes no step, so there is nothing to check.")
@@ -115,7 +115,7 @@ class Runs:
         return {each.manifest["step"]: each for each in checkpoints}
 
     def difference(self, first: str, second: str, tolerance: float) -> Difference:
-        """The first that is too large, or else the largest."""
+        """Return the first difference between two runs' weights that is too large, or else the largest."""
         others, largest = self.checkpoints(second), 0.0
         for step, own, other in ((n, own, others[n]) for n, own in self.checkpoints(first).items() if n in others):
             for name, node in own.manifest["model"].items():

@@ -62,7 +62,7 @@ def _curves(records: Sequence[Record]) -> str:
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """The lowest and the highest of each stretch, so that a spike still shows."""
+    """Downsample a curve to the minimum and the maximum of each interval, so that a spike still shows."""
     size = math.ceil(2 * len(points) / _MOST_POINTS)
     if size <= 2:
         return points
@@ -99,8 +99,8 @@ def _table(headings: list[str], rows: Iterable[list[str]], *, marks_differences:
         return f"<tr{mark}>{''.join(f'<{tag}>{html.escape(str(cell))}</{tag}>' for cell in cells)}</tr>"
 
     body = [line(row, "td") for row in rows]
-    cut = f"<p>The last {_MOST_ROWS} of {len(body):,}.</p>" if len(body) > _MOST_ROWS else ""
-    return f"{cut}<table>{line(headings, 'th')}{''.join(body[-_MOST_ROWS:])}</table>" if body else "<p>None.</p>"
+    note = f"<p>The last {_MOST_ROWS} of {len(body):,}.</p>" if len(body) > _MOST_ROWS else ""
+    return f"{note}<table>{line(headings, 'th')}{''.join(body[-_MOST_ROWS:])}</table>" if body else "<p>None.</p>"
 
 
 def _chart(figure: graph_objects.Figure, height: int) -> str:
