@@ -303,21 +303,31 @@ def test_one_rank_stops_all_at_the_same_step(hook, step):
 
 
 def one_bad_batch():
-    run, model = trainer(global_batch_size=8), Modes()
+    class Recording(Modes):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            losses[batch_idx] = loss.item()
+            return loss
+
+    run, model, losses = trainer(global_batch_size=8), Recording(), {}
     with recorded_warnings() as messages:
         run.fit(model, DataLoader(Rows(24, poisoned=13), batch_size=4), rows(8))
-    return messages, run.global_step, run.callback_metrics
+    return messages, run.global_step, run.callback_metrics, losses, run.full_state_dict()
 
 
 def test_a_dropped_update_is_named_once_and_poisons_nothing():
-    (messages, steps, metrics), (others, *_) = run_ranks(one_bad_batch, 2)
+    (messages, steps, metrics, losses, weights), (others, _, _, other_losses, _) = run_ranks(one_bad_batch, 2)
     assert messages == [
         "Dropped the update at step 1 (epoch 0), whose gradient is non-finite: "
         "micro-batch 3 on rank 1 has a loss of nan."
     ]
     assert not others
     assert steps == 3
-    assert np.isfinite([metrics["loss"], metrics["val_loss"]]).all()
+    # Micro-batch 2 has a finite loss, but belongs to the dropped update.
+    losses |= other_losses
+    assert metrics["loss"] == pytest.approx(np.mean([losses[index] for index in (0, 1, 4, 5)]))
+    (final := Modes().eval()).load_state_dict(weights)
+    assert metrics["val_loss"] == pytest.approx(final.loss(next(iter(rows(8, 8)))).item())
 
 
 @pytest.mark.filterwarnings("ignore:Dropped")
@@ -345,7 +355,7 @@ def test_a_batch_of_no_weight_counts_for_nothing():
     model, run = Empty(), trainer(global_batch_size=8)
     run.fit(model, rows(8))
     assert_close(model.state_dict(), plain_fit(Linear(), list(rows(8))[1:]))
-    assert np.isfinite(run.callback_metrics["loss"])
+    assert run.callback_metrics["loss"] == pytest.approx(Linear().loss(list(rows(8))[1]).item())
 
 
 def test_metrics_and_settings_go_to_the_runs_folder(tmp_path):
@@ -405,7 +415,10 @@ def test_the_nan_that_a_batch_is_skipped_for_is_not_averaged_in():
 
     run = trainer()
     run.fit(Careful(), DataLoader(Rows(12, poisoned=5), batch_size=4))
-    assert np.isfinite(run.callback_metrics["loss"])
+    (first, _, last), plain = rows(12), Linear()
+    before = plain.loss(first).item()
+    plain_fit(plain, [first])
+    assert run.callback_metrics["loss"] == pytest.approx((before + plain.loss(last).item()) / 2)
 
 
 def sweep(strategy):
