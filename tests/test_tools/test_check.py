@@ -1,6 +1,7 @@
 """`abreast check`, on jobs that are sound and on one with each fault."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -202,9 +203,20 @@ SEARCH = """
 """
 
 
+def verdicts_in(output):
+    """Each comparison that the command has printed, with its verdict."""
+    return re.findall(r"^(\S.*? against .*?)  +(same|DIFFERS|not judged)  ", output, re.MULTILINE)
+
+
+LAYOUTS, RESUMED = "1 process against 2 under ddp", "resumed at step 2 against unbroken"
+HALVES = "a batch against its two halves"
+ALL_SAME = [(LAYOUTS, "same"), (RESUMED, "same"), (HALVES, "same")]
+
+
 def test_the_command_finds_settings_that_each_rank_would_draw_for_itself(tmp_path):
     code, output = run("-m", "abreast", "check", write(tmp_path / "train.py", SEARCH), cwd=tmp_path)
     assert (code, output.count("DIFFERS")) == (1, 1), output
+    assert verdicts_in(output) == [*ALL_SAME, ("the script against itself", "DIFFERS")], output
     assert "lr in group 0 of optimizer 0 (SGD) is 0.0" in output
 
 
@@ -223,10 +235,12 @@ SCRIPT = """
 def test_the_command_rehearses_a_script_that_is_written_for_other_hardware(tmp_path):
     code, output = run("-m", "abreast", "check", write(tmp_path / "train.py", SCRIPT), cwd=tmp_path)
     assert (code, output.count("DIFFERS"), "trained" in output) == (1, 1, False), output
+    assert verdicts_in(output) == [(LAYOUTS, "DIFFERS"), (RESUMED, "same"), (HALVES, "same")], output
     assert "first after step 1, in net.0.weight" in output
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 
 def test_the_command_rehearses_a_config_file():
     code, output = run("-m", "abreast", "check", "--config", "examples/digits.yaml", cwd=ROOT)
-    assert (code, output.count(" same ")) == (0, 3), output
+    assert code == 0, output
+    assert verdicts_in(output) == ALL_SAME, output
