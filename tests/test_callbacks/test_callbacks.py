@@ -117,26 +117,31 @@ def sharded_tools(root):
     return shown[-1], job.predict(model, rows(19)), job.full_state_dict(), before, rates, size
 
 
-def test_summary_traces_predictions_and_finders_under_sharding_and_across_a_resume(tmp_path):
+def test_summary_traces_predictions_and_finders_under_sharding_and_across_a_resume(tmp_path, subtests):
     summary, kept, weights, _, rates, size = run_ranks(sharded_tools, 2, tmp_path)[0]
     alone = regression()
     job = trainer(max_epochs=2, global_batch_size=8)
-    assert rates.losses == pytest.approx(
-        abreast.find_learning_rate(job, alone, rows(64), low=1e-4, high=10, steps=30).losses, rel=1e-2
-    )
-    assert 1e-3 < rates.suggestion < 1
-    assert size == 4
-    # The finders have left no trace in it.
+    with subtests.test("find_learning_rate"):
+        assert rates.losses == pytest.approx(
+            abreast.find_learning_rate(job, alone, rows(64), low=1e-4, high=10, steps=30).losses, rel=1e-2
+        )
+        assert 1e-3 < rates.suggestion < 1
+    with subtests.test("find_batch_size"):
+        assert size == 4
     job.fit(alone := regression(), rows(24))
-    assert_close(weights, alone.state_dict())
-    assert summary.splitlines()[-1].split()[-2:] == [str(sum(p.numel() for p in alone.parameters()))] * 2
-    assert "net.blocks" in summary
-    written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert kept == []
-    assert_close(torch.tensor(written), alone(next(iter(rows(19, 19)))[0]).detach())
-    for rank, (first, count) in itertools.product((0, 1), [(1, 1), (3, 2)]):
-        trace = json.loads((tmp_path / f"runs/run-001/traces/step-{first}-rank-{rank}.json").read_text())
-        assert sum(event["name"].startswith("Optimizer.step") for event in trace["traceEvents"]) == count
+    with subtests.test("the finders leave no trace in the weights"):
+        assert_close(weights, alone.state_dict())
+    with subtests.test("ModelSummary"):
+        assert summary.splitlines()[-1].split()[-2:] == [str(sum(p.numel() for p in alone.parameters()))] * 2
+        assert "net.blocks" in summary
+    with subtests.test("PredictionWriter"):
+        written = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+        assert kept == []
+        assert_close(torch.tensor(written), alone(next(iter(rows(19, 19)))[0]).detach())
+    with subtests.test("Profiler"):
+        for rank, (first, count) in itertools.product((0, 1), [(1, 1), (3, 2)]):
+            trace = json.loads((tmp_path / f"runs/run-001/traces/step-{first}-rank-{rank}.json").read_text())
+            assert sum(event["name"].startswith("Optimizer.step") for event in trace["traceEvents"]) == count
 
 
 class Hungry(Linear):

@@ -19,7 +19,9 @@ def children():
     return [pid for path in Path("/proc/self/task").glob("*/children") for pid in path.read_text().split()]
 
 
-def test_the_caller_ends_with_the_weights_the_metrics_and_the_callbacks_state(capsys):
+def test_the_caller_ends_with_the_weights_the_metrics_and_the_callbacks_state(capsys, subtests):
+    """One launch serves all the checks. Each is a subtest, so that a failure names its feature."""
+
     class Notes(Callback):
         def __init__(self, steps):
             self.steps = steps
@@ -48,28 +50,50 @@ def test_the_caller_ends_with_the_weights_the_metrics_and_the_callbacks_state(ca
     job = trainer(devices=2, callbacks=[notes, stopping], **options)
     with pytest.warns(UserWarning, match="of the ranks|Notes.lock") as caught:
         job.fit(model, rows(37), rows(9))
-    assert len(caught) == 2
-    expected = Linear()
-    assert_close(model.net.state_dict(), plain_fit(expected, rows(37, 8), 2) and expected.net.state_dict())
-    assert (model.net.weight is weight, model.added.weight.requires_grad, notes.module is model) == (True, False, True)
-    assert (steps, job.global_step, model.current_epoch, model.trainer) == (list(range(1, 11)), 10, 2, job)
-    assert (model.net.temperature, model.rotary.length) == (0.5, 0)
+    shown, expected = capsys.readouterr(), Linear()
+    plain_fit(expected, rows(37, 8), 2)
     loss = expected.loss(next(iter(rows(9, 9)))).item()
-    assert [job.callback_metrics["val_loss"], stopping.best_score] == pytest.approx([loss, loss], abs=1e-5)
-    assert job.checkpoint_callback.last_model_path == str(job.log_dir / "checkpoints/step-00000010")
-    assert_close(job.full_state_dict(), model.state_dict(), 0)
-    assert (children(), torch.distributed.is_initialized()) == (before, False)
-    shown = capsys.readouterr()
-    assert "ddp on 2 CPU processes" in shown.err
-    assert all(words in shown.out for words in ("hello from 0", "hello from 1", "Trained for 10 steps"))
 
-    job.save_checkpoint("by-hand")
-    with pytest.warns(UserWarning, match="of the ranks"):
-        trainer(**options | {"max_epochs": 3}).fit(resumed := Task(), rows(37), ckpt_path="by-hand")
-    assert_close(resumed.net.weight, plain_fit(Linear(), rows(37, 8), 3)["net.weight"])
-    model.net.reset_parameters()
-    with pytest.warns(abreast.AbreastWarning, match="holds the weights alone"):
-        job.save_checkpoint("changed")
+    with subtests.test("each warning of the ranks is shown once"):
+        assert len(caught) == 2
+    with subtests.test("the trained weights come back"):
+        assert_close(model.net.state_dict(), expected.net.state_dict())
+    with subtests.test("parameters are updated in place"):
+        assert model.net.weight is weight
+    with subtests.test("a layer that setup added comes back, still frozen"):
+        assert model.added.weight.requires_grad is False
+    with subtests.test("a layer's plain attribute comes back"):
+        assert model.net.temperature == 0.5
+    with subtests.test("a layer that keeps a cache is left as it was"):
+        assert model.rotary.length == 0
+    with subtests.test("a callback's reference to the module leads to the caller's module"):
+        assert notes.module is model
+    with subtests.test("a callback's list is updated in place"):
+        assert steps == list(range(1, 11))
+    with subtests.test("a built-in callback's state comes back"):
+        assert stopping.best_score == pytest.approx(loss, abs=1e-5)
+    with subtests.test("the counters come back"):
+        assert (job.global_step, model.current_epoch, model.trainer) == (10, 2, job)
+    with subtests.test("the metrics come back"):
+        assert job.callback_metrics["val_loss"] == pytest.approx(loss, abs=1e-5)
+    with subtests.test("the last checkpoint's path comes back"):
+        assert job.checkpoint_callback.last_model_path == str(job.log_dir / "checkpoints/step-00000010")
+    with subtests.test("full_state_dict works after the ranks have ended"):
+        assert_close(job.full_state_dict(), model.state_dict(), 0)
+    with subtests.test("no process or process group is left"):
+        assert (children(), torch.distributed.is_initialized()) == (before, False)
+    with subtests.test("the ranks' output reaches the caller"):
+        assert "ddp on 2 CPU processes" in shown.err
+        assert all(words in shown.out for words in ("hello from 0", "hello from 1", "Trained for 10 steps"))
+    with subtests.test("a checkpoint that the caller saves can be resumed"):
+        job.save_checkpoint("by-hand")
+        with pytest.warns(UserWarning, match="of the ranks"):
+            trainer(**options | {"max_epochs": 3}).fit(resumed := Task(), rows(37), ckpt_path="by-hand")
+        assert_close(resumed.net.weight, plain_fit(Linear(), rows(37, 8), 3)["net.weight"])
+    with subtests.test("after the weights change, a checkpoint holds only the weights"):
+        model.net.reset_parameters()
+        with pytest.warns(abreast.AbreastWarning, match="holds the weights alone"):
+            job.save_checkpoint("changed")
 
 
 class Deferred(Linear):
