@@ -27,7 +27,7 @@ class Batches:
         weight: Says what the loss of one of its batches is a mean over.
         source: The Session's side.
 
-    Example:
+    Examples:
         >>> with abreast.Session(global_batch_size=16, seed=0) as run:
         ...     batches = run.setup_loader(DataLoader(dataset, batch_size=4))
         ...     len(dataset), len(batches)

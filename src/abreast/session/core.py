@@ -67,7 +67,7 @@ class SessionCore:
         policies: When to save checkpoints.
         details: More settings that the ranks must agree on.
 
-    Example:
+    Examples:
         >>> class Inspect(abreast.callbacks.Callback):
         ...     def on_train_start(self, trainer, module):
         ...         session = trainer.require_session()

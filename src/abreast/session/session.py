@@ -39,7 +39,7 @@ class BatchResult(NamedTuple):
         loss: The weighted mean over the global batch, with no graph. None if every micro-batch was skipped.
         weight: What that is a mean over: the samples, or the sum of the loader's `weight`.
 
-    Example:
+    Examples:
         >>> with abreast.Session(global_batch_size=16, enable_progress_bar=False) as run:
         ...     model = run.setup_model(nn.Linear(8, 1))
         ...     optimizer = run.setup_optimizer(torch.optim.SGD(model.parameters(), 0.1))
@@ -85,7 +85,7 @@ class Session(SessionBlock):
         enable_checkpointing: False keeps no checkpoints in the run's folder, not even on a signal.
         keep_checkpoints: How many of the newest checkpoints stay in the run's folder. By default, all.
 
-    Example:
+    Examples:
         >>> with abreast.Session(global_batch_size=16, seed=0, enable_progress_bar=False) as run:
         ...     model = run.setup_model(nn.Linear(8, 1))
         ...     optimizer = run.setup_optimizer(torch.optim.AdamW(model.parameters(), 0.01))

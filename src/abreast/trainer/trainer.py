@@ -75,7 +75,7 @@ class Trainer(Calls):
         enable_progress_bar: Show progress and a closing table.
         enable_checkpointing: False saves none. Otherwise a default ModelCheckpoint is added unless you give one.
 
-    Example:
+    Examples:
         >>> trainer = abreast.Trainer(global_batch_size=16, max_epochs=2, seed=0, enable_progress_bar=False)
         >>> trainer.fit(Regression(), DataLoader(dataset, batch_size=4, shuffle=True))
         >>> trainer.global_step
