@@ -56,7 +56,7 @@ class Settings:
         limit_predict_batches: The same limit for predict.
         num_sanity_val_steps: How many batches to validate before training.
 
-    Example:
+    Examples:
         >>> settings = abreast.strategies.Settings(global_batch_size=64, max_epochs=3)
         >>> settings.micro_batches_per_update(batch_size=8, data_size=2)
         8
@@ -153,7 +153,7 @@ class Job:
         launcher: Who starts the ranks: "none" for one process, "own" for Abreast, or "outside" for another launcher.
         local_size: The number of ranks on this node, if the launcher gives it. It may differ between nodes.
 
-    Example:
+    Examples:
         >>> job = abreast.strategies.Job(rank=5, world_size=8, local_rank=1, num_nodes=2, launcher="outside")
         >>> job.devices_per_node
         4
@@ -190,7 +190,7 @@ class Topology:
         slice_count: How many slices each micro-batch is split into, as under `dp`.
         reports: False if another rank has this rank's metrics and predictions too, so that they count only once.
 
-    Example:
+    Examples:
         >>> from abreast.strategies import Job, TensorParallelStrategy
         >>> topology = TensorParallelStrategy(size=2).topology(Job(rank=3, world_size=4))
         >>> topology.data_rank, topology.data_size

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 class AbreastError(Exception):
     """The base class of every error that Abreast raises on purpose.
 
-    Example:
+    Examples:
         >>> try:
         ...     abreast.Trainer(precision="8-true")
         ... except abreast.AbreastError as error:
@@ -22,7 +22,7 @@ class AbreastError(Exception):
 class ConfigurationError(AbreastError, ValueError):
     """The settings, the module or the data cannot be run as they are. The message says what to change.
 
-    Example:
+    Examples:
         >>> abreast.Trainer(max_epochs=1, global_batch_size=12).fit(Regression(), loader)
         Traceback (most recent call last):
         abreast.errors.ConfigurationError: global_batch_size=12 is not a multiple of the loader's batch size 8...
@@ -32,7 +32,7 @@ class ConfigurationError(AbreastError, ValueError):
 class TrainingError(AbreastError, RuntimeError):
     """A run that has started cannot go on, for example because its gradients are no longer finite.
 
-    Example:
+    Examples:
         >>> class Diverged(Regression):
         ...     def training_step(self, batch, batch_idx):
         ...         return super().training_step(batch, batch_idx) * torch.nan
@@ -46,7 +46,7 @@ class TrainingError(AbreastError, RuntimeError):
 class CheckpointError(TrainingError):
     """A checkpoint cannot be written, read or resumed.
 
-    Example:
+    Examples:
         >>> abreast.Trainer(max_epochs=1).fit(Regression(), loader, ckpt_path="no-such-folder")
         Traceback (most recent call last):
         abreast.errors.CheckpointError: ...no-such-folder...
@@ -60,7 +60,7 @@ class RankLostError(TrainingError):
 class AbreastWarning(UserWarning):
     """The category of Abreast's warnings: the run goes on, but may not do what you meant.
 
-    Example:
+    Examples:
         >>> import warnings
         >>> class Misspelt(Regression):
         ...     def on_train_epoch_ends(self): ...

@@ -101,7 +101,9 @@ def test_a_public_name_has_a_docstring_that_describes_its_arguments(name):
 
 @pytest.mark.parametrize("name", CLASSES)
 def test_a_public_class_has_an_example(name):
-    assert re.search(r"^Example:\n(?: .*\n|\n)*? +>>> ", own_docstring(PUBLIC[name]), re.MULTILINE)
+    # Under "Example:", mkdocstrings reads Markdown, and shows `>>>` as three nested quotes.
+    found = re.search(r"^Examples:\n(?: .*\n|\n)*? +>>> ", own_docstring(PUBLIC[name]), re.MULTILINE)
+    assert found, f"{name} needs a doctest under the heading 'Examples:'"
 
 
 @pytest.mark.parametrize("name", INTERFACES)

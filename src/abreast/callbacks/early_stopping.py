@@ -25,7 +25,7 @@ class EarlyStopping(Callback):
         mode: Whether lower or higher is better.
         min_delta: How much better than the best so far an improvement must be.
 
-    Example:
+    Examples:
         >>> stopping = abreast.callbacks.EarlyStopping("val_loss", patience=2, min_delta=100.0)
         >>> trainer = abreast.Trainer(max_epochs=50, callbacks=[stopping], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader, loader)

@@ -21,7 +21,7 @@ class ModelSummary(Callback):
     Args:
         max_depth: How many levels of layers to list. -1 lists all.
 
-    Example:
+    Examples:
         >>> summary = abreast.callbacks.ModelSummary(max_depth=2)
         >>> trainer = abreast.Trainer(max_steps=1, callbacks=[summary], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader)  # The table goes to standard error.

@@ -16,7 +16,7 @@ class LearningRateMonitor(Callback):
 
     The name is "lr". With several optimizers or parameter groups, each gets a name such as "lr/0/group 1".
 
-    Example:
+    Examples:
         >>> monitor = abreast.callbacks.LearningRateMonitor()
         >>> trainer = abreast.Trainer(max_steps=2, callbacks=[monitor], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader)
@@ -38,7 +38,7 @@ class GradientNormMonitor(Callback):
 
     "grad_norm" is the mean since the last report, and "grad_norm_max" is the maximum.
 
-    Example:
+    Examples:
         >>> monitor = abreast.callbacks.GradientNormMonitor()
         >>> trainer = abreast.Trainer(max_steps=4, callbacks=[monitor], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader)

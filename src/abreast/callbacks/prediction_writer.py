@@ -32,7 +32,7 @@ class PredictionWriter(Callback):
     Args:
         path: The file, in a folder that all ranks share. It is replaced once the new one is complete.
 
-    Example:
+    Examples:
         >>> writer = abreast.callbacks.PredictionWriter("predictions.jsonl")
         >>> abreast.Trainer(callbacks=[writer], enable_progress_bar=False).predict(Regression(), loader)
         []

@@ -27,7 +27,7 @@ class Profiler(Callback):
         profile_memory: Record allocations.
         with_stack: Record the Python stack of each operator.
 
-    Example:
+    Examples:
         >>> profiler = abreast.callbacks.Profiler(skip=1, steps=2)
         >>> trainer = abreast.Trainer(max_steps=4, callbacks=[profiler], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader)

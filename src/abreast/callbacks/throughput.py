@@ -28,7 +28,7 @@ class ThroughputMonitor(Callback):
         flops_per_item: The FLOPs of one item's forward and backward passes. By default, 6 × the parameters.
         peak_flops: One device's peak FLOPs a second. Known for the usual NVIDIA data-centre GPUs in 16 bits.
 
-    Example:
+    Examples:
         >>> monitor = abreast.callbacks.ThroughputMonitor()
         >>> trainer = abreast.Trainer(max_steps=4, callbacks=[monitor], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader)

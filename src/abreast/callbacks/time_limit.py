@@ -18,7 +18,7 @@ class TimeLimit(Callback):
     Args:
         duration: The limit, in seconds or as a timedelta.
 
-    Example:
+    Examples:
         >>> from datetime import timedelta
         >>> limit = abreast.callbacks.TimeLimit(timedelta(milliseconds=50))
         >>> trainer = abreast.Trainer(max_steps=1_000_000, callbacks=[limit], enable_progress_bar=False)

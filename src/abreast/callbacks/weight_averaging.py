@@ -27,7 +27,7 @@ class WeightAveraging(Callback):
         every_n_steps: Update the average after every this many updates.
         start_step: The average starts from the weights after this many updates, and at least one.
 
-    Example:
+    Examples:
         >>> averaging = abreast.callbacks.WeightAveraging(0.9, every_n_steps=2)
         >>> trainer = abreast.Trainer(max_steps=8, callbacks=[averaging], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader)

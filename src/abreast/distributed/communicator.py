@@ -44,7 +44,7 @@ class Communicator(ABC):
         topology: This rank's place among the ranks.
         device: The device that this rank computes on.
 
-    Example:
+    Examples:
         >>> class OneRank(abreast.strategies.Communicator):
         ...     def all_reduce(self, tensor, op="sum"): ...
         ...     def broadcast(self, tensor, source=0): ...

@@ -96,7 +96,7 @@ class Engine(ABC):
     `evaluate` for each global batch, and `close` at the end. All ranks make these calls in the same order, even a rank
     that has no micro-batch in a global batch. A plug-in subclasses this to run the model in another way.
 
-    Example:
+    Examples:
         >>> class Inspect(abreast.callbacks.Callback):
         ...     def on_train_end(self, trainer, module):
         ...         engine = trainer.require_session().engine

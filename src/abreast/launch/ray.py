@@ -35,7 +35,7 @@ class RayLauncher(Launcher):
         max_restarts: How often a call resumes from its last checkpoint after a worker is lost.
         placement_timeout: How many seconds to wait for the resources.
 
-    Example:
+    Examples:
         Pass it as `Trainer(launcher=launcher, devices=2)`, after `ray.init()`.
 
         >>> launcher = abreast.RayLauncher(resources={"CPU": 4}, max_restarts=1)

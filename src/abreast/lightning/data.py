@@ -47,7 +47,7 @@ def defines(owner: object, base: type, name: str) -> bool:
 class LightningDataModule(DataHooks, HasHyperparameters, DataModule):
     """An `abreast.DataModule` with Lightning's hyperparameters and batch-transfer hooks.
 
-    Example:
+    Examples:
         >>> data = L.LightningDataModule.from_datasets(dataset, batch_size=16)
         >>> trainer = L.Trainer(max_epochs=1, enable_progress_bar=False)
         >>> trainer.fit(LitRegression(), datamodule=data)

@@ -23,7 +23,7 @@ _UPLOAD = {"log_model": "Export the weights with `abreast export`, and upload th
 class Logger(core.Logger):
     """The base class of loggers with Lightning's methods. Override `log_metrics` and `log_hyperparams`.
 
-    Example:
+    Examples:
         >>> class PrintLogger(L.loggers.Logger):
         ...     def log_metrics(self, metrics, step=None):
         ...         print(step, sorted(metrics))
@@ -82,7 +82,7 @@ class _Nothing:
 class DummyLogger(Logger):
     """Discards everything. `fast_dev_run` uses it, so that code which calls `self.logger` still runs.
 
-    Example:
+    Examples:
         >>> logger = L.loggers.DummyLogger()
         >>> logger.experiment.add_scalar("loss", 0.5)
     """
@@ -190,7 +190,7 @@ class CSVLogger(_Versioned):
         prefix: Put before each metric's name.
         flush_logs_every_n_steps: Has no effect: each row is written at once.
 
-    Example:
+    Examples:
         >>> import os
         >>> logger = L.loggers.CSVLogger("logs", name="line")
         >>> L.Trainer(max_steps=2, logger=logger, enable_progress_bar=False).fit(LitRegression(), loader)
@@ -224,7 +224,7 @@ class TensorBoardLogger(_Versioned):
         prefix: Put before each metric's name.
         **others: Lightning's other options, which are refused.
 
-    Example:
+    Examples:
         >>> L.loggers.TensorBoardLogger("logs", name="line").log_dir
         'logs/line/version_0'
     """
@@ -260,7 +260,7 @@ class MLFlowLogger(_Versioned):
         prefix: Put before each metric's name.
         **others: Lightning's other options, which are refused if they are set.
 
-    Example:
+    Examples:
         >>> logger = L.loggers.MLFlowLogger("regression", tracking_uri="sqlite:///mlflow.db")
         >>> trainer = L.Trainer(max_epochs=1, logger=logger)
     """
@@ -301,7 +301,7 @@ class WandbLogger(_Versioned):
         prefix: Put before each metric's name.
         **options: Further arguments of `wandb.init`.
 
-    Example:
+    Examples:
         >>> logger = L.loggers.WandbLogger(project="regression", offline=True)
         >>> trainer = L.Trainer(max_epochs=1, logger=logger)
     """

@@ -29,7 +29,7 @@ BACKWARD_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backwar
 class LightningModule(DataHooks, HasHyperparameters, Module):
     """An `abreast.Module` with the methods and hooks of Lightning's. It needs `abreast.lightning.Trainer`.
 
-    Example:
+    Examples:
         >>> class Line(L.LightningModule):
         ...     def __init__(self, lr):
         ...         super().__init__()

@@ -46,7 +46,7 @@ class DDPStrategy(core.DDPStrategy):
         start_method: "popen" runs the script on every rank. "spawn", "fork" and "forkserver" mean `ddp_spawn`.
         **options: The arguments of Abreast's class. `gradient_as_bucket_view` and `static_graph` have no effect.
 
-    Example:
+    Examples:
         >>> strategy = L.strategies.DDPStrategy(find_unused_parameters=True)
         >>> L.Trainer(strategy=strategy, accelerator="cpu", devices=2).world_size
         2
@@ -68,7 +68,7 @@ class FSDPStrategy(core.HSDPStrategy):
         sharding_strategy: "FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD" or "NO_SHARD".
         **options: The arguments of `Strategy`. Lightning's others have no effect, or are refused with advice.
 
-    Example:
+    Examples:
         >>> strategy = L.strategies.FSDPStrategy(auto_wrap_policy={nn.TransformerEncoderLayer})
         >>> L.Trainer(strategy=strategy, accelerator="cpu", devices=4).data_world_size
         4
@@ -112,7 +112,7 @@ class ModelParallelStrategy(MeshStrategy):
         tensor_parallel_size: How many ranks a layer is split over. "auto" is every device of a node.
         **options: The arguments of `Strategy`. `save_distributed_checkpoint` has no effect.
 
-    Example:
+    Examples:
         >>> strategy = L.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=2)
         >>> L.Trainer(strategy=strategy, accelerator="cpu", devices=4).data_world_size
         2
@@ -133,7 +133,7 @@ class DeepSpeedStrategy(deepspeed.DeepSpeedStrategy):
     Args:
         **options: The arguments of Abreast's class. Any other setting goes in DeepSpeed's `config`.
 
-    Example:
+    Examples:
         >>> L.strategies.DeepSpeedStrategy(stage=2, offload_optimizer=True).name
         'deepspeed_stage_2_offload'
     """

@@ -85,7 +85,7 @@ class Trainer(Attributes):
         replace_sampler_ddp: The older name of `use_distributed_sampler`.
         **others: The other arguments of `abreast.Trainer`, such as `global_batch_size`.
 
-    Example:
+    Examples:
         >>> trainer = L.Trainer(max_epochs=2, global_batch_size=16, enable_progress_bar=False)
         >>> trainer.fit(LitRegression(), loader)
         >>> trainer.global_step

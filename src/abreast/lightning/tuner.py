@@ -15,7 +15,7 @@ class Sweep:
     Args:
         found: The result of `abreast.find_learning_rate`.
 
-    Example:
+    Examples:
         >>> tuner = L.tuner.Tuner(L.Trainer())
         >>> sweep = tuner.lr_find(LitRegression(), loader, num_training=10, update_attr=False)
         >>> len(sweep.results["lr"]), len(sweep.results["loss"])
@@ -50,7 +50,7 @@ class Tuner:
     Args:
         trainer: Gives the settings and the strategy.
 
-    Example:
+    Examples:
         >>> model = LitRegression()
         >>> sweep = L.tuner.Tuner(L.Trainer()).lr_find(model, loader, min_lr=1e-4, num_training=40)
         >>> model.lr == sweep.suggestion()

@@ -17,7 +17,7 @@ class Logger(ABC):
 
     A logger runs on rank 0 only, and its values are already reduced over all ranks.
 
-    Example:
+    Examples:
         >>> class PrintLogger(abreast.loggers.Logger):
         ...     def log_metrics(self, metrics, *, step, epoch, span):
         ...         print(step, span, list(metrics))

@@ -63,7 +63,7 @@ class JSONLinesLogger(_FileLogger):
     Args:
         folder: Where to write. By default, the run's folder.
 
-    Example:
+    Examples:
         >>> import json
         >>> logger = abreast.loggers.JSONLinesLogger("logs")
         >>> abreast.Trainer(max_steps=2, logger=logger, enable_progress_bar=False).fit(Regression(), loader)
@@ -100,7 +100,7 @@ class CSVLogger(_FileLogger):
     Args:
         folder: Where to write. By default, the run's folder.
 
-    Example:
+    Examples:
         >>> logger = abreast.loggers.CSVLogger("logs")
         >>> abreast.Trainer(max_steps=2, logger=logger, enable_progress_bar=False).fit(Regression(), loader)
         >>> (logger.folder / "metrics.csv").read_text().splitlines()[0]

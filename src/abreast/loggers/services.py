@@ -79,7 +79,7 @@ class TensorBoardLogger(_ServiceLogger):
     Args:
         folder: Where to write. By default the run's folder, so that `tensorboard --logdir runs` shows all runs.
 
-    Example:
+    Examples:
         >>> logger = abreast.loggers.TensorBoardLogger("boards")
         >>> trainer = abreast.Trainer(max_epochs=1, logger=logger)
     """
@@ -137,7 +137,7 @@ class MLflowLogger(_ServiceLogger):
         tracking_uri: The server or the store. By default MLflow's own, which MLFLOW_TRACKING_URI sets.
         tags: The tags of the MLflow run.
 
-    Example:
+    Examples:
         >>> logger = abreast.loggers.MLflowLogger("regression", tracking_uri="sqlite:///mlflow.db")
         >>> trainer = abreast.Trainer(max_epochs=1, logger=logger)
     """
@@ -281,7 +281,7 @@ class WandbLogger(_ServiceLogger):
         offline: Write locally, for a later `wandb sync`.
         options: Further arguments of `wandb.init`.
 
-    Example:
+    Examples:
         >>> logger = abreast.loggers.WandbLogger("regression", offline=True, options={"tags": ["baseline"]})
         >>> trainer = abreast.Trainer(max_epochs=1, logger=logger)
     """

@@ -18,7 +18,7 @@ class Classifier(Task):
 
     It takes the arguments of `Task`.
 
-    Example:
+    Examples:
         A tiny model in a folder takes the place of a name on the hub.
 
         >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2Model

@@ -26,7 +26,7 @@ class Seq2Seq(Task):
         num_beams: The number of beams for predictions. 1 is greedy search.
         **kwargs: The other arguments of `Task`.
 
-    Example:
+    Examples:
         A tiny model in a folder takes the place of a name on the hub.
 
         >>> from transformers import ByT5Tokenizer, T5Config, T5ForConditionalGeneration

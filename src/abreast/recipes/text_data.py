@@ -52,7 +52,7 @@ class TextData(DataModule):
         num_workers: Loader processes for each rank.
         cache_dir: Where the tokens are kept. By default, ~/.cache/abreast/tokens.
 
-    Example:
+    Examples:
         >>> from transformers import ByT5Tokenizer, GPT2Config
         >>> GPT2Config(vocab_size=384).save_pretrained("tiny")
         >>> _ = ByT5Tokenizer().save_pretrained("tiny")

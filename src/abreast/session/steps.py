@@ -27,7 +27,7 @@ class Step:
             "loss", or None to skip the batch.
         weight: Takes the batch, before it moves to the device, and says what the loss is a mean over.
 
-    Example:
+    Examples:
         >>> class Announced(abreast.session.Step):
         ...     def on_start(self, batch, index):
         ...         print("micro-batch", index)

@@ -46,7 +46,7 @@ class AutoStrategy(DDPStrategy):
         memory_gb: Each device's memory, to see the choice for other hardware. By default, what the device has.
         **kwargs: The arguments of `DDPStrategy`.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.AutoStrategy(memory_gb=16, devices=1)
         >>> abreast.Trainer(strategy=strategy, max_steps=1, enable_progress_bar=False).fit(Regression(), loader)
         >>> strategy.name

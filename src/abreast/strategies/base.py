@@ -43,7 +43,7 @@ class Strategy:
         sync_batchnorm: Compute BatchNorm's statistics over the micro-batches that the ranks run side by side.
         find_unused_parameters: False makes it an error if no rank uses a parameter in an update.
 
-    Example:
+    Examples:
         >>> class Announcing(abreast.strategies.Strategy):
         ...     def build_engine(self, module, comm, settings):
         ...         print("rank", comm.topology.rank, "runs in", settings.precision)

@@ -29,7 +29,7 @@ class DDPStrategy(Strategy):
         ddp_comm_hook: One of torch's DDP communication hooks, or a function like them.
         ddp_comm_state: The hook's first argument.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.DDPStrategy(bucket_cap_mb=50)
         >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=4)
         >>> trainer.world_size, trainer.data_world_size
@@ -79,7 +79,7 @@ class DDPSpawnStrategy(DDPStrategy):
 
     It takes the arguments of `DDPStrategy`.
 
-    Example:
+    Examples:
         >>> abreast.Trainer(strategy=abreast.strategies.DDPSpawnStrategy(), accelerator="cpu", devices=2).world_size
         2
     """
@@ -93,7 +93,7 @@ class DataParallelStrategy(DDPStrategy):
 
     It takes the arguments of `DDPStrategy`.
 
-    Example:
+    Examples:
         >>> trainer = abreast.Trainer(strategy=abreast.strategies.DataParallelStrategy(), accelerator="cpu", devices=4)
         >>> trainer.world_size, trainer.data_world_size
         (4, 1)
@@ -110,7 +110,7 @@ class DDPShardedStrategy(DDPStrategy):
 
     It takes the arguments of `DDPStrategy`.
 
-    Example:
+    Examples:
         >>> trainer = abreast.Trainer(strategy=abreast.strategies.DDPShardedStrategy(), accelerator="cpu", devices=4)
         >>> trainer.strategy.name
         'ddp_sharded'

@@ -33,7 +33,7 @@ class MeshStrategy(Strategy):
         reshard_after_forward: False keeps units gathered until backward, which saves a gather and costs memory.
         **kwargs: The arguments of `Strategy`.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.MeshStrategy(pipeline_stages=2, tensor_size=2, shard_size=2)
         >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=8)
         >>> trainer.world_size, trainer.data_world_size
@@ -153,7 +153,7 @@ class FSDPStrategy(MeshStrategy):
         reshard_after_forward: False keeps units gathered until backward, which saves a gather and costs memory.
         **kwargs: The other arguments of `MeshStrategy`.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.FSDPStrategy(wrap_policy={nn.TransformerEncoderLayer})
         >>> abreast.Trainer(strategy=strategy, accelerator="cpu", devices=4).data_world_size
         4
@@ -181,7 +181,7 @@ class HSDPStrategy(FSDPStrategy):
         shard_size: The number of ranks in a group. By default, a group is a node.
         **kwargs: The arguments of `FSDPStrategy`.
 
-    Example:
+    Examples:
         >>> from abreast.strategies import HSDPStrategy, Job
         >>> shape = HSDPStrategy().shape(Job(world_size=32, num_nodes=4))
         >>> shape.replicate, shape.shard
@@ -209,7 +209,7 @@ class TensorParallelStrategy(MeshStrategy):
         fsdp: Shard the model over the remaining ranks. Otherwise they hold replicas.
         **kwargs: The other arguments of `MeshStrategy`.
 
-    Example:
+    Examples:
         >>> plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
         >>> strategy = abreast.strategies.TensorParallelStrategy(plan, size=2)
         >>> abreast.Trainer(strategy=strategy, accelerator="cpu", devices=8).data_world_size
@@ -235,7 +235,7 @@ class PipelineStrategy(MeshStrategy):
         fsdp: Shard each stage over the remaining ranks. Otherwise they hold replicas.
         **kwargs: The other arguments of `MeshStrategy`.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.PipelineStrategy(["blocks.4", "blocks.8"])
         >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=6)
         >>> strategy.pipeline_stages, trainer.data_world_size

@@ -15,7 +15,7 @@ from abreast.strategies.devices import count_of
 class SingleDeviceStrategy(Strategy):
     """Runs in one process on one device, even inside a larger job. It takes the arguments of `Strategy`.
 
-    Example:
+    Examples:
         >>> abreast.Trainer(strategy=abreast.strategies.SingleDeviceStrategy()).world_size
         1
     """

@@ -123,7 +123,7 @@ def find_learning_rate(
     Returns:
         The `rates` that were tried, their smoothed `losses`, and a `suggestion` where the loss falls most steeply.
 
-    Example:
+    Examples:
         >>> found = abreast.find_learning_rate(abreast.Trainer(seed=0), Regression(), loader, low=1e-4, steps=40)
         >>> 1e-3 < found.suggestion < 1
         True

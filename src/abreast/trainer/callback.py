@@ -20,7 +20,7 @@ class Callback:
     Override the hooks that you need. A batch hook runs only on the rank that has the micro-batch, so it must not call
     a collective. All other hooks run on every rank.
 
-    Example:
+    Examples:
         >>> class PrintEpochs(abreast.callbacks.Callback):
         ...     def on_train_epoch_end(self, trainer, module):
         ...         print("epoch", trainer.current_epoch, "ended at step", trainer.global_step)

@@ -9,7 +9,7 @@ class DataModule:
 
     Define only the loaders that you have. The Trainer asks for them once its ranks are connected and seeded.
 
-    Example:
+    Examples:
         >>> class Data(abreast.DataModule):
         ...     def setup(self, stage):
         ...         self.train, self.val = torch.utils.data.random_split(dataset, [48, 16])

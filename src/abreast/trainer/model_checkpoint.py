@@ -35,7 +35,7 @@ class ModelCheckpoint(Callback, CheckpointPolicy):
         save_top_k: Keep this many of the best and the newest, or with no monitor this many of the newest.
             -1 keeps all. By default 1 with a monitor, and 2 without.
 
-    Example:
+    Examples:
         >>> saving = abreast.callbacks.ModelCheckpoint(every_n_train_steps=2, save_top_k=2)
         >>> trainer = abreast.Trainer(max_steps=6, callbacks=[saving], enable_progress_bar=False)
         >>> trainer.fit(Regression(), loader)

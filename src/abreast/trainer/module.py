@@ -26,7 +26,7 @@ class Module(ModuleHooks, nn.Module):
     Define `training_step` and `configure_optimizers` to fit it, and the other steps as you need them. Write each step
     for one micro-batch on one device. The Trainer moves the batch, runs backward and steps the optimizer.
 
-    Example:
+    Examples:
         >>> class Line(abreast.Module):
         ...     def __init__(self):
         ...         super().__init__()

@@ -32,7 +32,7 @@ class DeepSpeedStrategy(Strategy):
         config: A DeepSpeed JSON file, or its content. "auto" values are filled in.
         **kwargs: `devices`, `num_nodes`, `sync_batchnorm` and `find_unused_parameters`, as for `Strategy`.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.DeepSpeedStrategy(stage=3, offload_optimizer=True)
         >>> strategy.name, strategy.config["zero_optimization"]["offload_optimizer"]["device"]
         ('deepspeed_stage_3_offload', 'cpu')

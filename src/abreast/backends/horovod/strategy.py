@@ -39,7 +39,7 @@ class HorovodStrategy(DDPStrategy):
         find_unused_parameters: False makes it an error if no rank uses a parameter in an update.
         bucket_cap_mb: The size of the buckets in which gradients are summed, in MiB.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.HorovodStrategy(devices=4, bucket_cap_mb=64)
         >>> strategy.name, strategy.devices
         ('horovod', 4)

@@ -28,7 +28,7 @@ class XLAStrategy(Strategy):
         shard: Shard the weights, gradients and optimizer state over the devices too.
         **kwargs: `devices` and `find_unused_parameters`, as for `Strategy`.
 
-    Example:
+    Examples:
         >>> strategy = abreast.strategies.XLAStrategy(shard=True, devices=8)
         >>> strategy.choose_accelerator("auto", strategy.devices)
         'xla'

@@ -14,7 +14,7 @@ from abreast.trainer import Trainer
 class Callback(callbacks.Callback):
     """An `abreast.callbacks.Callback` with Lightning's hooks around the backward pass too.
 
-    Example:
+    Examples:
         >>> class CountBackward(L.Callback):
         ...     count = 0
         ...     def on_after_backward(self, trainer, pl_module):
@@ -43,7 +43,7 @@ class LambdaCallback(Callback):
     Args:
         **hooks: A function for each hook, by the hook's name.
 
-    Example:
+    Examples:
         >>> callback = L.callbacks.LambdaCallback(on_train_end=lambda trainer, module: print(trainer.global_step))
         >>> L.Trainer(max_steps=3, callbacks=[callback], enable_progress_bar=False).fit(LitRegression(), loader)
         3

@@ -30,7 +30,7 @@ class EarlyStopping(Callback, core.EarlyStopping):
         check_on_train_epoch_end: True checks after each epoch, and False after each validation.
         log_rank_zero_only: Has no effect: only rank 0 reports.
 
-    Example:
+    Examples:
         >>> stopping = L.callbacks.EarlyStopping("val_loss", stopping_threshold=100.0)
         >>> trainer = L.Trainer(max_epochs=50, callbacks=[stopping], enable_progress_bar=False)
         >>> trainer.fit(LitRegression(), loader, loader)
@@ -103,7 +103,7 @@ class LearningRateMonitor(Callback):
         log_momentum: Log the momentum too.
         log_weight_decay: Log the weight decay too.
 
-    Example:
+    Examples:
         >>> monitor = L.callbacks.LearningRateMonitor("epoch")
         >>> L.Trainer(max_epochs=2, callbacks=[monitor], enable_progress_bar=False).fit(LitRegression(), loader)
         >>> monitor.lrs
@@ -150,7 +150,7 @@ class ModelSummary(Callback, core.ModelSummary):
     Args:
         max_depth: How many levels of layers to list. -1 lists all.
 
-    Example:
+    Examples:
         >>> summary = L.callbacks.ModelSummary(max_depth=-1)
         >>> L.Trainer(max_steps=1, callbacks=[summary], enable_progress_bar=False).fit(LitRegression(), loader)
     """
@@ -163,7 +163,7 @@ class TQDMProgressBar(Callback):
         refresh_rate: 0 turns the display off. Any other value leaves it on.
         **others: Lightning's other options, which are refused.
 
-    Example:
+    Examples:
         >>> L.Trainer(callbacks=[L.callbacks.TQDMProgressBar(refresh_rate=0)]).enable_progress_bar
         False
     """
@@ -180,7 +180,7 @@ class Timer(Callback, core.TimeLimit):
         duration: "DD:HH:MM:SS", a timedelta, or a dict of its arguments. None only measures the time.
         **others: Lightning's other options, which are refused unless they have their defaults.
 
-    Example:
+    Examples:
         >>> timer = L.callbacks.Timer("00:01:00:00")
         >>> L.Trainer(max_steps=2, callbacks=[timer], enable_progress_bar=False).fit(LitRegression(), loader)
         >>> 0 < timer.time_remaining() < 3600
@@ -217,7 +217,7 @@ class EMAWeightAveraging(Callback, core.WeightAveraging):
         update_starting_at_step: Start the average at this step.
         **others: Lightning's other options, which are refused.
 
-    Example:
+    Examples:
         >>> averaging = L.callbacks.EMAWeightAveraging(decay=0.9, update_every_n_steps=2)
         >>> L.Trainer(max_steps=8, callbacks=[averaging], enable_progress_bar=False).fit(LitRegression(), loader)
         >>> averaging.count

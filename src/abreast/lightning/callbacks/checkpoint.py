@@ -38,7 +38,7 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
         save_on_train_epoch_end: Has no effect: it saves when the monitored metric has a new value.
         enable_version_counter: Add "-v1" to a name that is taken.
 
-    Example:
+    Examples:
         >>> import os
         >>> saving = L.callbacks.ModelCheckpoint("saved", "best", monitor="val_loss")
         >>> L.Trainer(max_epochs=1, callbacks=[saving], enable_progress_bar=False).fit(LitRegression(), loader, loader)

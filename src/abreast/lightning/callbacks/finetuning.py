@@ -20,7 +20,7 @@ class BaseFinetuning(Callback):
 
     Override `freeze_before_training` and `finetune_function`.
 
-    Example:
+    Examples:
         >>> class UnfreezeLater(L.callbacks.BaseFinetuning):
         ...     def freeze_before_training(self, pl_module):
         ...         self.freeze(pl_module.backbone)
@@ -131,7 +131,7 @@ class BackboneFinetuning(BaseFinetuning):
         initial_denom_lr: Has no effect, since the first rate is always set by the arguments above.
         train_bn: Add its BatchNorm layers to the optimizer too.
 
-    Example:
+    Examples:
         >>> finetuning = L.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1, backbone_initial_lr=0.02)
         >>> trainer = L.Trainer(max_epochs=3, callbacks=[finetuning], enable_progress_bar=False)
         >>> trainer.fit(LitRegression(), loader)
