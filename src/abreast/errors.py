@@ -1,4 +1,4 @@
-"""What Abreast raises and warns of."""
+"""Abreast's errors and warnings, and helpers that check arguments."""
 
 import difflib
 import logging
@@ -8,27 +8,68 @@ from collections.abc import Iterable
 
 
 class AbreastError(Exception):
-    """Base of every error that Abreast raises on purpose."""
+    """The base class of every error that Abreast raises on purpose.
+
+    Examples:
+        >>> try:
+        ...     abreast.Trainer(precision="8-true")
+        ... except abreast.AbreastError as error:
+        ...     print(type(error).__name__)
+        ConfigurationError
+    """
 
 
 class ConfigurationError(AbreastError, ValueError):
-    """The settings, the module or the data cannot be run as they are."""
+    """The settings, the module or the data cannot be run as they are. The message says what to change.
+
+    Examples:
+        >>> abreast.Trainer(max_epochs=1, global_batch_size=12).fit(Regression(), loader)
+        Traceback (most recent call last):
+        abreast.errors.ConfigurationError: global_batch_size=12 is not a multiple of the loader's batch size 8...
+    """
 
 
 class TrainingError(AbreastError, RuntimeError):
-    """A run that has started cannot go on."""
+    """A run that has started cannot go on, for example because its gradients are no longer finite.
+
+    Examples:
+        >>> class Diverged(Regression):
+        ...     def training_step(self, batch, batch_idx):
+        ...         return super().training_step(batch, batch_idx) * torch.nan
+        >>> trainer = abreast.Trainer(max_epochs=1, max_non_finite_steps=1, enable_progress_bar=False)
+        >>> trainer.fit(Diverged(), loader)
+        Traceback (most recent call last):
+        abreast.errors.TrainingError: ...
+    """
 
 
 class CheckpointError(TrainingError):
-    """A checkpoint cannot be written, read or resumed."""
+    """A checkpoint cannot be written, read or resumed.
+
+    Examples:
+        >>> abreast.Trainer(max_epochs=1).fit(Regression(), loader, ckpt_path="no-such-folder")
+        Traceback (most recent call last):
+        abreast.errors.CheckpointError: ...no-such-folder...
+    """
 
 
 class RankLostError(TrainingError):
-    """Another rank left, or never came to, a collective. The cause lies on that rank."""
+    """Another rank exited during a collective, or never joined it. The cause is on that rank."""
 
 
 class AbreastWarning(UserWarning):
-    """The run goes on, but its user should know."""
+    """The category of Abreast's warnings: the run goes on, but may not do what you meant.
+
+    Examples:
+        >>> import warnings
+        >>> class Misspelt(Regression):
+        ...     def on_train_epoch_ends(self): ...
+        >>> with warnings.catch_warnings():
+        ...     warnings.simplefilter("error", abreast.AbreastWarning)
+        ...     abreast.Trainer(max_epochs=1).fit(Misspelt(), loader)
+        Traceback (most recent call last):
+        abreast.errors.AbreastWarning: ...Did you mean 'on_train_epoch_end'?
+    """
 
 
 class LocalWarning(AbreastWarning):
@@ -36,7 +77,7 @@ class LocalWarning(AbreastWarning):
 
 
 class ScheduleWarning(AbreastWarning):
-    """A scheduler is stepped otherwise than it was written for. `check` fails a job for it."""
+    """A scheduler is stepped at another interval than it was written for. `check` fails a job for it."""
 
 
 def warn(message: str, category: type[AbreastWarning] = AbreastWarning) -> None:
@@ -73,10 +114,10 @@ def require_choice(name: str, value: object, choices: Iterable[str]) -> None:
         raise ConfigurationError(f"Unknown {name} {value!r}. {suggestion(str(value), names)}")
 
 
-def never_logged(watcher: str, monitor: str, logged: Iterable[str]) -> ConfigurationError:
+def never_logged(callback_name: str, monitor: str, logged: Iterable[str]) -> ConfigurationError:
     names = ", ".join(sorted(logged)) or "nothing"
     return ConfigurationError(
-        f"{watcher} monitors {monitor!r}, which was never logged. Logged so far: {names}. "
+        f"{callback_name} monitors {monitor!r}, which was never logged. Logged so far: {names}. "
         f"Monitor one of those, or call self.log({monitor!r}, ...)."
     )
 

@@ -19,30 +19,37 @@ from abreast.trainer.module import Module
 from abreast.trainer.trainer import Trainer
 from abreast.utils.heartbeat import heartbeat
 
-# Fewer than a process may have open.
+# Below the usual limit on a process's open files.
 _FILES_MERGED_AT_ONCE = 256
 
 
 class PredictionWriter(Callback):
-    """Writes JSON Lines: one line for each row of `predict_step`'s outputs, in the loaders' order.
+    """Writes predictions to a JSON Lines file as they are made, so that they need not fit in memory.
 
-    An output is a tensor, an array or a list with an item for each row, or a dict or a tuple of those.
+    Each row of `predict_step`'s outputs becomes one line, in the loaders' order. An output is a tensor, an array or a
+    list with an item for each row, or a dict or a tuple of such outputs.
+
+    Args:
+        path: The file, in a folder that all ranks share. It is replaced once the new one is complete.
+
+    Examples:
+        >>> writer = abreast.callbacks.PredictionWriter("predictions.jsonl")
+        >>> abreast.Trainer(callbacks=[writer], enable_progress_bar=False).predict(Regression(), loader)
+        []
+        >>> len(writer.path.read_text().splitlines())
+        64
     """
 
     consumes_predictions = True
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        """
-        Args:
-            path: The file, in a folder that all ranks share. It is replaced once the new one is complete.
-        """
         self.path = Path(path).absolute()
         self._parts = self.path.with_name(f".{self.path.name}.parts")
         self._file: IO[str] | None = None
 
     def on_predict_start(self, trainer: Trainer, module: Module) -> None:
         comm = trainer.require_session().comm
-        comm.on_first_rank(self._make_room)
+        comm.on_first_rank(self._create_parts_folder)
         if comm.topology.reports:
             self._file = (self._parts / f"{trainer.global_rank:06}").open("w", encoding="utf-8")
 
@@ -50,7 +57,7 @@ class PredictionWriter(Callback):
         self, trainer: Trainer, module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._file is not None and outputs is not None:
-            # Each line starts with its place, which the merge goes by and then drops.
+            # Each line starts with a sort key, which the merge uses and then removes.
             place = f"{dataloader_idx:04}{batch_idx:012}{trainer.global_rank:06} "
             self._file.writelines(place + json.dumps(_plain(row), ensure_ascii=False) + "\n" for row in _rows(outputs))
 
@@ -68,7 +75,7 @@ class PredictionWriter(Callback):
             self._file.close()
         self._file = None
 
-    def _make_room(self) -> None:
+    def _create_parts_folder(self) -> None:
         shutil.rmtree(self._parts, ignore_errors=True)
         try:
             self._parts.mkdir(parents=True)

@@ -27,6 +27,24 @@ BACKWARD_HOOKS = ("on_before_zero_grad", "on_before_backward", "on_after_backwar
 
 
 class LightningModule(DataHooks, HasHyperparameters, Module):
+    """An `abreast.Module` with the methods and hooks of Lightning's. It needs `abreast.lightning.Trainer`.
+
+    Examples:
+        >>> class Line(L.LightningModule):
+        ...     def __init__(self, lr):
+        ...         super().__init__()
+        ...         self.save_hyperparameters()
+        ...         self.layer = nn.Linear(8, 1)
+        ...     def training_step(self, batch, batch_idx):
+        ...         return mse_loss(self.layer(batch[0]), batch[1])
+        ...     def configure_optimizers(self):
+        ...         return torch.optim.SGD(self.parameters(), self.hparams.lr)
+        >>> trainer = L.Trainer(max_epochs=1, enable_progress_bar=False)
+        >>> trainer.fit(Line(lr=0.05), loader)
+        >>> Line.load_from_checkpoint(trainer.checkpoint_callback.best_model_path).hparams.lr
+        0.05
+    """
+
     strict_loading = True
     example_input_array: Any = None
     required_trainer = "abreast.lightning.Trainer"
@@ -61,7 +79,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """By the norm of the whole gradient, however it is sharded, or by value."""
+        """Clip by value, or by the norm of the full gradient, even if it is sharded."""
         require_choice("gradient_clip_algorithm", gradient_clip_algorithm or "norm", ("norm", "value"))
         parameters, engine = parameters_of(optimizer), self._running("clip_gradients").engine
         if not gradient_clip_val:
@@ -107,12 +125,12 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         logs.record(state, session.metric_logger, name, value, **options)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
-        """They are torch's own either way. For the length of the call, they have what Lightning's wrapper adds."""
+        """Return the plain torch optimizers. During the call, they have the methods that Lightning's wrapper adds."""
         found, trainer = super().optimizers(), self._trainer
         for optimizer in trainer.optimizers if use_pl_optimizer else ():
             if not hasattr(optimizer, "toggle_model"):
                 patches = trainer.require_session().exit_stack.enter_context(closing(Patches()))
-                # One that wraps another, as Lookahead does, has the name in use.
+                # An optimizer that wraps another, as Lookahead does, already uses this attribute.
                 if not hasattr(optimizer, "optimizer"):
                     patches.set(optimizer, "optimizer", optimizer)
                 patches.set(
@@ -187,7 +205,10 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
         weights_only: bool | None = None,
         **kwargs: Any,
     ) -> T:
-        """Abreast's or Lightning's, onto the CPU or `map_location`. `kwargs` replace hyperparameters."""
+        """Build the module from an Abreast or Lightning checkpoint, on the CPU or on `map_location`.
+
+        `kwargs` replace saved hyperparameters.
+        """
         if "hparams_file" in kwargs or not isinstance(map_location, str | torch.device | None):
             raise ConfigurationError(
                 "load_from_checkpoint takes a device as map_location, and hyperparameters by name."

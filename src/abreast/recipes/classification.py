@@ -14,7 +14,24 @@ _PAIRS = {"sentence1": "sentence2", "text1": "text2", "question1": "question2", 
 
 
 class Classifier(Task):
-    """Fine-tunes a model such as BERT, with a head for the labels that the training data has."""
+    """Fine-tunes a model such as BERT to classify texts, with a head for the labels in the training data.
+
+    It takes the arguments of `Task`.
+
+    Examples:
+        A tiny model in a folder takes the place of a name on the hub.
+
+        >>> from transformers import ByT5Tokenizer, GPT2Config, GPT2Model
+        >>> GPT2Model(GPT2Config(vocab_size=384, n_embd=8, n_layer=1, n_head=1)).save_pretrained("tiny")
+        >>> _ = ByT5Tokenizer().save_pretrained("tiny")
+        >>> with open("rows.csv", "w") as file:
+        ...     print("text,label", "A fine film,good", "A dull film,bad", sep="\\n", file=file)
+        >>> task = abreast.recipes.Classifier("tiny")
+        >>> data = abreast.recipes.TextData(task, "rows.csv", "rows.csv", cache_dir="tokens")
+        >>> abreast.Trainer(max_epochs=1, enable_progress_bar=False).fit(task, data)
+        >>> task.labels
+        ['bad', 'good']
+    """
 
     auto_class, peft_task = "AutoModelForSequenceClassification", "SEQ_CLS"
     forms = (
@@ -47,16 +64,19 @@ class Classifier(Task):
 
     def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, bool]]:
         texts = [(row["text"], row["pair"]) if row.get("pair") else row["text"] for row in rows]
-        whole = self.tokenizer(texts, return_attention_mask=False, verbose=False)
+        untruncated = self.tokenizer(texts, return_attention_mask=False, verbose=False)
         for place, (row, text) in enumerate(zip(rows, texts, strict=True)):
-            is_cut = len(whole["input_ids"][place]) > max_length
+            is_truncated = len(untruncated["input_ids"][place]) > max_length
             encoded = (
                 self.tokenizer([text], return_attention_mask=False, truncation=True, max_length=max_length)
-                if is_cut
-                else whole
+                if is_truncated
+                else untruncated
             )
-            example = {name: values[0 if is_cut else place] for name, values in encoded.items()}
-            yield example | {"label": [self.config.label2id[row["label"]]]} if example["input_ids"] else None, is_cut
+            example = {name: values[0 if is_truncated else place] for name, values in encoded.items()}
+            yield (
+                example | {"label": [self.config.label2id[row["label"]]]} if example["input_ids"] else None,
+                is_truncated,
+            )
 
     def configure_model(self) -> None:
         if hasattr(self, "net"):

@@ -38,15 +38,24 @@ def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[s
 
 
 class AutoStrategy(DDPStrategy):
-    """`single`, `ddp`, `ddp_sharded` or `fsdp`. They deal out data alike, so the choice can wait for the model."""
+    """Chooses the simplest of `single`, `ddp`, `ddp_sharded` and `fsdp` under which the model fits in memory.
+
+    This is the default. All four split the data in the same way, so the choice waits until the model is built.
+
+    Args:
+        memory_gb: Each device's memory, to see the choice for other hardware. By default, what the device has.
+        **kwargs: The arguments of `DDPStrategy`.
+
+    Examples:
+        >>> strategy = abreast.strategies.AutoStrategy(memory_gb=16, devices=1)
+        >>> abreast.Trainer(strategy=strategy, max_steps=1, enable_progress_bar=False).fit(Regression(), loader)
+        >>> strategy.name
+        'single'
+    """
 
     name = "auto"
 
     def __init__(self, *, memory_gb: float | None = None, **kwargs: Any) -> None:
-        """
-        Args:
-            memory_gb: Each device's memory, to rehearse the choice for other hardware. By default, what it has.
-        """
         super().__init__(**kwargs)
         if memory_gb is not None and not memory_gb > 0:
             raise ConfigurationError(f"memory_gb must be above 0, not {memory_gb!r}.")
@@ -82,13 +91,13 @@ class AutoStrategy(DDPStrategy):
             return super().build_engine(module, comm, settings)
         from abreast.engine.mesh import MeshEngine
 
-        shape, recipe = ParallelDims(shard=ranks), ParallelPlan()
+        shape, plan = ParallelDims(shard=ranks), ParallelPlan()
         if (layout := layout_of(module)) is not None and layout.grid.shape.data == ranks:
-            shape, recipe = layout.grid.shape, layout.recipe
-        grid = ParallelMesh(shape, comm, settings.hang_timeout)
-        self.device_mesh = grid.mesh
+            shape, plan = layout.grid.shape, layout.recipe
+        mesh = ParallelMesh(shape, comm, settings.hang_timeout)
+        self.device_mesh = mesh.mesh
         return MeshEngine(
-            module, grid, settings, recipe, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
+            module, mesh, settings, plan, sync_batchnorm=bool(self.sync_batchnorm), strict=self.is_strict(module)
         )
 
     def _choose_by_size(self, module: nn.Module, comm: Communicator, settings: Settings) -> None:

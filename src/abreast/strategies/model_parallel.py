@@ -1,4 +1,4 @@
-"""The strategies that lay a model out on a mesh."""
+"""The strategies that shard a model over a device mesh."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,7 +19,26 @@ from abreast.strategies.base import Strategy
 
 
 class MeshStrategy(Strategy):
-    """Any mix of pipeline stages, tensor parallelism and FSDP. The ranks that are left over hold replicas."""
+    """Any mix of pipeline stages, tensor parallelism and FSDP. The ranks that are left over hold replicas.
+
+    Args:
+        pipeline_stages: None is one more than there are split points, or else every rank that is left.
+        tensor_size: How many ranks each tensor-parallel layer is split over. None is every device of a node.
+        shard_size: How many data ranks share one copy of the weights. None is all of them, and 1 is no FSDP.
+        split_points: The first layer of each stage after the first. By default, the stages are balanced.
+        schedule: 1F1B keeps fewer activations than GPipe.
+        tensor_plan: A style for each pattern of layer names. By default, a transformers model's own plan.
+        wrap_policy: FSDP's units: their classes, or a function of (name, layer). By default, repeated blocks.
+        cpu_offload: Keep FSDP's shards, their gradients and their optimizer state in the host's memory.
+        reshard_after_forward: False keeps units gathered until backward, which saves a gather and costs memory.
+        **kwargs: The arguments of `Strategy`.
+
+    Examples:
+        >>> strategy = abreast.strategies.MeshStrategy(pipeline_stages=2, tensor_size=2, shard_size=2)
+        >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=8)
+        >>> trainer.world_size, trainer.data_world_size
+        (8, 2)
+    """
 
     name = "mesh"
     pipeline_stages: int | None = 1
@@ -42,18 +61,6 @@ class MeshStrategy(Strategy):
         reshard_after_forward: bool = True,
         **kwargs: Any,
     ) -> None:
-        """
-        Args:
-            pipeline_stages: None is one more than there are split points, or else every rank that is left.
-            tensor_size: How many ranks share each cut layer. None is every device of a node.
-            shard_size: How many data ranks share one copy of the weights. None is all of them, and 1 is no FSDP.
-            split_points: The first layer of each stage after the first. By default, the stages are balanced.
-            schedule: 1F1B keeps fewer activations than GPipe.
-            tensor_plan: A style for each pattern of layer names. By default, a transformers model's own plan.
-            wrap_policy: FSDP's units: their classes, or a function of (name, layer). By default, repeated blocks.
-            cpu_offload: Keep FSDP's shards, their gradients and their optimizer state in the host's memory.
-            reshard_after_forward: False keeps units whole until backward, which saves a gather and costs memory.
-        """
         super().__init__(**kwargs)
         for name, size in (
             ("pipeline_stages", pipeline_stages),
@@ -93,19 +100,17 @@ class MeshStrategy(Strategy):
         job = super().locate(settings, module)
         shape = self.shape(job)
         self.reason = str(shape) if sum(size > 1 for size in shape) > 1 else None
-        recipe, plain = self.recipe, ParallelPlan()
+        plan, plain = self.recipe, ParallelPlan()
         needs_fsdp = [
-            n
-            for n in ("wrap_policy", "cpu_offload", "reshard_after_forward")
-            if getattr(recipe, n) != getattr(plain, n)
+            n for n in ("wrap_policy", "cpu_offload", "reshard_after_forward") if getattr(plan, n) != getattr(plain, n)
         ]
-        # On one device nothing is divided, so only offloading would have changed anything.
-        if shape.shard == 1 and (recipe.cpu_offload or (needs_fsdp and job.world_size > 1)):
+        # On one device nothing is sharded, so only offloading would have changed anything.
+        if shape.shard == 1 and (plan.cpu_offload or (needs_fsdp and job.world_size > 1)):
             raise ConfigurationError(
                 f"{needs_fsdp[-1]} is an option of FSDP, but here no weights are sharded over data ranks. "
                 "Use more devices or a larger shard_size, or leave it out."
             )
-        if recipe.tensor_plan is not None and self.tensor_size == 1:
+        if plan.tensor_plan is not None and self.tensor_size == 1:
             raise ConfigurationError("A tensor plan is given, but tensor_size is 1. Set tensor_size too.")
         return job
 
@@ -114,33 +119,45 @@ class MeshStrategy(Strategy):
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
         comm = super().connect(job, settings)
-        self._grid = ParallelMesh(self.shape(job), comm, settings.hang_timeout) if job.world_size > 1 else None
-        self.device_mesh = self._grid.mesh if self._grid else None
+        self._mesh = ParallelMesh(self.shape(job), comm, settings.hang_timeout) if job.world_size > 1 else None
+        self.device_mesh = self._mesh.mesh if self._mesh else None
         return comm
 
     def construction(self, module: nn.Module, comm: Communicator, settings: Settings) -> AbstractContextManager[Any]:
-        if self._grid is None or not builds_layers(module):
+        if self._mesh is None or not builds_layers(module):
             return super().construction(module, comm, settings)
         return sharded_init(module, comm)
 
     def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
-        grid = self._grid
-        if grid is None:
+        mesh = self._mesh
+        if mesh is None:
             return super().build_engine(module, comm, settings)
         options = {"sync_batchnorm": bool(self.sync_batchnorm), "strict": self.is_strict(module)}
         # Imported only when chosen: torch's engines take a second to load.
-        if grid.shape.pipeline == 1:
+        if mesh.shape.pipeline == 1:
             from abreast.engine.mesh import MeshEngine
 
-            return MeshEngine(module, grid, settings, self.recipe, **options)
+            return MeshEngine(module, mesh, settings, self.recipe, **options)
         from abreast.engine.pipeline import PipelineEngine, refuse_unsupported
 
         refuse_unsupported(module, sync_batchnorm=options["sync_batchnorm"])
-        return PipelineEngine(module, grid, settings, self.recipe, schedule=self.schedule, **options)
+        return PipelineEngine(module, mesh, settings, self.recipe, schedule=self.schedule, **options)
 
 
 class FSDPStrategy(MeshStrategy):
-    """Weights, gradients and optimizer state sharded over all ranks."""
+    """Fully sharded data parallelism: weights, gradients and optimizer state are sharded over all ranks.
+
+    Args:
+        wrap_policy: FSDP's units: their classes, or a function of (name, layer). By default, repeated blocks.
+        cpu_offload: Keep the shards, their gradients and their optimizer state in the host's memory.
+        reshard_after_forward: False keeps units gathered until backward, which saves a gather and costs memory.
+        **kwargs: The other arguments of `MeshStrategy`.
+
+    Examples:
+        >>> strategy = abreast.strategies.FSDPStrategy(wrap_policy={nn.TransformerEncoderLayer})
+        >>> abreast.Trainer(strategy=strategy, accelerator="cpu", devices=4).data_world_size
+        4
+    """
 
     name = "fsdp"
 
@@ -158,7 +175,18 @@ class FSDPStrategy(MeshStrategy):
 
 
 class HSDPStrategy(FSDPStrategy):
-    """FSDP within groups of `shard_size` ranks, and replicas across them. By default a group is a node."""
+    """Hybrid sharding: FSDP within groups of ranks, and replicas across the groups.
+
+    Args:
+        shard_size: The number of ranks in a group. By default, a group is a node.
+        **kwargs: The arguments of `FSDPStrategy`.
+
+    Examples:
+        >>> from abreast.strategies import HSDPStrategy, Job
+        >>> shape = HSDPStrategy().shape(Job(world_size=32, num_nodes=4))
+        >>> shape.replicate, shape.shard
+        (4, 8)
+    """
 
     name = "hsdp"
 
@@ -168,12 +196,25 @@ class HSDPStrategy(FSDPStrategy):
     def default_shard_size(self, data_size: int, job: Job) -> int:
         if job.num_nodes > 1:
             return max(1, data_size // job.num_nodes)
-        # One machine rehearses two.
+        # On one node, use two groups, so that the run still has both sharding and replicas.
         return data_size // 2 if data_size >= 4 and data_size % 2 == 0 else data_size
 
 
 class TensorParallelStrategy(MeshStrategy):
-    """The layers in `plan` are cut over `size` ranks. With `fsdp`, the other ranks shard and do not replicate."""
+    """Tensor parallelism: the weights of single layers are split over ranks that run the same micro-batch.
+
+    Args:
+        plan: A style, such as "colwise", for each pattern of layer names. By default, a transformers model's own.
+        size: How many ranks each of those layers is split over. By default, every device of a node.
+        fsdp: Shard the model over the remaining ranks. Otherwise they hold replicas.
+        **kwargs: The other arguments of `MeshStrategy`.
+
+    Examples:
+        >>> plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+        >>> strategy = abreast.strategies.TensorParallelStrategy(plan, size=2)
+        >>> abreast.Trainer(strategy=strategy, accelerator="cpu", devices=8).data_world_size
+        4
+    """
 
     name = "tensor_parallel"
 
@@ -185,7 +226,21 @@ class TensorParallelStrategy(MeshStrategy):
 
 
 class PipelineStrategy(MeshStrategy):
-    """The model's layers are divided into `stages`. With `fsdp`, the other ranks shard and do not replicate."""
+    """Pipeline parallelism: the model is split into stages of consecutive layers, and each rank runs one stage.
+
+    Args:
+        split_points: The first layer of each stage after the first. By default, the stages are balanced.
+        stages: The number of stages. By default one more than there are split points, or else one for each rank.
+        schedule: The order of the passes. 1F1B keeps fewer activations than GPipe.
+        fsdp: Shard each stage over the remaining ranks. Otherwise they hold replicas.
+        **kwargs: The other arguments of `MeshStrategy`.
+
+    Examples:
+        >>> strategy = abreast.strategies.PipelineStrategy(["blocks.4", "blocks.8"])
+        >>> trainer = abreast.Trainer(strategy=strategy, accelerator="cpu", devices=6)
+        >>> strategy.pipeline_stages, trainer.data_world_size
+        (3, 2)
+    """
 
     name = "pipeline"
 

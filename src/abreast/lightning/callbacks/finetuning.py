@@ -16,20 +16,37 @@ Layers = nn.Module | Iterable[Any]
 
 
 class BaseFinetuning(Callback):
-    """Override `freeze_before_training` and `finetune_function`."""
+    """The base class of callbacks that freeze layers at first, and add them to the optimizer later.
+
+    Override `freeze_before_training` and `finetune_function`.
+
+    Examples:
+        >>> class UnfreezeLater(L.callbacks.BaseFinetuning):
+        ...     def freeze_before_training(self, pl_module):
+        ...         self.freeze(pl_module.backbone)
+        ...     def finetune_function(self, pl_module, epoch, optimizer):
+        ...         if epoch == 1:
+        ...             self.unfreeze_and_add_param_group(pl_module.backbone, optimizer, lr=0.02)
+        >>> trainer = L.Trainer(max_epochs=2, callbacks=[UnfreezeLater()], enable_progress_bar=False)
+        >>> trainer.fit(LitRegression(), loader)
+        >>> [group["lr"] for group in trainer.optimizers[0].param_groups]
+        [0.1, 0.02]
+    """
 
     _epoch_done = -1
     _module: Any = None
 
     def freeze_before_training(self, pl_module: Any) -> None:
+        """Freeze the layers that are not to train at first. Called before `configure_optimizers`."""
         raise NotImplementedError
 
     def finetune_function(self, pl_module: Any, epoch: int, optimizer: Optimizer) -> None:
+        """Unfreeze the layers whose time has come. Called for each optimizer at the start of each epoch."""
         raise NotImplementedError
 
     @staticmethod
     def flatten_modules(modules: Layers) -> list[nn.Module]:
-        """Those that hold weights, or no other layers."""
+        """Return the layers that have parameters of their own, or that have no submodules."""
         if not isinstance(modules, nn.Module):
             return [layer for part in modules for layer in BaseFinetuning.flatten_modules(part)]
         return [layer for layer in modules.modules() if parameter_table(layer) or not child_table(layer)]
@@ -43,16 +60,16 @@ class BaseFinetuning(Callback):
     @staticmethod
     def make_trainable(modules: Layers) -> None:
         for layer in BaseFinetuning.flatten_modules(modules):
-            _switch(layer, True)
+            _set_trainable(layer, True)
 
     @staticmethod
     def freeze_module(module: nn.Module) -> None:
-        _switch(module, False)
+        _set_trainable(module, False)
 
     @staticmethod
     def freeze(modules: Layers, train_bn: bool = True) -> None:
         for layer in BaseFinetuning.flatten_modules(modules):
-            _switch(layer, train_bn and isinstance(layer, BatchNorm))
+            _set_trainable(layer, train_bn and isinstance(layer, BatchNorm))
 
     @staticmethod
     def unfreeze_and_add_param_group(
@@ -62,11 +79,11 @@ class BaseFinetuning(Callback):
         initial_denom_lr: float = 10.0,
         train_bn: bool = True,
     ) -> None:
-        layers, held = BaseFinetuning.flatten_modules(modules), set(parameters_of(optimizer))
+        layers, in_optimizer = BaseFinetuning.flatten_modules(modules), set(parameters_of(optimizer))
         for layer in layers:
-            _switch(layer, True)
+            _set_trainable(layer, True)
         own = (p for layer in layers if train_bn or not isinstance(layer, BatchNorm) for p in layer.parameters(False))
-        if new := [parameter for parameter in dict.fromkeys(own) if parameter not in held]:
+        if new := [parameter for parameter in dict.fromkeys(own) if parameter not in in_optimizer]:
             rate = optimizer.param_groups[0]["lr"] / initial_denom_lr if lr is None else lr
             optimizer.add_param_group({"params": new, "lr": rate})
 
@@ -90,12 +107,12 @@ class BaseFinetuning(Callback):
         self._epoch_done = state_dict.get("epoch_done", -1)
         for name, layer in self._module.named_modules():
             if isinstance(layer, BatchNorm):
-                # Lightning's checkpoints do not say.
-                thawed = layer.track_running_stats or any(p.requires_grad for p in layer.parameters())
-                layer.track_running_stats = state_dict.get("tracking", {}).get(name, thawed)
+                # Lightning's checkpoints do not record `track_running_stats`, so infer it.
+                unfrozen = layer.track_running_stats or any(p.requires_grad for p in layer.parameters())
+                layer.track_running_stats = state_dict.get("tracking", {}).get(name, unfrozen)
 
 
-def _switch(layer: nn.Module, trains: bool) -> None:
+def _set_trainable(layer: nn.Module, trains: bool) -> None:
     if isinstance(layer, BatchNorm):
         layer.track_running_stats = trains
     for parameter in layer.parameters(recurse=False):
@@ -103,7 +120,24 @@ def _switch(layer: nn.Module, trains: bool) -> None:
 
 
 class BackboneFinetuning(BaseFinetuning):
-    """Thaws `module.backbone` at an epoch, with a rate that then rises to that of the rest."""
+    """Unfreezes `module.backbone` at an epoch, with a learning rate that then rises to the head's.
+
+    Args:
+        unfreeze_backbone_at_epoch: The first epoch in which the backbone trains.
+        lambda_func: Gives the factor by which its rate grows in an epoch.
+        backbone_initial_ratio_lr: Its first rate, as a fraction of the head's.
+        backbone_initial_lr: Its first rate, in place of that fraction.
+        should_align: Never let its rate exceed the head's.
+        initial_denom_lr: Has no effect, since the first rate is always set by the arguments above.
+        train_bn: Add its BatchNorm layers to the optimizer too.
+
+    Examples:
+        >>> finetuning = L.callbacks.BackboneFinetuning(unfreeze_backbone_at_epoch=1, backbone_initial_lr=0.02)
+        >>> trainer = L.Trainer(max_epochs=3, callbacks=[finetuning], enable_progress_bar=False)
+        >>> trainer.fit(LitRegression(), loader)
+        >>> [group["lr"] for group in trainer.optimizers[0].param_groups]
+        [0.1, 0.04]
+    """
 
     def __init__(
         self,
