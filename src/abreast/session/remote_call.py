@@ -119,8 +119,8 @@ def call_remotely(
             warnings.warn_explicit(*content)
 
     with closing(screen), notices_shown(True), warnings_shown_once(LocalCommunicator(CPU), shown=True):
-        _require_sendable(parts)
         with _as_on_a_rank(config):
+            _require_sendable(parts)
             result, cause, collected = launcher.run(Payload(call, stays), config.job, config.settings.accelerator, hear)
         if collected is not None:
             take_back(collected)
