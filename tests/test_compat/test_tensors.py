@@ -127,3 +127,17 @@ def test_dispatch_modes_can_be_lifted_off_and_come_back_in_order():
             tensor.neg()
         tensor.neg()
     assert seen == [(first, True), (third, False), (second, False), (first, False)]
+
+
+def test_reading_a_number_dispatches_to_one_operator():
+    reads = []
+
+    class Watching(dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            reads.append(dispatch.reads_scalar(func))
+            return func(*args, **(kwargs or {}))
+
+    value = torch.ones(())
+    with Watching():
+        value.item(), float(value), bool(value), value + 1
+    assert reads == [True, True, True, False]

@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from abreast.distributed.watchdog.stacks import sample_stack
+from abreast.metrics.buffer import read_together
 from abreast.strategies import DDPStrategy, FSDPStrategy
 from abreast.testing import run_ranks
 from abreast.testing.tasks import Block
@@ -110,8 +111,8 @@ def test_the_phrases_of_the_session_and_the_trainer(places):
     assert {("in the end of a step", True), ("in the start of a Trainer call", True)} <= places
     # This needs the "entry" span, or the function that calls the Trainer would be named.
     assert any("a collective that training_step (" in place for place, _ in places)
-    with sampling(lambda frame, _: frame.f_code.co_name in ("read_together", "catch_up")) as samples:
-        trainer().fit(Linear(), rows(8))
+    with sampling(lambda frame, _: frame.f_code.co_name == "read_together") as samples:
+        read_together([torch.ones(())])
     assert {sample.place for sample in samples} == {"reading the latest steps' results from its device"}
 
 

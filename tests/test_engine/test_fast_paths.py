@@ -171,7 +171,7 @@ def reduced():
     found = []
     for size in 1, 7, 100_000:
         for op in "sum", "min", "max":
-            job._comm.all_reduce(total := (own := torch.randn(size, generator=generator)).clone(), op)
+            job.past_calls.latest.comm.all_reduce(total := (own := torch.randn(size, generator=generator)).clone(), op)
             found.append((own, total))
     return found
 

@@ -117,6 +117,17 @@ def two_optimizers_on_one_loss(run):
     return [run.full_state_dict(model)]
 
 
+def centred_gradients(run):
+    model = run.setup_model(network())
+    optimizer = run.setup_optimizer(sgd(model))
+    for batch in batches_of(run):
+        run.forward_backward(batch, loss_of(model))
+        for parameter in model.blocks.parameters():
+            parameter.grad = parameter.grad - parameter.grad.mean()
+        run.optimizer_step(optimizer, max_norm=0.5)
+    return [run.full_state_dict(model)]
+
+
 def accumulating_over_batches(run):
     model = run.setup_model(network())
     optimizer = run.setup_optimizer(sgd(model))
@@ -378,3 +389,7 @@ def test_the_example_starts_its_own_ranks_and_goes_on_where_it_was(tmp_path):
     assert (code, output.count("ddp on 2 CPU processes"), output.count("Trained for 10 steps")) == (0, 1, 1), output
     code, output = run(ROOT / "examples/own_loop.py", "--steps", 15, "--strategy", "fsdp", cwd=tmp_path)
     assert (code, "resuming at step 10" in output, "Trained for 15 steps" in output) == (0, True, True), output
+
+
+def test_a_gradient_may_be_replaced_under_fsdp():
+    check_jobs("fsdp", 2, [centred_gradients])

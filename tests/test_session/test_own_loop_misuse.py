@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 import torch
+import torchmetrics
 from support import error_of, extended, recorded_warnings, rows
 from torch import nn
 
@@ -42,6 +43,14 @@ def own_backward(run, model, optimizer, batches):
         loss_of(model)(next(iter(rows(4)))).backward()
         run.forward_backward(batch, loss_of(model))
         run.optimizer_step(optimizer)
+
+
+def backward_in_the_function(run, model, optimizer, batches):
+    def function(micro):
+        model(micro[0]).square().mean().backward()
+        return loss_of(model)(micro)
+
+    run.forward_backward(next(iter(batches)), function)
 
 
 def no_step_at_all(run, model, optimizer, batches):
@@ -109,6 +118,7 @@ def model_set_up_twice(run, model, *_):
         (two_steps_on_one_backward, "no backward pass since it last stepped"),
         (direct_step, "Call run.optimizer_step(optimizer) in its place"),
         (own_backward, "Return that loss from the function"),
+        (backward_in_the_function, "leave backward to it"),
         (no_step_at_all, "would never reach step 3"),
         (loss_in_place_of_a_function, "A function of one micro-batch is needed here, not a Tensor"),
         (batch_of_the_plain_loader, "takes the batch that the loop is at"),
@@ -154,6 +164,58 @@ def test_state_that_a_resume_would_lack_is_named(tmp_path):
             run.resume()
 
     assert "has no state for average" in error_of(job)
+
+
+def test_a_backward_pass_for_the_input_alone_is_allowed():
+    def function(micro):
+        x = micro[0].requires_grad_()
+        model(x).sum().backward(inputs=[x])
+        return loss_of(model)((x.detach() + 0.1 * x.grad.sign(), micro[1]))
+
+    with session() as run:
+        model, _, batches = set_up(run)
+        found = run.forward_backward(next(iter(batches)), function).loss.item()
+    assert found == pytest.approx(function(next(iter(rows(48, 12)))).item())
+
+
+def test_parameters_outside_the_optimizers_are_named_and_cannot_be_stepped():
+    with recorded_warnings() as messages, session() as run:
+        model = run.setup_model(network())
+        run.setup_optimizer(sgd(model.blocks))
+        run.forward_backward(next(iter(run.setup_loader(rows(48)))), loss_of(model))
+        assert model.head.weight.grad is None
+        assert "Pass it to setup_optimizer" in error_of(sgd(model.head).step)
+    assert ["get no gradient: entry.weight" in message for message in messages] == [True]
+    sgd(model.head).step()
+
+
+def test_a_loop_after_a_break_says_that_it_continues_the_epoch():
+    with recorded_warnings() as messages, session() as run:
+        model, optimizer, batches = set_up(run)
+        for _ in range(2):
+            for batch in batches:
+                run.forward_backward(batch, loss_of(model))
+                run.optimizer_step(optimizer)
+                break
+    assert ["continues its epoch" in message for message in messages] == [True]
+
+
+def one_process_habits(strategy):
+    with recorded_warnings() as messages, session(strategy=strategy) as run:
+        model, optimizer, batches = set_up(run)
+        run.track(count=(count := torchmetrics.SumMetric()))
+        run.forward_backward(next(iter(batches)), loss_of(model))
+        norm = model.blocks[0].up.weight.grad.norm()
+        errors = [error_of(norm.item), error_of(torch.save, {"model": model.state_dict()}, "weights.pt")]
+        run.optimizer_step(optimizer)
+        count.update(1.0)
+    return errors, messages
+
+
+def test_habits_that_would_see_one_shard_or_count_twice_are_named():
+    (errors, messages), _ = run_ranks(one_process_habits, 2, "fsdp")
+    assert "Call .full_tensor() on it first" in errors[0] and "Call run.full_state_dict() on all ranks" in errors[1]
+    assert ["once for each rank" in message for message in messages] == [True]
 
 
 def one_rank_only(strategy, call):

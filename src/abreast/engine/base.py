@@ -125,6 +125,8 @@ class Engine(ABC):
     in_step = False
     # Set by the Session: which of its calls this rank is making. `rejoin` may compare it with the other ranks'.
     call_id = 0
+    # Whether reading one shard's norm or sum as a number in `hook_context` is an error, and not a warning.
+    refuses_partial_reads = False
 
     @abstractmethod
     def prepare_batch(self, batch: Any) -> Any:

@@ -117,7 +117,7 @@ class MeshEngine(TorchEngine):
     def hook_context(self) -> Iterator[None]:
         self._in_hook = True
         try:
-            with FullSizeNoise(self.comm.device):
+            with FullSizeNoise(self.comm.device, refuses_partial_reads=self.refuses_partial_reads):
                 yield
         finally:
             self._in_hook = False
@@ -126,8 +126,8 @@ class MeshEngine(TorchEngine):
         known = set(self.module.parameters())
         if any(parameter not in known and parameter.ndim for parameter in parameters):
             raise ConfigurationError(
-                "An optimizer holds a parameter that is not the Module's, or that was taken from it before it was "
-                "sharded. Build optimizers in configure_optimizers, from self.parameters()."
+                "An optimizer holds a parameter that is not the model's, or that was taken from it before it was "
+                "sharded. Build optimizers from the model's parameters(), in configure_optimizers or after setup_model."
             )
         return MeshGradients(parameters, self.layout)
 

@@ -256,6 +256,6 @@ class AutomaticUpdates(Updates):
 
 def stray_backward() -> TrainingError:
     return TrainingError(
-        "The model has gradients from a backward() of your own, which would not be weighted or summed over the ranks "
-        "as they should. Return that loss from the function that forward_backward is given."
+        "The model gets gradients from a backward() of your own, which would not be weighted or summed over the ranks "
+        "as they should. Return that loss from the function that forward_backward is given, and leave backward to it."
     )

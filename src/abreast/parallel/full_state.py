@@ -51,8 +51,8 @@ def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: boo
         return
     if comm.topology.world_size == 1:
         raise ConfigurationError(
-            "This model is sharded over several ranks, so one of them cannot run it alone. Use a Trainer on "
-            "all of them, or load trainer.full_state_dict() into a new model."
+            "This model is sharded over several ranks, so one of them cannot run it alone. Use a Trainer or a "
+            "Session on all of them, or load its full_state_dict() into a new model."
         )
     unpartition(module, comm)
     if layout is not None:

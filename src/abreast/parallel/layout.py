@@ -59,7 +59,7 @@ class Layout:
             self.units.rest()
 
     def __reduce__(self) -> Any:
-        raise TypeError("A sharded model cannot be copied or pickled. Use trainer.full_state_dict() for its weights.")
+        raise TypeError("A sharded model cannot be copied or pickled. Use full_state_dict() for its weights.")
 
 
 def layout_of(module: nn.Module) -> Layout | None:

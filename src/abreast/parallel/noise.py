@@ -6,11 +6,17 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from abreast._compat.dispatch import TorchDispatchMode, is_mutating, without_modes_above
+from abreast._compat.dispatch import TorchDispatchMode, is_mutating, reads_scalar, without_modes_above
 from abreast._compat.dtensor import local
+from abreast.errors import TrainingError, warn
 from abreast.utils.nested import leaves, map_leaves
 
 _OPTIONS = {"alpha", "value"}
+_PARTIAL_READ = (
+    "A norm, sum or maximum of a sharded weight or gradient is read as a number, which would cover only this rank's "
+    "shard. Call .full_tensor() on it first, on all ranks. The whole gradient's norm comes from a Session's "
+    "optimizer_step, or from the GradientNormMonitor callback."
+)
 
 
 class FullSizeNoise(TorchDispatchMode):
@@ -18,9 +24,9 @@ class FullSizeNoise(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, refuses_partial_reads: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._device = device
+        self._device, self._refuses_partial_reads = device, refuses_partial_reads
 
     # This mode stays beneath the user's modes, since one hook may enter a FlopCounterMode that another exits.
     def __enter__(self) -> None:
@@ -42,6 +48,11 @@ class FullSizeNoise(TorchDispatchMode):
             like = next(arg for arg in leaves([args, kwargs]) if isinstance(arg, DTensor))
             if not kwargs.keys() - _OPTIONS and all(_goes_with(arg, like) for arg in args):
                 return _on_shards(func, args, kwargs, like)
+        elif DTensor in types and reads_scalar(func) and any(each.is_partial() for each in args[0].placements):
+            # Summing it here would hang whenever only one rank reads it.
+            if self._refuses_partial_reads:
+                raise TrainingError(_PARTIAL_READ)
+            warn(_PARTIAL_READ)
         return func(*args, **kwargs)
 
     def _draw(self, func: Any, args: Any, kwargs: Any, like: Any) -> Any:

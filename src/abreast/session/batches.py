@@ -12,7 +12,7 @@ class BatchSource(Protocol):
 
     def steps_per_epoch(self) -> int | None: ...
 
-    def current_epoch(self) -> int: ...
+    def rest_of_epoch(self) -> Iterator[GlobalBatch]: ...
 
 
 class Batches:
@@ -49,7 +49,7 @@ class Batches:
         return self._source.batches_until(step, epoch)
 
     def __iter__(self) -> Iterator[GlobalBatch]:
-        return self.until(epoch=self._source.current_epoch() + 1)
+        return self._source.rest_of_epoch()
 
     def __len__(self) -> int:
         if (steps := self._source.steps_per_epoch()) is None:

@@ -1,7 +1,7 @@
 """A Session as a `with` block: its lifetime, its attributes, and the calls that any script may use."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, TypeVar
@@ -14,9 +14,11 @@ from abreast.session import collectives
 from abreast.session.core import SessionCore
 from abreast.session.models import Models
 from abreast.session.own_evaluation import OwnEvaluation
+from abreast.session.own_guards import refuse_saving_shards
 from abreast.session.own_loop import OwnLoop
 from abreast.session.own_setup import OwnSetup
 from abreast.session.tracked import Tracked
+from abreast.utils.patching import Patches
 from abreast.utils.spans import span
 
 T = TypeVar("T")
@@ -45,6 +47,8 @@ class SessionBlock(SessionCore):
         self.open()
         self._models, self._tracked = Models(self.config.strategy, self.comm), Tracked()
         self._evaluation = self.exit_stack.enter_context(closing(OwnEvaluation(self)))
+        self._guards = self.exit_stack.enter_context(closing(Patches()))
+        refuse_saving_shards(self._guards)
         loop = OwnLoop(self, self._tracked)
         self._loop = loop, OwnSetup(self, loop, self._models, self._tracked)
         # A model that is built next gets the weights that a Module's `configure_model` would.
@@ -236,7 +240,9 @@ class SessionBlock(SessionCore):
         if not self._parts(name)[0].has_started:
             raise ConfigurationError(f"{name} needs the run's folder, which it has from its first batch or resume on.")
 
-    def _indexed(self, function: Callable[[Any], T]) -> Callable[[Any, int], T]:
+    def _indexed(
+        self, function: Callable[[Any], T], context: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> Callable[[Any, int], T]:
         if not callable(function):
             raise ConfigurationError(
                 f"A function of one micro-batch is needed here, not a {type(function).__name__}: a rank may have "
@@ -245,6 +251,7 @@ class SessionBlock(SessionCore):
 
         def call(batch: Any, index: int) -> T:
             self.batch_index = index
-            return function(batch)
+            with context():
+                return function(batch)
 
         return call

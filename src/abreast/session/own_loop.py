@@ -15,6 +15,7 @@ from abreast.session.own_updates import OwnUpdates
 from abreast.session.tracked import Tracked
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.optimizers import Optimization, Schedule
+from abreast.utils.randomness import RandomState
 
 NEXT_BATCH, CLOSING = "the next batch", "the end of the `with` block"
 _EVERY_STEP = (NEXT_BATCH, "forward_backward", "optimizer_step")
@@ -49,6 +50,9 @@ class OwnLoop:
     def has_started(self) -> bool:
         return self._session.train_state is not None
 
+    def is_in_users_code(self) -> bool:
+        return self.current_call is None
+
     @contextmanager
     def call(self, name: str, detail: int = 0) -> Iterator[None]:
         """One of the calls that all ranks must make. `detail` stands for arguments that they must agree on."""
@@ -79,8 +83,14 @@ class OwnLoop:
     def reseed(self, purpose: str) -> None:
         """Loading and the passes leave each rank in another random state, and the loop must draw alike on all."""
         state, data = self._session.state, self._session.data
-        place = state.epoch, data.steps_into_epoch, self.updates.passes_over_batch
-        self._seeds.apply(purpose, *place, device=self._session.comm.device)
+        passes = self.updates.passes_over_batch if purpose == "backward" else 0
+        self._seeds.apply(purpose, state.epoch, data.steps_into_epoch, passes, device=self._session.comm.device)
+
+    def note_random_state(self) -> None:
+        """Outside the loop over batches: this is the state that a resumed script will start from."""
+        if not self._is_at_batch:
+            device = self._session.comm.device
+            self._tracked.random_state = RandomState(device).state_dict(device)
 
     def share_checksum(self) -> None:
         self._session.stepper.call_checksum = self._order.checksum
@@ -116,7 +126,14 @@ class OwnLoop:
             self._end_epoch()
         self._report_steps(session.reduce_step_metrics())
         self.reseed("end")
+        self.note_random_state()
         return None
+
+    @property
+    def was_left_early(self) -> bool:
+        """Whether a loop over batches has been left by `break`, in the middle of an epoch."""
+        is_trained = self._is_at_batch and self.updates.passes_over_batch > 0
+        return is_trained and not self._session.data.is_at_end_of_epoch
 
     def batch_finished(self) -> None:
         self._is_at_batch = False

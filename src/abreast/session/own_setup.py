@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from abreast.checkpoint.folder import Location
 from abreast.data.batch import GlobalBatch
 from abreast.engine.base import Engine
-from abreast.errors import CheckpointError, ConfigurationError
+from abreast.errors import CheckpointError, ConfigurationError, warn
 from abreast.session.batches import Batches
 from abreast.session.checkpointing.weights import load_weights
 from abreast.session.core import SessionCore
@@ -20,7 +20,7 @@ from abreast.session.own_evaluation import one_loader
 from abreast.session.own_loop import NEXT_BATCH, OwnLoop
 from abreast.session.tracked import Tracked
 from abreast.utils.optimizers import Optimization, is_optimizer
-from abreast.utils.randomness import preserved_random_state
+from abreast.utils.randomness import RandomState, preserved_random_state
 from abreast.utils.spans import span
 
 
@@ -39,8 +39,10 @@ class OwnSetup:
 
     def require_open(self, name: str) -> None:
         if self._loop.has_started:
+            way_out = " To evaluate another checkpoint, resume it in a new Session." if name == "resume" else ""
             raise ConfigurationError(
-                f"{name} comes too late: the run has begun, with its first batch, resume or save. Call it before those."
+                f"{name} comes too late: the run has begun, with its first batch, resume or save. Call it before "
+                f"those.{way_out}"
             )
 
     def add_model(self, given: nn.Module | Callable[[], nn.Module], name: str) -> nn.Module:
@@ -49,6 +51,7 @@ class OwnSetup:
         self._use_engine(self._models.add(given, name, session.settings))
         for optimizer in self.optimizers:
             self._models.follow_replacements(optimizer)
+        self._loop.note_random_state()
         return self._models.by_name[name]
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -70,6 +73,7 @@ class OwnSetup:
             return Batches(loader, weight, _ForEvaluation())
         with preserved_random_state(self._session.comm.device):
             self._session.open_training_data(loader)
+        self._loop.note_random_state()
         self.batches = Batches(loader, weight, self)
         return self.batches
 
@@ -93,6 +97,7 @@ class OwnSetup:
             load_weights(session.run_finder.open(path), session.engine, strict=False)
             return True
         self._require_parts("resume")
+        self._loop.note_random_state()
         before = session.state.seed, session.data.update_size
         checkpoint = session.choose_checkpoint(None if weights_only else path)
         if (session.state.seed, session.update_size_for(session.data.batch_size)) != before:
@@ -100,6 +105,7 @@ class OwnSetup:
         if weights_only and checkpoint is None:
             load_weights(session.run_finder.open(path), session.engine, strict=False)
         self.start()
+        RandomState.load(self._tracked.random_state, session.comm.device)
         return weights_only or checkpoint is not None
 
     def start(self) -> None:
@@ -144,12 +150,19 @@ class OwnSetup:
         self._has_told_length = True
         return self._session.data.steps_per_epoch
 
-    def current_epoch(self) -> int:
-        return self._session.state.epoch
+    def rest_of_epoch(self) -> Iterator[GlobalBatch]:
+        if self._loop.was_left_early:
+            warn(
+                "The previous loop over these batches was left by `break`, so this one continues its epoch, where a "
+                "plain loader would start a new one. For shorter epochs, give the loader a sampler with num_samples. "
+                "To continue on purpose, use batches.until(...)."
+            )
+        return self.batches_until(None, self._session.state.epoch + 1)
 
     def _use_engine(self, engine: Engine) -> None:
         session, self._is_set_for_evaluation = self._session, False
         session.use_engine(engine)
+        engine.refuses_partial_reads = True
         session.training_metrics.report_loop_values_by_step()
         session.metric_logger.buffer, session.metric_logger.has_steps = session.training_metrics.loop_buffer, True
         self.adopt_metric_objects()
@@ -188,4 +201,4 @@ class _ForEvaluation:
             "to train on both, join them in one loader."
         )
 
-    batches_until = steps_per_epoch = current_epoch = _refuse
+    batches_until = steps_per_epoch = rest_of_epoch = _refuse

@@ -1,15 +1,15 @@
 """The gradients of a hand-written loop, from `forward_backward` to `optimizer_step`."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from abreast.data.batch import GlobalBatch
 from abreast.engine.base import Status, StepResult
-from abreast.errors import ConfigurationError, TrainingError, warn
+from abreast.errors import TrainingError, warn
 from abreast.session.core import SessionCore
+from abreast.session.own_guards import UnoptimizedParameters, refuse_direct_step
 from abreast.session.steps import Step
 from abreast.utils.optimizers import parameters_of, wrap_step
 from abreast.utils.patching import Patches
@@ -28,7 +28,7 @@ class OwnUpdates:
         self.passes_over_batch = 0
         self._is_counted = False
         self._has_had_a_loss = self._has_warned = False
-        self._guards = Patches()
+        self._guards, self._unoptimized = Patches(), UnoptimizedParameters()
 
     @property
     def are_pending(self) -> bool:
@@ -40,7 +40,7 @@ class OwnUpdates:
         self._guards.close()
         # The loop may be accumulating, or may have stepped an optimizer by itself.
         for optimizer in self._session.optimization.optimizers if self.are_pending else ():
-            wrap_step(optimizer, self._guards, _refuse_direct_step)
+            wrap_step(optimizer, self._guards, refuse_direct_step)
 
     def forward_backward(self, batch: GlobalBatch, step: Step) -> StepResult:
         session, accumulate = self._session, self.are_pending
@@ -50,6 +50,7 @@ class OwnUpdates:
             self._passes, self._stepped, self._logged_before = [], [], len(buffer.entries)
         with session.metric_logger.logging_to(buffer, has_steps=True):
             result = session.stepper.forward_backward(batch, step, repeat=self.passes_over_batch, accumulate=accumulate)
+        self._unoptimized.drop_gradients(session.engine.module, session.optimization.optimizers)
         self._passes.append(result)
         self.passes_over_batch += 1
         self._has_had_a_loss = self._has_had_a_loss or result.status is not Status.EMPTY
@@ -83,6 +84,7 @@ class OwnUpdates:
 
     def close(self) -> None:
         self._guards.close()
+        self._unoptimized.close()
 
     def _drop_gradients_of_unstepped(self) -> None:
         """As a discriminator's, after the generator's step. Before the first pass, those of all optimizers."""
@@ -104,10 +106,3 @@ class OwnUpdates:
                     f"This {name} shares parameters with an optimizer whose step has cleared their gradients. Step "
                     "both in one call: run.optimizer_step(first, second)."
                 )
-
-
-def _refuse_direct_step(*_: Any, **__: Any) -> NoReturn:
-    raise ConfigurationError(
-        "optimizer.step() is called directly, so the Session cannot count, check or share the step. Call "
-        "run.optimizer_step(optimizer) in its place."
-    )

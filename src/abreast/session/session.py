@@ -20,6 +20,7 @@ from abreast.session.batches import Batches
 from abreast.session.block import SessionBlock
 from abreast.session.checkpointing.policy import CheckpointPolicy
 from abreast.session.own_evaluation import ReturnedMetrics
+from abreast.session.own_guards import backward_refused, warn_of_updates_in_loop
 from abreast.session.remote_call import RemoteCall, call_remotely
 from abreast.session.run_config import RunConfig, require_flags, require_location
 from abreast.session.state import RunState
@@ -219,6 +220,8 @@ class Session(SessionBlock):
         for name, value in objects.items():
             if not any(value is known for known in (*self._models.by_name.values(), *setup.optimizers)):
                 self._tracked.add(name, value)
+            if name in self._tracked.metrics and self.data_world_size > 1:
+                warn_of_updates_in_loop(name, value, self._guards, self._parts("track")[0].is_in_users_code)
         setup.adopt_metric_objects()
 
     def resume(self, path: Location = "last", *, weights_only: bool = False) -> bool:
@@ -255,9 +258,10 @@ class Session(SessionBlock):
                 "forward_backward takes the batch that the loop is at, unchanged: `for batch in batches.until(...)`, "
                 "with `batches = run.setup_loader(loader)`. Unpack and move the data in the function."
             )
+        step = Step(self._indexed(function, backward_refused), setup.batches.weight)
         with loop.call("forward_backward"):
             loop.share_checksum()
-            result = loop.updates.forward_backward(batch, Step(self._indexed(function), setup.batches.weight))
+            result = loop.updates.forward_backward(batch, step)
             loop.reseed("backward")
         return BatchResult(_as_tensor(result.loss), result.weight)
 
@@ -346,6 +350,7 @@ class Session(SessionBlock):
         if path is None and not self._saves:
             raise ConfigurationError("enable_checkpointing is False, so save needs a path.")
         with self._calling("save", needs_model=True), preserved_random_state(self.comm.device):
+            loop.note_random_state()
             if path is None or setup.can_train:
                 setup.start()
             with loop.saving():

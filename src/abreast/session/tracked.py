@@ -22,6 +22,8 @@ class Tracked(LoopState):
         # torchmetrics objects have a state on each rank, which is saved with the other metrics.
         self.metrics: dict[str, Any] = {}
         self._others: dict[str, Any] = {}
+        # A resumed script runs the code before its loop over batches again, which must draw what it drew before.
+        self.random_state: dict[str, Any] = {}
 
     def add(self, name: str, value: Any) -> None:
         if name in self.schedulers | self.metrics | self._others:
@@ -45,7 +47,8 @@ class Tracked(LoopState):
             self._others[name] = value
 
     def state_dict(self) -> dict[str, dict[str, Any]]:
-        return {_SECTION: {name: value.state_dict() for name, value in self._others.items()}}
+        objects = {name: value.state_dict() for name, value in self._others.items()}
+        return {_SECTION: objects, "random_state": self.random_state}
 
     def restore(self, checkpoint: Checkpoint, engine: EngineState) -> None:
         saved = checkpoint.manifest.get(_SECTION, {})
@@ -56,5 +59,7 @@ class Tracked(LoopState):
             )
         if unused := saved.keys() - self._others.keys():
             warn(f"{checkpoint.folder} has the state of {listed(sorted(unused))}, which this run does not track.")
+        if "random_state" in checkpoint.manifest:
+            self.random_state = checkpoint.decode(checkpoint.manifest["random_state"])
         for name, value in self._others.items():
             value.load_state_dict(read_like(value.state_dict(), checkpoint, saved[name], engine))

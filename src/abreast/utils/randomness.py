@@ -91,6 +91,27 @@ class RandomState:
         same = all(torch.equal(*pair) for pair in torchs) and all(np.array_equal(*pair) for pair in numpys)
         return not same or self._host[2] != now._host[2]
 
+    def state_dict(self, device: torch.device) -> dict[str, Any]:
+        """The host's generators and that of `device`, in a form that a checkpoint can hold."""
+        version, words, spare = self._host[2]
+        own = self._cuda[self._index] if device.type == "cuda" and self._cuda else self._other
+        host = {
+            "torch": self._host[0],
+            "numpy": self._host[1],
+            "python": [version, torch.tensor(words, device="cpu"), spare],
+        }
+        return host if own is None else host | {device.type: own}
+
+    @staticmethod
+    def load(state: dict[str, Any], device: torch.device) -> None:
+        """Set the generators from a `state_dict`. That of another kind of device stays as it is."""
+        version, words, spare = state["python"]
+        torch.set_rng_state(state["torch"])
+        np.random.set_state(tuple(state["numpy"]))
+        random.setstate((version, tuple(words.tolist()), spare))
+        if device.type in state:
+            _generator_of(device).set_rng_state(state[device.type], device)
+
     def restore(self, device: torch.device) -> None:
         """Restore the generators. If the state was taken on another GPU, `device` continues that GPU's stream."""
         torch.set_rng_state(self._host[0])

@@ -277,6 +277,7 @@ _FIT = {
     "engine": _NAMED,
     "callbacks": object_of(_anything),
     "tracked": _Optional(object_of(_anything)),
+    "random_state": _Optional(object_of(_anything)),
     "datamodule": _NAMED,
     "user": _NAMED,
     "switches": {"requires_grad": object_of(bool), "training": object_of(bool)},

@@ -82,6 +82,10 @@ class MeshGradients(Gradients):
 
     def prepare_step(self) -> None:
         self._layout.rest()
+        for parameter in self.parameters:
+            # The user may have assigned it the result of an operation, which DTensor lays out as it likes.
+            if (gradient := parameter.grad) is not None and (laid_out := _laid_out_like(parameter)) is not gradient:
+                parameter.grad = laid_out
 
     def norm(self, parameters: Sequence[Tensor]) -> float:
         own = sum(squared_norm(parts) / copies for copies, parts in self._by_copies(parameters).items())

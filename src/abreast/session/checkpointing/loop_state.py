@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from abreast._compat.dtensor import is_distributed
 from abreast.checkpoint.format import tree
 from abreast.checkpoint.reader import Checkpoint
 from abreast.checkpoint.shards import LocalShards
@@ -45,7 +46,8 @@ def _sharded_places(node: Any, current: Any, engine: EngineState) -> dict[str, t
         return {key: (cast(Tensor, current), current)}
     if isinstance(current, Tensor):
         key, held = tree.key_of(node), engine.held(current)
-        if key is None or [tuple(shard.values.shape) for shard in held.shards] == [held.shape]:
+        has_all = [tuple(shard.values.shape) for shard in held.shards] == [held.shape]
+        if key is None or (has_all and not is_distributed(current)):
             return {}
         blank = engine.blank(current, current.dtype)
         return {key: (blank, engine.held(blank))}

@@ -270,7 +270,7 @@ def require_same_optimizers(checkpoint: Checkpoint, optimizers: list[Optimizer],
     for optimizer, entry in zip(optimizers, checkpoint.manifest["optimizers"], strict=True):
         if entry["lr"] not in (None, rate := _first_rate(optimizer)):
             warn(
-                f"configure_optimizers asks for lr={rate}, but a resumed run goes on with its own schedule, which "
+                f"The optimizer is built with lr={rate}, but a resumed run goes on with its own schedule, which "
                 f"began at lr={entry['lr']}. {WEIGHTS_ONLY}"
             )
 
