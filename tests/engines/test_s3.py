@@ -21,31 +21,34 @@ from abreast.testing import run_ranks
 KEY, SECRET = "abreast", "only-for-tests"
 
 
+def is_listening(server, port):
+    for _ in range(300):
+        with socket.socket() as probe:
+            # A connection to a free port of this machine can end up connected to itself.
+            if probe.connect_ex(("127.0.0.1", port)) == 0 and probe.getsockname()[1] != port:
+                time.sleep(0.5)
+                return server.poll() is None
+        if server.poll() is not None:
+            break
+        time.sleep(0.1)
+    return False
+
+
 @pytest.fixture(scope="module")
 def endpoint(tmp_path_factory):
-    port = free_port()
-    folder = tmp_path_factory.mktemp("s3")
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    command = [
-        "minio",
-        "server",
-        "--quiet",
-        "--address",
-        f"127.0.0.1:{port}",
-        "--certs-dir",
-        folder / "certs",
-        folder / "data",
-    ]
-    with subprocess.Popen(command, env=os.environ | settings) as server:
-        try:
-            for _ in range(300):
-                with socket.socket() as probe:
-                    if probe.connect_ex(("127.0.0.1", port)) == 0:
-                        break
-                time.sleep(0.1)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.kill()
+    # Another test may take the port before the server has.
+    for _ in range(3):
+        port, folder = free_port(), tmp_path_factory.mktemp("s3")
+        options = "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / "certs"
+        with subprocess.Popen(["minio", "server", *options, folder / "data"], env=os.environ | settings) as server:
+            try:
+                if is_listening(server, port):
+                    yield f"http://127.0.0.1:{port}"
+                    return
+            finally:
+                server.kill()
+    pytest.fail("MinIO did not start.")
 
 
 def variables(endpoint):

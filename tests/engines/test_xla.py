@@ -1,5 +1,6 @@
 """XLA, on two of its CPU devices. Each test has a fresh process, since SPMD cannot be switched off again."""
 
+from contextlib import closing
 from functools import partial
 
 import optimizer_matrix
@@ -14,10 +15,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from abreast._compat.clipping import intercept_clip_grad_norm
 from abreast.callbacks import GradientNormMonitor
 from abreast.testing import CASES, check_conformance, preload, run_ranks
 from abreast.testing.data import Sentences, pad
 from abreast.testing.tasks import Regression, TiedAndFrozen
+from abreast.utils.patching import Patches
 
 preload("torch_xla.distributed.spmd")
 
@@ -32,6 +35,21 @@ def test_a_session_matches_a_plain_loop(strategy):
     cases = ["token_weights_with_accumulation_and_clipping", "branches", "skipped_batches", "nan_on_one_rank"]
     check_conformance(strategy, cases, 1, through="session", accelerator="xla", devices=2)
     check_jobs(strategy, 1, [gan], accelerator="xla", devices=2)
+
+
+def clipping_by_xlas_function():
+    import torch_xla  # noqa: F401
+
+    parameter, seen = nn.Parameter(torch.ones(1)), []
+    parameter.grad = torch.full((1,), 4.0)
+    with closing(Patches()) as patches:
+        intercept_clip_grad_norm(patches.set, lambda given, _: seen.extend(each.grad.item() for each in given))
+        nn.utils.clip_grad_norm_(iter([parameter]), 1)
+    return nn.utils.clip_grad_norm_.__module__, seen, round(parameter.grad.item(), 3)
+
+
+def test_xlas_own_clipping_is_seen_before_it_changes_a_gradient():
+    assert run_ranks(clipping_by_xlas_function, 1) == [("torch_xla._patched_functions", [4.0], 1.0)]
 
 
 @pytest.mark.parametrize("name", ["xla", "xla_fsdp"])

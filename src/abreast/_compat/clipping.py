@@ -2,7 +2,7 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
@@ -27,7 +27,14 @@ def intercept_clip_grad_norm(patch: Patch, check: Callable[[list[Tensor], FrameT
             check(frame.f_locals["parameters"], frame)
         return get_total_norm(*args, **kwargs)
 
+    def checked_filter(keeps: Callable[[Tensor], bool], parameters: Iterable[Tensor]) -> Iterable[Tensor]:
+        check(given := list(parameters), sys._getframe(1))
+        return filter(keeps, given)
+
     patch(clip_grad, "_get_total_norm", checked)
+    # Importing torch_xla swaps in its own function, which has no helper but starts by filtering the parameters.
+    if (of_xla := sys.modules.get("torch_xla._patched_functions")) is not None:
+        patch(of_xla, "filter", checked_filter)
 
 
 def is_in_clip_grad_norm(frame: FrameType | None) -> bool:
