@@ -30,6 +30,11 @@ class LocalShards:
     # True for weights and their optimizer state, of which every holder has the same values.
     replicated: bool = False
 
+    @property
+    def is_full(self) -> bool:
+        """Whether this rank holds the whole tensor, in one shard."""
+        return len(self.shards) == 1 and tuple(self.shards[0].values.shape) == self.shape
+
     @staticmethod
     def full(tensor: Tensor) -> "LocalShards":
         return LocalShards(tuple(tensor.shape), tensor.dtype, [Shard((0,) * tensor.ndim, tensor.detach())])

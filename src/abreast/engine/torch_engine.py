@@ -30,7 +30,7 @@ from abreast.parallel.negotiator import CollectiveNegotiator
 from abreast.parallel.sync_batchnorm import SyncedBatchNorm
 from abreast.parallel.transforms import checkpoint_blocks, compile_blocks, compiler_for, refuse_cuda_graphs
 from abreast.utils.nested import moved
-from abreast.utils.optimizers import Optimization, parameters_of
+from abreast.utils.optimizers import Optimization, count_parameters, parameters_of
 from abreast.utils.patching import Patches
 from abreast.utils.spans import span
 
@@ -153,7 +153,7 @@ class TorchEngine(Engine):
         assert self._updates is not None
         optimizers = self._updates.optimizers
         # A callback may add a parameter group at any time.
-        count = sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups)
+        count = count_parameters(optimizers)
         if count != self._optimized_count:
             self.gradients.close()
             self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count

@@ -1,6 +1,5 @@
 """An update whose backward passes and optimizer step the engine takes itself."""
 
-import inspect
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.engine.base import Status, StepResult, TrainingSteps
 from abreast.engine.reduce.base import Factor, add_gradients, scale_gradients
 from abreast.errors import ConfigurationError, TrainingError, listed, warn
-from abreast.utils.optimizers import parameters_of
+from abreast.utils.optimizers import needs_closure, parameters_of
 from abreast.utils.spans import span
 
 if TYPE_CHECKING:
@@ -96,8 +95,7 @@ class AutomaticUpdates(Updates):
         super().__init__(engine, optimizers)
         self._checked_for_gradients = False
         for optimizer in optimizers:
-            closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-            if closure is not None and closure.default is closure.empty:
+            if needs_closure(optimizer):
                 raise ConfigurationError(
                     f"{type(optimizer).__name__} runs the model itself, through a closure. Set "
                     "automatic_optimization = False and call optimizer.step(closure) in training_step."

@@ -1,7 +1,7 @@
 """Habits of one-process loops that would give another result on several ranks, and say nothing."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -15,7 +15,7 @@ from abreast.engine.updates import stray_backward
 from abreast.errors import ConfigurationError, listed, warn
 from abreast.parallel.pipeline.absent import AbsentWeight
 from abreast.utils.nested import leaves
-from abreast.utils.optimizers import parameters_of
+from abreast.utils.optimizers import count_parameters, parameters_of
 from abreast.utils.patching import Patches
 
 
@@ -28,7 +28,7 @@ class UnoptimizedParameters:
         self._hook: RemovableHandle | None = None
 
     def drop_gradients(self, module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
-        count = sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups)
+        count = count_parameters(optimizers)
         if count != self._optimized_count:
             optimized, self._optimized_count = set(parameters_of(*optimizers)), count
             self._names = {p: name for name, p in module.named_parameters() if p not in optimized}
@@ -65,18 +65,15 @@ def refuse_direct_step(*_: Any, **__: Any) -> NoReturn:
 @contextmanager
 def backward_refused() -> Iterator[None]:
     """Around a step function. A backward pass that reaches no parameter, or names its `inputs`, is allowed."""
-    original = torch.autograd.backward
-
-    def checked(tensors: Any, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("inputs") is None and _reaches_a_parameter(tensors):
-            raise stray_backward()
-        original(tensors, *args, **kwargs)
-
-    torch.autograd.backward = checked
-    try:
+    with closing(Patches()) as patches:
+        patches.wrap(torch.autograd, "backward", _checked_backward)
         yield
-    finally:
-        torch.autograd.backward = original
+
+
+def _checked_backward(backward: Callable[..., None], /, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    if kwargs.get("inputs") is None and _reaches_a_parameter(tensors):
+        raise stray_backward()
+    backward(tensors, *args, **kwargs)
 
 
 def _reaches_a_parameter(tensors: Any) -> bool:

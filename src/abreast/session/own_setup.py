@@ -1,6 +1,5 @@
 """The set-up of a hand-written loop: its models, optimizers and data, which may come in any order."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from abreast.session.models import Models, build_engine
 from abreast.session.own_evaluation import one_loader
 from abreast.session.own_loop import NEXT_BATCH, OwnLoop
 from abreast.session.tracked import Tracked
-from abreast.utils.optimizers import Optimization, is_optimizer
+from abreast.utils.optimizers import Optimization, is_optimizer, needs_closure
 from abreast.utils.randomness import RandomState, preserved_random_state
 from abreast.utils.spans import span
 
@@ -57,8 +56,7 @@ class OwnSetup:
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if not is_optimizer(optimizer):
             raise ConfigurationError(f"setup_optimizer takes an optimizer, not a {type(optimizer).__name__}.")
-        closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        if closure is not None and closure.default is closure.empty:
+        if needs_closure(optimizer):
             raise ConfigurationError(
                 f"{type(optimizer).__name__} runs the model itself, through a closure, which a Session does not do. "
                 "Use the Trainer, with manual optimization."

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -88,6 +88,17 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
     """Each parameter once, in the optimizers' order."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     return list(dict.fromkeys(parameter for group in groups for parameter in group["params"]))
+
+
+def count_parameters(optimizers: Iterable[Optimizer]) -> int:
+    """Cheap enough for every step, to notice an added parameter group."""
+    return sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether its `step` runs the model itself, as that of LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def wrap_step(optimizer: Optimizer, patches: Patches, around: Callable[..., Any]) -> None:

@@ -46,8 +46,7 @@ def _sharded_places(node: Any, current: Any, engine: EngineState) -> dict[str, t
         return {key: (cast(Tensor, current), current)}
     if isinstance(current, Tensor):
         key, held = tree.key_of(node), engine.held(current)
-        has_all = [tuple(shard.values.shape) for shard in held.shards] == [held.shape]
-        if key is None or (has_all and not is_distributed(current)):
+        if key is None or (held.is_full and not is_distributed(current)):
             return {}
         blank = engine.blank(current, current.dtype)
         return {key: (blank, engine.held(blank))}

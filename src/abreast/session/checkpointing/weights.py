@@ -29,7 +29,7 @@ def buffers_of_own(weights: Mapping[str, Any], comm: Communicator) -> dict[str, 
     }
     if not buffers or comm.topology.world_size == 1:
         return {}
-    own = {name: _checksum(tensor) for name, tensor in buffers.items() if _is_full(tensor)}
+    own = {name: _checksum(tensor) for name, tensor in buffers.items() if tensor.is_full}
     by_rank = comm.all_gather_object(own)
     differing = (name for name, checksum in own.items() if checksum != next(o[name] for o in by_rank if name in o))
     return {name: LocalShards(buffers[name].shape, buffers[name].dtype, buffers[name].shards) for name in differing}
@@ -37,10 +37,6 @@ def buffers_of_own(weights: Mapping[str, Any], comm: Communicator) -> dict[str, 
 
 def buffer_kinds(module: nn.Module) -> dict[str, tuple[torch.Size, torch.dtype]]:
     return {name: (buffer.shape, buffer.dtype) for name, buffer in module.named_buffers() if not is_lazy(buffer)}
-
-
-def _is_full(tensor: LocalShards) -> bool:
-    return len(tensor.shards) == 1 and tuple(tensor.shards[0].values.shape) == tensor.shape
 
 
 def _checksum(tensor: LocalShards) -> int:
