@@ -2,16 +2,16 @@
 
 import json
 import os
-import socket
 import subprocess
 import time
+import urllib.request
 import uuid
 
 import fsspec
 import pytest
 from resuming import attempt
 from safetensors.torch import load_file
-from support import assert_close, error_of, free_port, recorded_warnings
+from support import assert_close, error_of, free_port, recorded_warnings, wait_until
 
 from abreast.callbacks import Callback
 from abreast.checkpoint import lock
@@ -21,34 +21,27 @@ from abreast.testing import run_ranks
 KEY, SECRET = "abreast", "only-for-tests"
 
 
-def is_listening(server, port):
-    for _ in range(300):
-        with socket.socket() as probe:
-            # A connection to a free port of this machine can end up connected to itself.
-            if probe.connect_ex(("127.0.0.1", port)) == 0 and probe.getsockname()[1] != port:
-                time.sleep(0.5)
-                return server.poll() is None
-        if server.poll() is not None:
-            break
-        time.sleep(0.1)
-    return False
+def is_ready(server, endpoint):
+    """An open port is not enough: MinIO answers on it before it can store anything."""
+    assert server.poll() is None, "MinIO has exited."
+    try:
+        with urllib.request.urlopen(f"{endpoint}/minio/health/cluster", timeout=5) as answer:
+            return answer.status == 200
+    except OSError:
+        return False
 
 
 @pytest.fixture(scope="module")
 def endpoint(tmp_path_factory):
     settings = {"MINIO_ROOT_USER": KEY, "MINIO_ROOT_PASSWORD": SECRET, "MINIO_UPDATE": "off", "MINIO_BROWSER": "off"}
-    # Another test may take the port before the server has.
-    for _ in range(3):
-        port, folder = free_port(), tmp_path_factory.mktemp("s3")
-        options = "--quiet", "--address", f"127.0.0.1:{port}", "--certs-dir", folder / "certs"
-        with subprocess.Popen(["minio", "server", *options, folder / "data"], env=os.environ | settings) as server:
-            try:
-                if is_listening(server, port):
-                    yield f"http://127.0.0.1:{port}"
-                    return
-            finally:
-                server.kill()
-    pytest.fail("MinIO did not start.")
+    address, folder = f"127.0.0.1:{free_port()}", tmp_path_factory.mktemp("s3")
+    options = "--quiet", "--address", address, "--certs-dir", folder / "certs"
+    with subprocess.Popen(["minio", "server", *options, folder / "data"], env=os.environ | settings) as server:
+        try:
+            wait_until(lambda: is_ready(server, f"http://{address}"))
+            yield f"http://{address}"
+        finally:
+            server.kill()
 
 
 def variables(endpoint):
