@@ -25,6 +25,7 @@ _MINIMUMS = {
     "log_every_n_steps": 1,
     "max_non_finite_steps": 1,
     "seed": 0,
+    "exact_threads": 1,
 }
 
 
@@ -50,6 +51,8 @@ class Settings:
         seed: The seed that was asked for, or None.
         activation_checkpointing: Recompute each repeated block in backward.
         compile: True, or the name of a back end, to compile each repeated block with `torch.compile`.
+        exact: Compute the same bits on any layout.
+        exact_threads: The CPU threads of each rank in an exact run, if they were asked for.
         limit_train_batches: Use only this many of the training loader's batches, or this fraction of them.
         limit_val_batches: The same limit for validation.
         limit_test_batches: The same limit for test.
@@ -86,6 +89,8 @@ class Settings:
     limit_test_batches: int | float | None = None
     limit_predict_batches: int | float | None = None
     num_sanity_val_steps: int = 0
+    exact: bool = False
+    exact_threads: int | None = None
 
     def __post_init__(self) -> None:
         require_choice("precision", self.precision, PRECISIONS)
@@ -100,6 +105,8 @@ class Settings:
         require_positive("hang_timeout", self.hang_timeout)
         if not isinstance(self.compile, bool | str):
             raise ConfigurationError(f"compile must be True, False or a back end's name, not {self.compile!r}.")
+        if self.exact_threads is not None and not self.exact:
+            raise ConfigurationError("exact_threads is for exact=True. Without it, set OMP_NUM_THREADS.")
         if self.val_check_interval is not None and self.check_val_every_n_epoch is not None:
             raise ConfigurationError(
                 "val_check_interval (steps) and check_val_every_n_epoch both say when to validate. Keep one."

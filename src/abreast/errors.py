@@ -122,6 +122,10 @@ def never_logged(callback_name: str, monitor: str, logged: Iterable[str]) -> Con
     )
 
 
+def inexact(what: str, reason: str, way_out: str) -> ConfigurationError:
+    return ConfigurationError(f"exact=True cannot be used with {what}: {reason}. {way_out}, or leave exact out.")
+
+
 def require_positive(name: str, value: object, advice: str = "") -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ConfigurationError(f"{name} must be a finite number above 0, not {value!r}.{advice}")

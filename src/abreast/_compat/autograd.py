@@ -1,5 +1,7 @@
 """What autograd is doing at this moment."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,15 @@ preserve_version = torch.autograd._unsafe_preserve_version_counter
 def is_in_function_forward() -> bool:
     """Whether this runs in an `autograd.Function`'s `forward`, as the first pass of a reentrant checkpoint does."""
     return not torch._C._is_fwd_grad_enabled()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def call_after_backward(function: Callable[[], None]) -> None:
+    """From inside a backward pass: call the function when that pass ends, which may be nested in another."""
+    torch.autograd.Variable._execution_engine.queue_callback(function)
 
 
 def is_in_compiled_backward() -> bool:

@@ -1,6 +1,7 @@
 """What `torch.compile` is doing and how it was set up. Importing this does not import the compiler."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
@@ -25,3 +26,11 @@ def uses_cuda_graphs(compiler: Callable[..., Any]) -> bool:
         backend = backend._torchdynamo_orig_backend
     options = context.compiler_config or {}
     return bool(options.get("triton.cudagraphs")) or getattr(backend, "compiler_name", None) == "cudagraphs"
+
+
+def static_shapes() -> AbstractContextManager[Any]:
+    """A context in which each new shape is compiled by itself, however many there are. Imports the compiler."""
+    from torch._dynamo import config
+
+    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), 1 << 20)
+    return config.patch({"automatic_dynamic_shapes": False, **limits})  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Size, Tensor, nn
 
-from abreast._compat import Wrap
+from abreast._compat import Patch, Wrap
 
 _HOOK_TABLES = (
     "_forward_pre_hooks",
@@ -68,6 +68,11 @@ def wrap_transitions(
     """Wrap the two methods that swap a group's sharded and gathered parameters on its modules."""
     wrap(group, "_to_sharded", to_sharded)
     wrap(group, "_to_unsharded", to_unsharded)
+
+
+def replace_post_backward_hook(patch: Patch, group: Any, register: Callable[[Any, Any], tuple[Any, Any]]) -> None:
+    """`register` gets a forward call's arguments, and is to have `post_backward` called once backward has passed it."""
+    patch(group, "_register_post_backward_hook", register)
 
 
 def module_of(param: Any) -> nn.Module:

@@ -49,7 +49,7 @@ class ThroughputMonitor(Callback):
 
     def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
         session = trainer.require_session()
-        self._items += session.metric_logger.weight * session.comm.topology.reports
+        self._items += (session.metric_logger.weight or 0.0) * session.comm.topology.reports
 
     def on_validation_start(self, trainer: Trainer, module: Module) -> None:
         self._paused_at = time.perf_counter()

@@ -94,6 +94,8 @@ def _description(manifest: dict[str, Any]) -> dict[str, str]:
         "files": f"{len(manifest['files'])}, {in_words(size)}",
         "model": f"{manifest['module']}, {values:,} values" + ("" if manifest["finite"] else ", NOT FINITE"),
     }
+    if exact := manifest.get("exact"):
+        lines |= {"digest": exact["digest"], "exact on": f"{exact['hardware']}, {exact['threads']} thread(s)"}
     if "settings" not in manifest:
         return lines
     settings, metrics = manifest["settings"], manifest["metrics"]

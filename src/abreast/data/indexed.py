@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, get_worker_info
 from abreast.data.batch import GlobalBatch, MicroBatch, groups_of
 from abreast.data.direct import DirectOrder, direct_order
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
+from abreast.data.inspection import iterate, length_of, parts_of
 from abreast.data.position import has_set_epoch, may_have_hidden_state, set_epoch
-from abreast.data.sharded_loader import ShardedLoader, iterate, length_of, parts_of, round_robin
+from abreast.data.sharded_loader import ShardedLoader, round_robin
 from abreast.data.workers import Workers, needs_workers
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError, LocalWarning, inform, listed, warn

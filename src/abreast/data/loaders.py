@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from abreast.data.declared import Declared
 from abreast.data.indexed import IndexedLoader
-from abreast.data.sharded_loader import ShardedLoader, is_plain_loader
+from abreast.data.inspection import is_plain_loader
+from abreast.data.sharded_loader import ShardedLoader
 from abreast.data.stream import StreamLoader
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
@@ -34,13 +35,18 @@ def list_loaders(given: Any, name: str) -> list[Iterable[Any]]:
     return loaders
 
 
-def shard_loader(loader: Iterable[Any], name: str, comm: Communicator, seeds: Seeds) -> ShardedLoader:
+def shard_loader(
+    loader: Iterable[Any], name: str, comm: Communicator, seeds: Seeds, *, exact: bool = False
+) -> ShardedLoader:
     split = None
     if isinstance(loader, Declared):
         split, loader = loader.split, loader.loader
     indexed = is_plain_loader(loader) and not isinstance(getattr(loader, "dataset", None), IterableDataset)
     kind = IndexedLoader if indexed or isinstance(loader, Sequence) else StreamLoader
-    return kind(loader, name, comm, seeds, split)
+    sharded = kind(loader, name, comm, seeds, split)
+    if exact:
+        sharded.forbid_split()
+    return sharded
 
 
 def batch_size_of(loader: Iterable[Any]) -> int | None:

@@ -5,24 +5,22 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
-from torch.utils.data import DataLoader, DistributedSampler, IterDataPipe
+from torch.utils.data import DataLoader, DistributedSampler
 
-from abreast._compat.dataloader import has_stock_iterator
 from abreast.config import Topology
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.data.fingerprint import chosen_rows
+from abreast.data.inspection import is_plain_loader, length_of, parts_of
 from abreast.data.position import has_set_epoch, restore_samplers, sampler_state, set_epoch
 from abreast.data.slices import slice_update
 from abreast.distributed.communicator import Communicator
-from abreast.errors import CheckpointError, ConfigurationError, inform, warn
+from abreast.errors import CheckpointError, ConfigurationError, inexact, inform, warn
 from abreast.utils.attributes import Attributes
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.randomness import Seeds
 from abreast.utils.spans import span
-
-T = TypeVar("T")
 
 
 @span("loading")
@@ -56,7 +54,7 @@ class ShardedLoader(ABC):
         # By worker, a stream's state after the last batch that was handed out, and the index of its next.
         self._cursors: dict[int, Any] = {}
         self._before_latest: tuple[int, int, dict[int, Any]] = 0, 0, {}
-        self._was_split = False
+        self._was_split = self._is_split_forbidden = False
         self._remainder: Iterator[GlobalBatch] = iter(())
         # Whether each rank has its own data. None until the first batches have told.
         self.split = split
@@ -103,12 +101,24 @@ class ShardedLoader(ABC):
         if self.limit is not None:
             self._remainder = self._limited(self._remainder, size, self.limit)
         for update in self._remainder:
+            if self._is_split_forbidden:
+                self.forbid_split()
             self._before_latest = self.updates_done, self._own_done, cursors
             cursors = dict(self._cursors)
             self.updates_done += 1
             self._own_done += len(update.micro_batches)
             heartbeat.beats += 1
             yield slice_update(update, topology) if topology.slice_count > 1 else update
+
+    def forbid_split(self) -> None:
+        """For an exact run. Where only the first batches can tell, the error comes with them."""
+        self._is_split_forbidden = True
+        if self.split:
+            raise inexact(
+                f"{self.name} data that is already split by rank",
+                "its batches then depend on the number of ranks",
+                "Give every rank the same loader, with no DistributedSampler",
+            )
 
     def limit_to(self, limit: int | float | None) -> None:
         """A number of batches, or a share of them. A collective."""
@@ -356,40 +366,6 @@ class ShardedLoader(ABC):
                 f"The {self.name} loader's DistributedSampler repeats {sampler.total_size - rows} sample(s) to "
                 "even out the ranks. Remove the sampler and each sample counts once."
             )
-
-
-def is_plain_loader(loader: Any) -> bool:
-    """Whether it iterates as torch's `DataLoader` does, so that its parts can be driven directly."""
-    return (
-        # Not `isinstance`, which a wrapper can satisfy through `__class__`.
-        issubclass(type(loader), DataLoader)
-        and has_stock_iterator(type(loader))
-        and not isinstance(loader.dataset, IterDataPipe)
-    )
-
-
-def parts_of(loader: Any) -> list[Any]:
-    """The loader, its dataset, and its samplers however they are nested."""
-    parts = [loader]
-    for part in parts:
-        for name in ("dataset", "batch_sampler", "sampler") if part is loader else ("sampler",):
-            inner = getattr(part, name, None)
-            if inner is not None and not any(inner is seen for seen in parts):
-                parts.append(inner)
-    return parts
-
-
-def length_of(collection: Any) -> int | None:
-    try:
-        return len(collection)
-    except (TypeError, RuntimeError):
-        # Lightning's CombinedLoader raises the second until it has been started.
-        return None
-
-
-def iterate(source: Iterable[T]) -> Iterator[T]:
-    """Calls `iter` once, as a `for` loop does. `islice` would call it again, and so restart some iterators."""
-    return (item for item in source)
 
 
 def round_robin(own: list[MicroBatch], count: int, topology: Topology) -> GlobalBatch:

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from abreast.data.batch import GlobalBatch, MicroBatch, groups_of
 from abreast.data.fingerprint import differences, fingerprint, rough_digest
+from abreast.data.inspection import is_plain_loader, iterate, length_of
 from abreast.data.position import StreamState, has_set_epoch, is_stateful, set_epoch
-from abreast.data.sharded_loader import ShardedLoader, is_plain_loader, iterate, length_of, round_robin
+from abreast.data.sharded_loader import ShardedLoader, round_robin
 from abreast.data.workers import Workers, needs_workers, signals_blocked
 from abreast.distributed.communicator import Communicator
 from abreast.errors import CheckpointError, TrainingError, inform, warn

@@ -155,6 +155,26 @@ class Communicator(ABC):
         everyones = self.all_gather_object([part.to("cpu", copy=True) for part in sent.split(sent_sizes)])
         return torch.cat([parts[self.topology.rank] for parts in everyones]).to(sent.device)
 
+    def start_all_to_all(self, received: Tensor, sent: Tensor) -> Callable[[], None]:
+        """Start an `all_to_all` of equal parts, and return a function that waits for it.
+
+        Args:
+            received: Gets this rank's part from each rank, in rank order.
+            sent: A flat tensor of the same size. It must not be changed until that function has returned.
+        """
+        sizes = [len(sent) // self.topology.world_size] * self.topology.world_size
+        received.copy_(self.all_to_all(sent, sizes, sizes))
+        return lambda: None
+
+    def start_all_gather(self, joined: Tensor, part: Tensor) -> Callable[[], None]:
+        """Start to join the ranks' flat tensors in rank order, and return a function that waits for it.
+
+        Args:
+            joined: Gets the result.
+            part: It has the same size on all ranks, and must not be changed until that function has returned.
+        """
+        return self.start_all_to_all(joined, part.repeat(self.topology.world_size))
+
     def is_first_to(self, key: str) -> bool:
         """Return True on exactly one of the ranks that ask with this key. Not a collective.
 

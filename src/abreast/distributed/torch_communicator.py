@@ -3,7 +3,7 @@
 import pickle
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
@@ -25,9 +25,10 @@ _DIRECT_BYTES = {2: 32 << 20, 3: 256 << 10, 4: 256 << 10}
 
 
 @span("collective")
-def _post(group: Any, parts: list[Tensor], rank: int) -> list[Any]:
-    others = [other for other in range(len(parts)) if other != rank]
-    return [group.send([parts[rank]], o, 0) for o in others] + [group.recv([parts[o]], o, 0) for o in others]
+def _post(group: Any, sent: Sequence[Tensor], received: Sequence[Tensor], rank: int) -> list[Any]:
+    """Send each other rank its item of `sent`, and receive its item of `received`."""
+    others = [other for other in range(len(sent)) if other != rank]
+    return [group.send([sent[o]], o, 0) for o in others] + [group.recv([received[o]], o, 0) for o in others]
 
 
 @span("collective")
@@ -74,6 +75,19 @@ class DistributedCommunicator(StoreBackedCommunicator):
         self._checked(dist.all_to_all_single, received, sent, received_sizes, sent_sizes, self._group(sent))
         return received
 
+    def start_all_to_all(self, received: Tensor, sent: Tensor) -> Callable[[], None]:
+        if sent.is_cpu:
+            return self._start_direct(received, sent.chunk(self.topology.world_size))
+        work = self._checked(dist.all_to_all_single, received, sent, group=self._group(sent), async_op=True)
+        return lambda: self._checked(work.wait)
+
+    def start_all_gather(self, joined: Tensor, part: Tensor) -> Callable[[], None]:
+        if part.is_cpu:
+            return self._start_direct(joined, [part] * self.topology.world_size)
+        pieces = list(joined.chunk(self.topology.world_size))
+        work = self._checked(dist.all_gather, pieces, part, group=self._group(part), async_op=True)
+        return lambda: self._checked(work.wait)
+
     def all_gather_object(self, value: T) -> list[T]:
         payloads: list[Any] = [None] * self.topology.world_size
         # Pickled out here, so that a value that cannot be is not mistaken for a lost rank.
@@ -115,7 +129,7 @@ class DistributedCommunicator(StoreBackedCommunicator):
         """Send it to every other rank. That is one round on this thread, where gloo's ring takes several on others."""
         rank, tensor = self.topology.rank, tensor.detach()
         parts = [tensor if other == rank else torch.empty_like(tensor) for other in range(self.topology.world_size)]
-        works = self._checked(_post, self._group(None), parts, rank)
+        works = self._checked(_post, self._group(None), [tensor] * len(parts), parts, rank)
 
         def wait() -> None:
             self._checked(_wait_for, works)
@@ -125,6 +139,13 @@ class DistributedCommunicator(StoreBackedCommunicator):
                 total = _COMBINE[op](total, part, out=tensor if number == len(parts) else total)
 
         return wait
+
+    def _start_direct(self, joined: Tensor, sent: Sequence[Tensor]) -> Callable[[], None]:
+        """An all-to-all on this thread. gloo's own sends the same messages, but hands them to another thread."""
+        rank, received = self.topology.rank, joined.chunk(len(sent))
+        works = self._checked(_post, self._group(None), sent, received, rank)
+        received[rank].copy_(sent[rank])
+        return lambda: self._checked(_wait_for, works)
 
     def _open(self) -> None:
         # Weak, since a group's sockets stay open for as long as anything refers to it.

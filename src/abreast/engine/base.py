@@ -58,6 +58,9 @@ class TrainingSteps(Steps, Protocol):
     def votes(self) -> list[float]:
         """Numbers to sum over the ranks along with the gradients. Asked for after the last pass."""
 
+    def end_round(self) -> None:
+        """An exact engine calls this on every rank after each round of passes."""
+
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         """Called with the update's full, unclipped gradient in place."""
 
@@ -112,6 +115,8 @@ class Engine(ABC):
     state: EngineState
     # Where batches go.
     device: torch.device
+    # Whether it computes the same bits on any layout, as `Settings.exact` asks.
+    is_exact = False
     # Whether the user has spread the model over devices.
     is_model_parallel = False
     # The 2-norm of the latest update's full gradient, before clipping.

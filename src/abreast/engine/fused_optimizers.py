@@ -17,7 +17,9 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class FusedOptimizers:
-    def __init__(self) -> None:
+    def __init__(self, *, steps_shards: bool = False) -> None:
+        """`steps_shards` says that fused kernels get a DTensor's shards. DTensor itself has no fused SGD."""
+        self._steps_shards = steps_shards
         self._hooks: dict[Optimizer, list[Any]] = {}
         # The optimizers whose parameters are unsharded, on the CPU and of one dtype. With a GPU, Python's overhead is
         # hidden.
@@ -33,6 +35,7 @@ class FusedOptimizers:
                 term.
         """
         is_sgd = to_judge and type(optimizer) is SGD and _starts_from_zero(optimizer)
+        is_sgd = is_sgd and (self._steps_shards or not any(map(is_distributed, parameters_of(optimizer))))
         # torch's fused SGD is wrong in bfloat16 on the CPU, and unchecked on a GPU.
         dtypes = (torch.float32, torch.float64, *([torch.bfloat16] if to_judge and not is_sgd else []))
         if not is_sgd and type(optimizer) not in (Adam, AdamW):
@@ -120,10 +123,8 @@ def _is_open(group: dict[str, Any]) -> bool:
 
 
 def _starts_from_zero(sgd: Optimizer) -> bool:
-    """Whether SGD can be fused. With dampening its first step has another formula, and DTensors have no fused SGD."""
-    return not any(group["dampening"] for group in sgd.param_groups) and not any(
-        map(is_distributed, parameters_of(sgd))
-    )
+    """Whether SGD can be fused. With dampening its first step has another formula."""
+    return not any(group["dampening"] for group in sgd.param_groups)
 
 
 def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:

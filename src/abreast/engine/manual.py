@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.engine.base import Status, StepResult, TrainingSteps
+from abreast.engine.exact.losses import sum_losses_in_order
 from abreast.engine.padding import filled
 from abreast.engine.reduce.base import add_gradients, scale_gradients
 from abreast.engine.updates import Updates
@@ -41,9 +42,11 @@ class ManualUpdates(Updates):
             raise ConfigurationError(
                 f"These settings put {update_size} micro-batches in a step on {data_size} data-parallel "
                 "rank(s), but under manual optimization each training_step steps the optimizers itself, so a "
-                "rank cannot accumulate. Use a larger loader batch or more devices."
+                "rank cannot accumulate. Write the loop with abreast.Session, where each optimizer has a "
+                "forward_backward that accumulates (see 'Your own loop' in the manual), or use a larger loader batch."
             )
-        self._alone = engine.comm.topology.world_size == 1
+        # An exact run takes the same arithmetic steps in one process as in several.
+        self._alone = engine.comm.topology.world_size == 1 and not engine.is_exact
         self._steps: TrainingSteps | None = None
         self._micro: MicroBatch | None = None
         self._losses: list[tuple[MicroBatch, Tensor]] = []
@@ -77,7 +80,7 @@ class ManualUpdates(Updates):
         worst_first = (Status.NON_FINITE, Status.OVERFLOW, Status.STEPPED)
         status = next((status for status in worst_first if status in self._statuses), Status.EMPTY)
         left_a_step, *votes = engine.comm.reduce_values([self._left_a_step, *steps.votes()])
-        engine.gathers.after_reduction()
+        engine.after_reduction()
         if left_a_step and not self._warned:
             self._warned = True
             warn(
@@ -116,7 +119,7 @@ class ManualUpdates(Updates):
         if loss is not None and share:
             with engine.precision.backward_context():
                 gradients.backward(loss * (share * loss_scale), final=engine.may_overlap, **options)
-            own_loss = loss.detach().float().mean() * share
+            own_loss = loss.detach().float().mean()
         if not engine.may_overlap:
             engine.negotiator.negotiate(Request(Kind.BACKWARD_DONE))
         total_loss, total = self._reduce(own_loss, share, loss_scale)
@@ -126,8 +129,17 @@ class ManualUpdates(Updates):
         self._note_shared()
 
     def _reduce(self, loss: Tensor | None, share: float, loss_scale: float) -> tuple[Tensor | float, float]:
-        gradients = self.engine.gradients
-        total_loss, (total,) = gradients.finish(loss, [share * self.engine.comm.topology.reports])
+        gradients, comm = self.engine.gradients, self.engine.comm
+        if self.engine.is_exact:
+            gradients.end_round()
+            gradients.finish(None, [])
+            micro = MicroBatch(0, None, weight=share)
+            losses = [(micro, torch.zeros((), device=comm.device) if loss is None else loss)]
+            total_loss, total = sum_losses_in_order(GlobalBatch([micro]), losses, 1.0, comm)
+        else:
+            total_loss, (total,) = gradients.finish(
+                None if loss is None else loss * share, [share * comm.topology.reports]
+            )
         if total:
             self.note_total(total * self._normalizer)
             scale_gradients(gradients.parameters, 1 / (total * loss_scale))
@@ -155,7 +167,7 @@ class ManualUpdates(Updates):
                 # A line search must see the same loss on every rank.
                 self.engine.negotiator.negotiate(Request(Kind.CLOSURE_LOSS))
                 value = float(loss.detach() if isinstance(loss, Tensor) else loss)
-                total, share = self.engine.comm.reduce_values([value * self._share if self._share else 0, self._share])
+                total, share = self._sum_closure_losses(value * self._share if self._share else 0, self._share)
                 loss = torch.tensor(total / (share or 1), dtype=torch.float64)
             self._negotiate_step(optimizer)
             return loss
@@ -163,7 +175,12 @@ class ManualUpdates(Updates):
         return run_closure
 
     def _serve_closure_loss(self, _: Decision) -> None:
-        self.engine.comm.reduce_values([0, 0])
+        self._sum_closure_losses(0, 0)
+
+    def _sum_closure_losses(self, weighted: float, share: float) -> list[float]:
+        if self.engine.is_exact:
+            return [self.sum_on_host([weighted]), self.sum_on_host([share])]
+        return self.engine.comm.reduce_values([weighted, share])
 
     def _negotiate_step(self, optimizer: Optimizer) -> None:
         decision = None

@@ -15,6 +15,7 @@ from abreast.checkpoint.shards import LocalShards
 from abreast.config import Settings
 from abreast.data.batch import GlobalBatch
 from abreast.engine.base import StepResult, TrainingSteps
+from abreast.engine.exact.sharded import OrderedMeshGradients
 from abreast.engine.reduce.base import Gradients
 from abreast.engine.reduce.sharded import MeshGradients
 from abreast.engine.state import TorchState
@@ -22,6 +23,7 @@ from abreast.engine.torch_engine import TorchEngine
 from abreast.engine.updates import stray_backward
 from abreast.errors import ConfigurationError
 from abreast.parallel import replicas
+from abreast.parallel.clipping import refuse_clip_grad_norm
 from abreast.parallel.fsdp.weight_writes import WeightWrites
 from abreast.parallel.full_state import full_state_dict_of
 from abreast.parallel.layout import ParallelPlan
@@ -31,6 +33,7 @@ from abreast.parallel.optimizers.full import FullParameters
 from abreast.parallel.optimizers.traits import traits_of
 from abreast.parallel.parallelize import parallelize
 from abreast.parallel.tensor import refuse_second_derivatives
+from abreast.parallel.transforms import compiled_layers
 from abreast.utils.optimizers import Optimization, wrap_step
 
 
@@ -77,6 +80,10 @@ class MeshEngine(TorchEngine):
             self.wrapped, self.always_negotiates = self.units.root, True
             negotiator = self.negotiator if mesh.shape.pipeline == 1 else None
             self.units.start(negotiator, self.patches, self.precision.autocast_dtype)
+            if self.is_exact:
+                self.units.reduce_in_order(
+                    mesh, self.patches, compiled_layers(module, by_block=self._compiler is not None)
+                )
         self._handles = refuse_second_derivatives(module)
         self.writes = WeightWrites(module, self.units, mesh.data, self.patches)
         self.negotiator.writes = self.writes if self.units else None
@@ -97,6 +104,9 @@ class MeshEngine(TorchEngine):
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
             self._prepare_optimizer(optimizer)
+        if self.is_exact and self.is_manual and self.units is not None:
+            reason = "in an exact run, a manual step would add up the shards' norms in an order of their own"
+            refuse_clip_grad_norm(self.patches, self.module.parameters, reason)
         super().start_training(optimization, micro_batches_per_update)
 
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
@@ -117,7 +127,10 @@ class MeshEngine(TorchEngine):
     def hook_context(self) -> Iterator[None]:
         self._in_hook = True
         try:
-            with FullSizeNoise(self.comm.device, refuses_partial_reads=self.refuses_partial_reads):
+            with (
+                FullSizeNoise(self.comm.device, refuses_partial_reads=self.refuses_partial_reads),
+                super().hook_context(),
+            ):
                 yield
         finally:
             self._in_hook = False
@@ -129,7 +142,7 @@ class MeshEngine(TorchEngine):
                 "An optimizer holds a parameter that is not the model's, or that was taken from it before it was "
                 "sharded. Build optimizers from the model's parameters(), in configure_optimizers or after setup_model."
             )
-        return MeshGradients(parameters, self.layout)
+        return (OrderedMeshGradients if self.is_exact else MeshGradients)(parameters, self.layout)
 
     def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
         result = super().forward_backward(update, steps, accumulate=accumulate)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from abreast.config import Settings
 from abreast.distributed.communicator import Communicator
+from abreast.engine.exact.gradients import OrderedGradients
 from abreast.engine.reduce.base import Gradients
 from abreast.engine.reduce.bucketed import BucketedGradients
 from abreast.engine.reduce.buckets import Bucketing
@@ -44,7 +45,7 @@ class ReplicatedEngine(TorchEngine):
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         if self._alone:
-            return Gradients(parameters)
+            return OrderedGradients(parameters, self.comm) if self.is_exact else Gradients(parameters)
         names: dict[Tensor, str] = {parameter: name for name, parameter in self.module.named_parameters()}
         self._share({f"the optimizer's parameter {i}": p for i, p in enumerate(parameters) if p not in names})
         order = {f"parameter {i} of the optimizers ({names.get(p)})": p for i, p in enumerate(parameters)}
@@ -52,7 +53,10 @@ class ReplicatedEngine(TorchEngine):
         # In the model's order, which foretells backward's better than that of the parameter groups.
         places = {parameter: place for place, parameter in enumerate(names)}
         ordered = sorted(parameters, key=lambda parameter: places.get(parameter, len(places)))
-        return BucketedGradients(ordered, self.comm, self._bucketing, {*sparse_weights(self.module).values()})
+        sparse = {*sparse_weights(self.module).values()}
+        if self.is_exact:
+            return OrderedGradients(ordered, self.comm, cap_mb=self._bucketing.cap_mb, sparse=sparse)
+        return BucketedGradients(ordered, self.comm, self._bucketing, sparse)
 
     def settle(self) -> None:
         if not self._alone:

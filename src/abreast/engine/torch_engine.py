@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,23 +15,26 @@ from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
 from abreast.distributed.store import ensure_job_store
 from abreast.engine.base import Engine, Status, StepResult, Steps, TrainingSteps
+from abreast.engine.exact.kernels import ExactKernels, step_exactly
+from abreast.engine.exact.model import BufferWatch, make_weights_contiguous, refuse_inexact_layers
 from abreast.engine.fused_optimizers import FusedOptimizers
 from abreast.engine.manual import ManualUpdates
 from abreast.engine.padding import BufferSnapshot, buffers_kept, running_statistics
 from abreast.engine.precision import Precision
 from abreast.engine.prefetch import DevicePrefetcher
 from abreast.engine.reduce.base import Gradients
+from abreast.engine.running_statistics import StatisticsReplay, layers_with_statistics
 from abreast.engine.spec import spec_of
 from abreast.engine.state import TorchState
 from abreast.engine.updates import AutomaticUpdates, Updates
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, inexact
 from abreast.parallel.blocks import sparse_weights
 from abreast.parallel.gather_discovery import Gathers
 from abreast.parallel.negotiator import CollectiveNegotiator
 from abreast.parallel.sync_batchnorm import SyncedBatchNorm
 from abreast.parallel.transforms import checkpoint_blocks, compile_blocks, compiler_for, refuse_cuda_graphs
 from abreast.utils.nested import moved
-from abreast.utils.optimizers import Optimization, count_parameters, parameters_of
+from abreast.utils.optimizers import Optimization, count_parameters, parameters_of, wrap_step
 from abreast.utils.patching import Patches
 from abreast.utils.spans import span
 
@@ -61,6 +65,7 @@ class TorchEngine(Engine):
         self.comm = comm
         self.settings = settings
         self.strict = strict
+        self.is_exact = settings.exact
         spec = spec_of(module)
         self.is_manual = spec.manual_optimization
         self.device = comm.device
@@ -78,12 +83,14 @@ class TorchEngine(Engine):
         self._updates: Updates | None = None
         self._optimized_count = 0
         self._statistics = BufferSnapshot([])
-        self.fusion = FusedOptimizers()
+        self._replay: StatisticsReplay | None = None
+        self._buffer_watch: BufferWatch | None = None
+        self.fusion = FusedOptimizers(steps_shards=self.is_exact)
         self._compiler = spec.compiler or (compiler_for(settings.compile) if settings.compile else None)
         self._prefetcher: DevicePrefetcher | None = None
         # Whether the device drops non-finite updates by itself, so that the host need not wait to see the norm.
         self.judges_on_device = False
-        can_gather = self.peers.topology.world_size > 1 and self.runs_side_by_side
+        can_gather = self.peers.topology.world_size > 1 and self.runs_side_by_side and not self.is_exact
         if can_gather:
             ensure_job_store(comm)
         self.gathers = Gathers(self.peers, self.negotiator, spec.gathers_across_ranks if can_gather else False)
@@ -104,11 +111,16 @@ class TorchEngine(Engine):
 
     @span("step")
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
+        if self._replay is not None:
+            self._replay.next_pass()
         with self.precision.forward_context():
             return step(batch, index)
 
     def transform(self) -> None:
         """Apply activation checkpointing and compilation. A subclass calls this once the weights are in place."""
+        if self.is_exact:
+            refuse_inexact_layers(self.module)
+            make_weights_contiguous(self.module)
         if self._compiler is not None:
             compile_blocks(self.module, self.patches, self._compiler)
         # Outside the compiled code, which cannot trace the context of the second pass.
@@ -118,6 +130,8 @@ class TorchEngine(Engine):
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         if self._compiler is not None and self.device.type == "cuda":
             refuse_cuda_graphs(self._compiler)
+        for optimizer in optimization.optimizers if self.is_exact else ():
+            wrap_step(optimizer, self.patches, partial(step_exactly, optimizer))
         if self.is_manual:
             self._updates = ManualUpdates(self, optimization.optimizers, micro_batches_per_update)
         else:
@@ -126,18 +140,23 @@ class TorchEngine(Engine):
             self.module, self.peers, self.negotiator, self.patches, everywhere=self._sync_batchnorm
         )
         self._statistics = BufferSnapshot(running_statistics(self.module))
+        self._buffer_watch = BufferWatch(self.module) if self.is_exact else None
+        layers = [layer for layer in layers_with_statistics(self.module) if layer not in self._norms.layers]
+        # A slice of a micro-batch has other statistics than the micro-batch, whatever their order.
+        if layers and (self.is_exact or self.comm.topology.data_size > 1):
+            self._replay = StatisticsReplay(layers, self.peers, self.patches, ordered=self.is_exact)
 
     @span("step")
     def train(self, update: GlobalBatch, steps: TrainingSteps) -> StepResult:
         assert self._updates is not None
-        self._before_passes()
+        self._before_passes(update)
         self._statistics.retake()
         return self._after_step(self._updates.run(update, steps))
 
     @span("step")
     def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
         assert isinstance(self._updates, AutomaticUpdates)
-        self._before_passes()
+        self._before_passes(update)
         if not accumulate:
             self._statistics.retake()
         return self._updates.forward_backward(update, steps, accumulate=accumulate)
@@ -149,7 +168,7 @@ class TorchEngine(Engine):
         assert isinstance(self._updates, AutomaticUpdates)
         return self._after_step(self._updates.optimizer_step(optimizers, steps, loss, max_norm))
 
-    def _before_passes(self) -> None:
+    def _before_passes(self, update: GlobalBatch) -> None:
         assert self._updates is not None
         optimizers = self._updates.optimizers
         # A callback may add a parameter group at any time.
@@ -157,10 +176,24 @@ class TorchEngine(Engine):
         if count != self._optimized_count:
             self.gradients.close()
             self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count
+            if self.is_exact and not self.gradients.is_ordered:
+                raise inexact(type(self).__name__, "it sums in an order of its own", "Use 'ddp' or 'fsdp'")
             for optimizer in optimizers:
                 self.fusion.apply(optimizer, to_judge=self._would_judge_on_device and not sparse_weights(self.module))
             self.precision.loss_scale.fetch()
             self.judges_on_device = self._can_judge_on_device(optimizers)
+        if self._replay is not None:
+            self._replay.start(len(update.slots))
+        if self._buffer_watch is not None:
+            self._buffer_watch.before_passes()
+
+    def after_reduction(self) -> None:
+        """Every rank calls this when all of an update's passes have run, and their gradients are summed."""
+        self.gathers.after_reduction()
+        if self._buffer_watch is not None:
+            self._buffer_watch.after_passes()
+        if self._replay is not None:
+            self._replay.finish()
 
     def _after_step(self, result: StepResult) -> StepResult:
         if result.status is Status.NON_FINITE:
@@ -184,7 +217,16 @@ class TorchEngine(Engine):
             steps.run(micro)
         self.rejoin()
 
+    def hook_context(self) -> AbstractContextManager[Any]:
+        return ExactKernels() if self.is_exact else _NOTHING
+
     def all_gather(self, rows: Tensor) -> Tensor:
+        if self.is_exact:
+            raise inexact(
+                "all_gather",
+                "it joins the micro-batches that run side by side, and those depend on the number of ranks",
+                "Use across_batch",
+            )
         if self.peers.topology.world_size == 1:
             return rows
         if self.gathers.is_allowed:
@@ -220,7 +262,7 @@ class TorchEngine(Engine):
         self.gradients.close()
         self.patches.close()
         self.fusion.close()
-        self._updates = self._norms = None
+        self._updates = self._norms = self._replay = self._buffer_watch = None
         self.gradients = Gradients([])
         self.negotiator.servers.clear()
 
@@ -258,7 +300,7 @@ class TorchEngine(Engine):
         assert self._norms is not None
         self._norms.repeating = True
         try:
-            with buffers_kept(block, exempt=()):
+            with buffers_kept(block, exempt=()), _NOTHING if self._replay is None else self._replay.calls_uncounted():
                 yield
         finally:
             self._norms.repeating = False

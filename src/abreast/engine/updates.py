@@ -9,7 +9,9 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from abreast.data.batch import GlobalBatch, MicroBatch
+from abreast.distributed.ordered_sum import exact_sum, in_slot_order
 from abreast.engine.base import Status, StepResult, TrainingSteps
+from abreast.engine.exact.losses import sum_losses_in_order
 from abreast.engine.reduce.base import Factor, add_gradients, scale_gradients
 from abreast.errors import ConfigurationError, TrainingError, listed, warn
 from abreast.utils.optimizers import needs_closure, parameters_of
@@ -43,13 +45,20 @@ class Updates:
         The true total is known only after the reduction, and is corrected for then. Until then the ranks use
         a power of two near the previous total: it needs no message, and being exact it leaves no trace.
         """
-        own = sum(micro.weight for micro in update.micro_batches)
-        if self.engine.comm.topology.world_size == 1:
+        engine, own = self.engine, sum(micro.weight for micro in update.micro_batches)
+        if engine.comm.topology.world_size == 1 and not engine.is_exact:
             return own or 1.0
-        if self.engine.loss_normalizer is None:
-            self.engine.loss_normalizer = 1.0
-            self.note_total(self.engine.comm.reduce_values([own * self.engine.comm.topology.reports])[0])
-        return self.engine.loss_normalizer
+        if engine.loss_normalizer is None:
+            engine.loss_normalizer = 1.0
+            self.note_total(self.sum_on_host([micro.weight if micro else 0.0 for micro in update.slots]))
+        return engine.loss_normalizer
+
+    def sum_on_host(self, own: list[float]) -> float:
+        """The sum over all ranks of one number for each round."""
+        comm = self.engine.comm
+        if self.engine.is_exact:
+            return exact_sum(in_slot_order(own, comm))
+        return comm.reduce_values([sum(own) * comm.topology.reports])[0]
 
     def note_total(self, weight: float) -> None:
         if weight > 0:
@@ -144,14 +153,13 @@ class AutomaticUpdates(Updates):
         self.step = update.step
         gradients.clear()
         losses = self._run_passes(update, steps, loss_scale / normalizer)
-        own_share = 0.0
-        own_loss: Tensor | float | None = None
-        for micro, loss in losses if engine.comm.topology.reports else ():
-            share = micro.weight / normalizer
-            weighted = loss.item() * share if loss.is_cpu else loss if share == 1 else loss.float() * share
-            own_share, own_loss = own_share + share, weighted if own_loss is None else own_loss + weighted
-        total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
-        engine.gathers.after_reduction()
+        if engine.is_exact:
+            _, votes = gradients.finish(None, steps.votes())
+            total_loss, share = sum_losses_in_order(update, losses, normalizer, engine.comm)
+        else:
+            own_loss, own_share = _sum_losses(losses if engine.comm.topology.reports else [], normalizer)
+            total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
+        engine.after_reduction()
         if share == 0:
             return StepResult(Status.EMPTY, votes), 1.0
         self.note_total(share * normalizer)
@@ -191,6 +199,9 @@ class AutomaticUpdates(Updates):
                         with engine.precision.default_dtype():
                             self._backward(loss, micro.weight * factor, final=micro is last and engine.may_overlap)
             engine.finish_round()
+            if engine.is_exact:
+                engine.gradients.end_round()
+                steps.end_round()
         return losses
 
     def _backward(self, loss: Tensor, scale: Factor, *, final: bool) -> None:
@@ -250,6 +261,17 @@ class AutomaticUpdates(Updates):
             assert result.loss is not None
             result.overflowed = loss_scale.judge_on_device(~skipped, (torch.zeros_like(norm) + result.loss).isfinite())
             result.dropped = skipped & ~result.overflowed
+
+
+def _sum_losses(losses: list[tuple[MicroBatch, Tensor]], normalizer: float) -> tuple[Tensor | float | None, float]:
+    """The sum of the weighted losses, and that of their weights."""
+    total_share = 0.0
+    total: Tensor | float | None = None
+    for micro, loss in losses:
+        share = micro.weight / normalizer
+        weighted = loss.item() * share if loss.is_cpu else loss if share == 1 else loss.float() * share
+        total_share, total = total_share + share, weighted if total is None else total + weighted
+    return total, total_share
 
 
 def stray_backward() -> TrainingError:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from abreast.callbacks import EarlyStopping, ModelCheckpoint
-from abreast.data.sharded_loader import length_of
+from abreast.data.inspection import length_of
 from abreast.errors import ConfigurationError
 from abreast.lightning.state import LightningState
 from abreast.trainer.trainer import Trainer

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from abreast.checkpoint.folder import Location
 from abreast.data import split_by_user
-from abreast.data.sharded_loader import iterate
+from abreast.data.inspection import iterate
 from abreast.errors import warn
 from abreast.lightning.attributes import Attributes
 from abreast.lightning.checkpoints import read_checkpoint

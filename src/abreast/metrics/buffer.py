@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,8 @@ class Accumulator:
 class MetricBuffer:
     """The values logged in one stage. Nothing is sent until `all_reduce`."""
 
+    accumulator_class = Accumulator
+
     def __init__(self, comm: Communicator) -> None:
         self._comm = comm
         # False where another rank has the same values, as a pipeline's stages do.
@@ -67,6 +70,10 @@ class MetricBuffer:
         # The arguments with which each plain name has passed the checks, to compare those of a call with.
         self.checked: dict[str, tuple[Any, ...]] = {}
         self._accumulators: dict[str, Accumulator] = {}
+
+    def weight_on_all_ranks(self, weight: float) -> float:
+        """The weight of a value that is logged in code that all ranks run."""
+        return weight
 
     def accumulate(self) -> None:
         """Add up the entries, reading each device once."""
@@ -104,14 +111,12 @@ class MetricBuffer:
     def state_dict(self) -> dict[str, Any]:
         """What this rank has logged and not yet sent."""
         self.accumulate()
-        accumulators = {
-            name: (accumulator.total, accumulator.weight) for name, accumulator in self._accumulators.items()
-        }
+        tallies = {name: (float(each.total), float(each.weight)) for name, each in self._accumulators.items()}
         declared = {
             name: (options.reduce_fx, options.on_step, options.on_epoch, options.prog_bar, options.metric_path)
             for name, options in self.declared.items()
         }
-        return {"declared": declared, "tallies": accumulators}
+        return {"declared": declared, "tallies": tallies} | fractions_of(self._accumulators)
 
     def load_state_dicts(self, states: list[dict[str, Any]]) -> None:
         """Merge the saved states of any number of ranks into this buffer."""
@@ -122,15 +127,19 @@ class MetricBuffer:
                 # A name with no pending values is not restored, since the script may now log it with other options.
                 if name in state["tallies"] or options[-1] is not None:
                     self.declared.setdefault(name, Options(*options))
-            for name, (total, weight) in state["tallies"].items():
-                self._accumulator(name).merge(total, weight)
+            for name, tally in state["tallies"].items():
+                self._accumulator(name).merge(*self.saved_sums(state, name, tally))
+
+    def saved_sums(self, state: dict[str, Any], name: str, rounded: Sequence[float]) -> Sequence[float]:
+        """A name's total and weight in a saved state, whose "tallies" have them `rounded`."""
+        return rounded
 
     def metric_paths(self) -> dict[str, str]:
         return {name: options.metric_path for name, options in self.options.items() if options.metric_path}
 
     def _accumulator(self, name: str) -> Accumulator:
         if name not in self._accumulators:
-            self._accumulators[name] = Accumulator(self.declared[name].reduce_fx)
+            self._accumulators[name] = self.accumulator_class(self.declared[name].reduce_fx)
         return self._accumulators[name]
 
     def _summable(self, local: dict[str, Accumulator]) -> list[float]:
@@ -157,6 +166,12 @@ class MetricBuffer:
         for declared in self._comm.all_gather_object(self.declared):
             for name, options in declared.items():
                 require_same_options(name, self.options.setdefault(name, options), options)
+
+
+def fractions_of(accumulators: dict[str, Accumulator]) -> dict[str, Any]:
+    """What a checkpoint holds beside the rounded sums, if those of an exact run are among them."""
+    exact = {n: (str(a.total), str(a.weight)) for n, a in accumulators.items() if isinstance(a.total, Fraction)}
+    return {"fractions": exact} if exact else {}
 
 
 @span("device")

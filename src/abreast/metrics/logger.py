@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError, require_choice
 from abreast.metrics.buffer import Accumulator, MetricBuffer, Options, require_same_options
+from abreast.metrics.exact import ExactBuffer
 from abreast.metrics.objects import MetricObjects, is_metric
+from abreast.metrics.ordered_objects import OrderedMetricObjects
 from abreast.utils.spans import span
 
 _REDUCTIONS = ("mean", "sum", "min", "max")
@@ -22,9 +24,12 @@ _REDUCTIONS = ("mean", "sum", "min", "max")
 class MetricLogger:
     """Checks each logged value, and puts it in the buffer of the stage that is running."""
 
-    def __init__(self, module: nn.Module, comm: Communicator, latest: dict[str, float], names: set[str]) -> None:
+    def __init__(
+        self, module: nn.Module, comm: Communicator, latest: dict[str, float], names: set[str], *, exact: bool = False
+    ) -> None:
         self._comm = comm
-        self.objects = MetricObjects(module, comm)
+        self._buffer_class = ExactBuffer if exact else MetricBuffer
+        self.objects = (OrderedMetricObjects if exact else MetricObjects)(module, comm)
         # The same on every rank.
         self.latest = latest
         # Includes the names that have no value until the epoch ends.
@@ -33,12 +38,13 @@ class MetricLogger:
         self.bar_names: set[str] = set()
         # The loop points these at the stage and the micro-batch that are running. No buffer means no logging.
         self.buffer: MetricBuffer | None = None
-        self.weight = 1.0
+        # None in code that all ranks run, where each value has weight 1.
+        self.weight: float | None = None
         self.is_suspended = False
         self.has_steps = False
 
     def new_buffer(self) -> MetricBuffer:
-        return MetricBuffer(self._comm)
+        return self._buffer_class(self._comm)
 
     @contextmanager
     def logging_to(self, buffer: MetricBuffer | None, *, has_steps: bool = False) -> Iterator[None]:
@@ -70,7 +76,10 @@ class MetricLogger:
         if buffer.checked.get(name) != options:
             self._declare(buffer, name, Options(*options))
             buffer.checked[name] = options
-        buffer.entries.append((name, value, self.weight if weight is None else float(weight)))
+        if self.weight is None:
+            buffer.entries.append((name, value, buffer.weight_on_all_ranks(1.0 if weight is None else float(weight))))
+        else:
+            buffer.entries.append((name, value, self.weight if weight is None else float(weight)))
 
     @contextmanager
     def suspended(self) -> Iterator[None]:

@@ -54,6 +54,12 @@ class MetricObjects:
             if not any(metric is known for known in self._adopted):
                 self._adopt(metric)
 
+    def next_pass(self) -> None:
+        """A step is about to run on a micro-batch."""
+
+    def join_passes(self) -> None:
+        """All ranks call this after an update or a round of evaluation, once its steps and batch hooks have run."""
+
     def close(self) -> None:
         self._patches.close()
 

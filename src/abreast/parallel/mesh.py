@@ -59,9 +59,9 @@ class ParallelMesh:
         self.shape = shape
         self.world = world
         self._timeout = timeout
-        self.data = self._along("replicate", "shard")
-        self.stages = self._along("pipeline")
-        self.tensor = self._along("tensor")
+        self.data = self.along("replicate", "shard")
+        self.stages = self.along("pipeline")
+        self.tensor = self.along("tensor")
         # One mesh for all calls, since torch combines only tensors of the same one.
         self.mesh = groups.lasting((shape, world.device.type), self._make_mesh)
 
@@ -76,7 +76,8 @@ class ParallelMesh:
     def group(self, device_type: str, axis: str) -> torch.distributed.ProcessGroup:
         return groups.own_group(device_type, self._timeout, self.shape.partition(axis))
 
-    def _along(self, *axes: str) -> Communicator:
+    def along(self, *axes: str) -> Communicator:
+        """For the ranks that differ from this rank only along these axes. A collective of all ranks."""
         partition, rank = self.shape.partition(*axes), self.world.topology.rank
         own = next(ranks for ranks in partition if rank in ranks)
         if len(own) == 1:

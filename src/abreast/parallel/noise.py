@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
-from abreast._compat.dispatch import TorchDispatchMode, is_mutating, reads_scalar, without_modes_above
+from abreast._compat.dispatch import InnermostMode, is_mutating, reads_scalar
 from abreast._compat.dtensor import local
 from abreast.errors import TrainingError, warn
 from abreast.utils.nested import leaves, map_leaves
@@ -19,23 +19,12 @@ _PARTIAL_READ = (
 )
 
 
-class FullSizeNoise(TorchDispatchMode):
+class FullSizeNoise(InnermostMode):
     """For code that all ranks run from one random state. Each draws for the full tensor, and keeps its own part."""
 
-    supports_higher_order_operators = True
-
     def __init__(self, device: torch.device, *, refuses_partial_reads: bool = False) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._device, self._refuses_partial_reads = device, refuses_partial_reads
-
-    # This mode stays beneath the user's modes, since one hook may enter a FlopCounterMode that another exits.
-    def __enter__(self) -> None:
-        with without_modes_above(None):
-            super().__enter__()  # type: ignore[no-untyped-call]
-
-    def __exit__(self, *error: Any) -> None:
-        with without_modes_above(self):
-            super().__exit__(*error)  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from abreast.distributed.communicator import Communicator
+from abreast.distributed.ordered_sum import identity_of
 from abreast.errors import ConfigurationError, listed, warn
 from abreast.utils.tensors import attached_tensors, has_inner_tensors, inner_tensors
 
@@ -68,7 +69,8 @@ def copy_from_rank(tensors: list[Tensor], comm: Communicator, source: int = 0) -
 def merge_from_owners(tensors: list[Tensor], own: Collection[Tensor], comm: Communicator) -> None:
     """Give all ranks each tensor of the one rank that has it among its `own`."""
     for chunk in chunks_of(tensors):
-        flat = torch.cat([t.detach().reshape(-1) if t in own else t.new_zeros(t.numel()) for t in chunk])
+        nothing = identity_of(chunk[0].dtype)
+        flat = torch.cat([t.detach().reshape(-1) if t in own else t.new_full((t.numel(),), nothing) for t in chunk])
         comm.all_reduce(flat)
         for tensor, piece in zip(chunk, flat.split([tensor.numel() for tensor in chunk]), strict=True):
             tensor.copy_(piece.view(tensor.shape))

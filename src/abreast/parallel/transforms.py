@@ -105,10 +105,21 @@ def refuse_cuda_graphs(compiler: Callable[..., Any]) -> None:
 
 def compile_blocks(module: nn.Module, patches: Patches, compiler: Callable[..., Any]) -> None:
     """Blocks of one class share their compiled code, and a strategy's hooks stay outside it."""
-    blocks = [block for block in repeated_blocks(module).values() if any(map(size_of, block.children()))]
-    for layer in blocks or _outermost_callables(module):
+    for layer in _blocks_to_compile(module):
         forward = method_of(layer, "forward")
         patches.set(layer, "forward", PatchedMethod(compiler(forward), forward))
+
+
+def compiled_layers(module: nn.Module, *, by_block: bool) -> list[nn.Module]:
+    """The layers that the user has compiled, and with `by_block` those that `compile_blocks` does."""
+    return [layer for layer in module.modules() if compiler_of(layer)] + (
+        _blocks_to_compile(module) if by_block else []
+    )
+
+
+def _blocks_to_compile(module: nn.Module) -> list[nn.Module]:
+    blocks = [block for block in repeated_blocks(module).values() if any(map(size_of, block.children()))]
+    return blocks or _outermost_callables(module)
 
 
 def _outermost_callables(module: nn.Module) -> list[nn.Module]:

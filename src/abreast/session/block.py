@@ -86,6 +86,11 @@ class SessionBlock(SessionCore):
         return self.state.seed
 
     @property
+    def digest(self) -> str | None:
+        """A hash of the weights that an exact run has ended with, the same on any layout. Otherwise None."""
+        return self.state.digest
+
+    @property
     def metrics(self) -> dict[str, float]:
         """The latest reported value of every name, the same on every rank."""
         return self.state.metrics

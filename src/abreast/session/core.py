@@ -22,7 +22,7 @@ from abreast.distributed.communicator import Communicator
 from abreast.distributed.store import job_store
 from abreast.engine.base import Engine
 from abreast.engine.spec import ModelSpec, mark_trained, specified
-from abreast.errors import inform
+from abreast.errors import inexact, inform
 from abreast.launch import local_job
 from abreast.loggers.base import Span
 from abreast.metrics.logger import MetricLogger
@@ -32,7 +32,9 @@ from abreast.session.checkpointing.manager import CheckpointManager, save_now
 from abreast.session.checkpointing.policy import CheckpointPolicy
 from abreast.session.checkpointing.restore import seed_to_resume, update_size_to_resume
 from abreast.session.checkpointing.snapshot import TrainState
+from abreast.session.digest import digest_of
 from abreast.session.evaluation import Evaluator
+from abreast.session.exact import exact_process, resume_exactly
 from abreast.session.models import build_engine
 from abreast.session.non_finite import NonFiniteGuard
 from abreast.session.output.plan import describe_plan
@@ -123,6 +125,8 @@ class SessionCore:
             stack.callback(self._release)
             enter_runtime(stack, config, self.comm, self.state, self._describe("the call"), lambda: self._model_in_use)
             self._use_seed(self.comm.broadcast_object(own_seed) if self.state.seed is None else self.state.seed)
+            if self.settings.exact:
+                stack.enter_context(exact_process(self.comm, self.settings))
             stack.enter_context(config.strategy.session(self.comm, self.settings))
             self.exit_stack = stack = stack.pop_all()
         self.is_open = True
@@ -147,6 +151,7 @@ class SessionCore:
         self._resumed = self.run_finder.find_restarted() or (None if path is None else self.run_finder.find(path))
         if self._resumed is not None:
             self._use_seed(seed_to_resume(self._resumed, self.config.settings.seed))
+            resume_exactly(self._resumed, self.settings, self.comm.device)
         return self._resumed
 
     def open_checkpoint(self, path: Location) -> Checkpoint:
@@ -169,7 +174,8 @@ class SessionCore:
         self.loaders[purpose] = []
         for index, loader in enumerate(loaders):
             name = purpose if len(loaders) == 1 else f"{purpose} {index}"
-            sharded = shard_loader(loader, name, self.comm, self.seeds(f"{purpose}/{index}" + "'" * draw))
+            seeds = self.seeds(f"{purpose}/{index}" + "'" * draw)
+            sharded = shard_loader(loader, name, self.comm, seeds, exact=self.settings.exact)
             self.loaders[purpose].append(self.exit_stack.enter_context(closing(sharded)))
             sharded.limit_to(getattr(self.settings, LIMITS[purpose]))
         return self.loaders[purpose]
@@ -195,8 +201,10 @@ class SessionCore:
     def use_engine(self, engine: Engine) -> None:
         stack = self.exit_stack.enter_context(self._engine_stack)
         self.engine, self.has_model, self._model_in_use = stack.enter_context(closing(engine)), True, engine.module
+        if self.settings.exact and not engine.is_exact:
+            raise inexact(type(engine).__name__, "it sums in an order of its own", "Use 'ddp' or 'fsdp'")
         logger = self.metric_logger = MetricLogger(
-            engine.module, self.comm, self.state.metrics, self.state.metric_names
+            engine.module, self.comm, self.state.metrics, self.state.metric_names, exact=self.settings.exact
         )
         stack.enter_context(closing(logger.objects)).find()
         buffer = logger.new_buffer()
@@ -270,7 +278,7 @@ class SessionCore:
     def call_on_all_ranks(self, name: str, function: Callable[..., None], *args: Any) -> None:
         """Run the user's code between steps, from the same random state on every rank."""
         self.seeds("hooks").apply(name, self.state.epoch, self.state.global_step, device=self.engine.device)
-        self.metric_logger.weight = 1.0
+        self.metric_logger.weight = None
         heartbeat.beats += 1
         with self.engine.hook_context():
             function(*args)
@@ -305,12 +313,16 @@ class SessionCore:
         leave_on_signal(self.state, self.comm, newest.path if newest else None, self.config.how_to_resume)
 
     def show_summary(self) -> None:
+        """A collective."""
         dropped, state = self.training_metrics.guard.dropped, self.state
         self.output.show_table(
             f"Trained for {state.global_step} steps{f', {dropped} of them dropped' if dropped else ''} in "
             f"{time.monotonic() - self._opened_at:.1f} s.{f' The run is in {state.folder}.' if state.folder else ''}",
             {"value": state.metrics},
         )
+        if self.settings.exact:
+            state.digest = digest_of(self.engine.state, self.comm)
+            inform(f"abreast: the weights' digest is {state.digest}")
 
     def save_to(self, path: Location, loop: LoopState) -> None:
         """Write a checkpoint into the folder `path`, and wait until it is durable. Works after `close` too."""

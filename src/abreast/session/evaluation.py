@@ -87,6 +87,7 @@ class Evaluator:
                         if len(buffer.entries) > _BUFFERED_VALUES:
                             buffer.accumulate()
                     self.engine.evaluate(batch, runner)
+                    self.metrics.objects.join_passes()
                     for observer in self.observers:
                         observer.advanced(None)
             finally:

@@ -4,7 +4,7 @@ import torch
 
 from abreast.config import Settings
 from abreast.distributed.communicator import Communicator
-from abreast.errors import AbreastError, TrainingError
+from abreast.errors import AbreastError, TrainingError, inexact
 from abreast.parallel.layout import is_sharded
 
 # What torch says of a shard, of another pipeline stage's weight, and of one that ZeRO has put away.
@@ -38,6 +38,13 @@ def explain_out_of_memory(
         f"Rank {comm.topology.rank} ran out of memory on {comm.device}. Try {'; or '.join(remedies)}. "
         f"`abreast plan` estimates what each strategy needs. ({detail or type(error).__name__})"
     )
+
+
+def explain_nondeterministic(error: BaseException, settings: Settings) -> AbreastError | None:
+    operator, found, _ = str(error).partition(" does not have a deterministic implementation")
+    if not (settings.exact and found and type(error) is RuntimeError):
+        return None
+    return inexact(operator, "torch has no deterministic kernel for it on this device", "Replace that operator")
 
 
 def explain_sharded_weights(error: BaseException, strategy: str, module: torch.nn.Module) -> TrainingError | None:

@@ -75,5 +75,6 @@ class OwnEvaluation:
             if len(self._loaders) == _LOADERS_KEPT:
                 self._loaders.pop(next(iter(self._loaders)))[1].close()
             seeds = session.seeds(f"{purpose}/0")
-            self._loaders[key] = given, shard_loader(one_loader(given, purpose), purpose, session.comm, seeds)
+            loader, exact = one_loader(given, purpose), session.settings.exact
+            self._loaders[key] = given, shard_loader(loader, purpose, session.comm, seeds, exact=exact)
         return self._loaders[key][1]

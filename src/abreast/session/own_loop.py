@@ -76,7 +76,7 @@ class OwnLoop:
             self.current_call = None
             heartbeat.beats += 1
             if session.has_model:
-                session.metric_logger.weight = 1.0
+                session.metric_logger.weight = None
                 self._users_context = session.engine.hook_context()
                 self._users_context.__enter__()
 

@@ -61,7 +61,7 @@ class RunConfig:
         """The arguments are those of `Trainer`. The ones not named here are fields of `Settings`."""
         switches = {"sync_batchnorm": sync_batchnorm, "find_unused_parameters": find_unused_parameters}
         require_flags(**switches, enable_progress_bar=enable_progress_bar)
-        require_flags(activation_checkpointing=settings.get("activation_checkpointing"))
+        require_flags(**{name: settings.get(name) for name in ("activation_checkpointing", "exact")})
         require_count("num_nodes", num_nodes)
         require_location("default_root_dir", default_root_dir)
         chosen = registry.resolve(strategy, accelerator)

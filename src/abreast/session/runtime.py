@@ -15,7 +15,12 @@ from abreast.distributed.watchdog.watch import Watchdog
 from abreast.errors import ConfigurationError, TrainingError
 from abreast.launch import local_job
 from abreast.launch.output import guard_output
-from abreast.session.explanations import explain_out_of_memory, explain_sharded_weights, is_out_of_memory
+from abreast.session.explanations import (
+    explain_nondeterministic,
+    explain_out_of_memory,
+    explain_sharded_weights,
+    is_out_of_memory,
+)
 from abreast.session.output.terminal import notices_shown, warnings_shown_once
 from abreast.session.run_config import RunConfig
 from abreast.session.signals import Interrupted, Preempted
@@ -81,6 +86,8 @@ def _release_other_ranks(error: BaseException, config: RunConfig, comm: Communic
     cause = error
     if is_out_of_memory(error):
         cause = explain_out_of_memory(error, config.strategy.name, comm, config.settings)
+    elif (refusal := explain_nondeterministic(error, config.settings)) is not None:
+        cause = refusal
     elif module is not None:
         cause = explain_sharded_weights(error, config.strategy.name, module) or error
     shown = comm.explain(error) or cause

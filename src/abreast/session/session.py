@@ -77,6 +77,8 @@ class Session(SessionBlock):
         find_unused_parameters: False makes it an error to step a parameter that has no gradient.
         activation_checkpointing: Recompute each repeated block in backward, to save memory.
         compile: Compile each repeated block with torch.compile. A string names its back end.
+        exact: Compute the same bits on any number of devices, under single, ddp, ddp_sharded, fsdp and hsdp.
+        exact_threads: The CPU threads of each rank in an exact run. By default 1, or a resumed run's own.
         log_every_n_steps: How many steps each report of logged values covers.
         max_non_finite_steps: How many updates in a row may be dropped before the run ends in an error.
         hang_timeout: How many seconds the job may stand still before it ends with a report of why.
@@ -116,6 +118,8 @@ class Session(SessionBlock):
         find_unused_parameters: bool | None = None,
         activation_checkpointing: bool = False,
         compile: bool | str = False,
+        exact: bool = False,
+        exact_threads: int | None = None,
         log_every_n_steps: int = Settings.log_every_n_steps,
         max_non_finite_steps: int = Settings.max_non_finite_steps,
         hang_timeout: float = Settings.hang_timeout,
@@ -144,6 +148,8 @@ class Session(SessionBlock):
             find_unused_parameters=find_unused_parameters,
             activation_checkpointing=activation_checkpointing,
             compile=compile,
+            exact=exact,
+            exact_threads=exact_threads,
             log_every_n_steps=log_every_n_steps,
             max_non_finite_steps=max_non_finite_steps,
             hang_timeout=hang_timeout,

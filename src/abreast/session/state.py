@@ -22,6 +22,8 @@ class RunState:
     global_step: int = 0
     # The latest update's mean loss over all ranks.
     loss: Tensor | float | None = None
+    # Of the weights that an exact run has ended with.
+    digest: str | None = None
     # The latest global value of each logged name, and all names, with those that have no value until the epoch ends.
     metrics: dict[str, float] = field(default_factory=dict)
     metric_names: set[str] = field(default_factory=set)

@@ -65,7 +65,7 @@ class Stepper:
         if step.has_end_hook:
             runner.finish()
             self._engine.rejoin()
-        runner.mark_in_step(False)
+        runner.end_passes()
         self._take_signals(result.votes)
 
     def forward_backward(self, batch: GlobalBatch, step: Step, *, repeat: int, accumulate: bool) -> StepResult:
@@ -73,7 +73,7 @@ class Stepper:
         self._start_passes(batch, step, (repeat,) if repeat else ())
         result = self._engine.forward_backward(batch, self._runner, accumulate=accumulate)
         self._runner.finish()
-        self._runner.mark_in_step(False)
+        self._runner.end_passes()
         self._take_signals(result.votes)
         return result
 

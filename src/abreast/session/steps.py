@@ -93,6 +93,11 @@ class StepRunner:
         """Whether the code that follows runs only on the ranks that have a micro-batch."""
         self._engine.in_step = self._metrics.objects.in_step = in_step
 
+    def end_passes(self) -> None:
+        """All ranks call this after a global batch's last step and batch hook."""
+        self._metrics.objects.join_passes()
+        self.mark_in_step(False)
+
     def finish(self) -> None:
         """Call `on_end` for the latest micro-batch, if that is still due."""
         if self._unfinished is not None:
@@ -108,6 +113,7 @@ class StepRunner:
     def _call(self, micro: MicroBatch) -> Any:
         engine, metrics, step = self._engine, self._metrics, self.step
         heartbeat.beats += 1
+        metrics.objects.next_pass()
         self._seeds.apply("step", self.epoch, micro.index, micro.shard_id, *self.repeat, device=engine.device)
         batch = step.transfer(micro.batch, micro.index, engine.prepare_batch)
         if micro.is_padding:
@@ -161,6 +167,9 @@ class TrainingRunner(StepRunner):
             f"{self.step.name} returned {got}. Return the mean loss as a one-element tensor, {{'loss': loss}}, "
             "or None to skip the batch."
         )
+
+    def end_round(self) -> None:
+        pass
 
     def before_optimizer_step(self, optimizer: Optimizer) -> None:
         self.step.on_gradients(optimizer)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from abreast.metrics.buffer import Accumulator, MetricBuffer
+from abreast.metrics.buffer import Accumulator, MetricBuffer, fractions_of
 from abreast.metrics.logger import MetricLogger
 from abreast.session.non_finite import NonFiniteGuard
 from abreast.session.state import LoopPosition
@@ -47,7 +47,8 @@ class TrainingMetrics:
                 if buffer.options[name].on_step is not False:
                     metrics[name] = reduced.value
                 if buffer.options[name].on_epoch is not False:
-                    self._epoch.setdefault(name, Accumulator(reduced.reduce_fx)).merge(reduced.total, reduced.weight)
+                    epoch = self._epoch.setdefault(name, buffer.accumulator_class(reduced.reduce_fx))
+                    epoch.merge(reduced.total, reduced.weight)
         return metrics
 
     def compute_epoch(self) -> dict[str, float]:
@@ -84,7 +85,8 @@ class TrainingMetrics:
         """What all ranks share, and what this rank has logged and not yet sent. A collective."""
         self._catch_up()
         shared = {
-            "tallies": {name: (each.reduce_fx, each.total, each.weight) for name, each in self._epoch.items()},
+            "tallies": {name: (a.reduce_fx, float(a.total), float(a.weight)) for name, a in self._epoch.items()},
+            **fractions_of(self._epoch),
             "dropped": (self.guard.in_a_row, self.guard.dropped),
             "times_noted": dict(self._logger.times_noted),
         }
@@ -93,10 +95,10 @@ class TrainingMetrics:
 
     def load_state_dict(self, shared: dict[str, Any], own: list[dict[str, Any]]) -> None:
         """`own` holds the parts of those ranks whose place this rank takes."""
-        logger = self._logger
+        logger, buffer = self._logger, self.step_buffer
         self._epoch = {
-            name: Accumulator(reduce_fx, total, weight)
-            for name, (reduce_fx, total, weight) in shared["tallies"].items()
+            name: buffer.accumulator_class(reduce_fx, *buffer.saved_sums(shared, name, rounded))
+            for name, (reduce_fx, *rounded) in shared["tallies"].items()
         }
         self.guard.in_a_row, self.guard.dropped = shared["dropped"]
         self._dropped_seen = self.guard.dropped

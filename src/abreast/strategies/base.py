@@ -20,7 +20,7 @@ from abreast.engine.construction import configure
 from abreast.engine.precision import Precision
 from abreast.engine.replicated import ReplicatedEngine
 from abreast.engine.spec import spec_of
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, inexact
 from abreast.launch import failures, local_job
 from abreast.launch.detect import find_job
 from abreast.parallel.placement import refuse_to_replicate
@@ -104,6 +104,18 @@ class Strategy:
         """Return this process's place in the job, without starting any rank. `module` is None before a call."""
         devices, num_nodes = count_of(self._asked.get("devices")), self._asked.get("num_nodes")
         return find_job(devices, num_nodes, default_count(settings.accelerator), groups.existing_job())
+
+    def require_exact(self, job: Job, settings: Settings) -> None:
+        """Raise `ConfigurationError` if the bits would depend on the layout. Called if `settings.exact` is True."""
+        if settings.accelerator not in ("cpu", "cuda"):
+            reason = "only the CPU's and CUDA's kernels can be made deterministic"
+            raise inexact(f"accelerator={settings.accelerator!r}", reason, "Use one of those")
+        if self.sync_batchnorm:
+            reason = "it joins the micro-batches that run side by side, and those depend on the number of ranks"
+            raise inexact("sync_batchnorm", reason, "Use plain BatchNorm")
+        if self.topology(job).slice_count > 1:
+            reason = "it cuts each batch into as many slices as there are devices"
+            raise inexact(f"strategy={self.name!r}", reason, "Use 'ddp'")
 
     def topology(self, job: Job) -> Topology:
         """Return how the job's ranks split the data. By default, every rank is a data rank."""
@@ -203,6 +215,8 @@ class Strategy:
         resolved = {name: defaults.get(name) if value is None else value for name, value in self._asked.items()}
         self._filled = {name: value for name, value in resolved.items() if owned[name] is None}
         vars(self).update(resolved)
+        if settings.exact:
+            self.require_exact(job, settings)
         return job
 
     def _describe(self, setting: str) -> str:

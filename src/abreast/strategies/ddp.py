@@ -11,7 +11,7 @@ from abreast.engine.base import Engine
 from abreast.engine.reduce.buckets import Bucketing
 from abreast.engine.replicated import ReplicatedEngine
 from abreast.engine.zero1 import ShardedOptimizerEngine
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, inexact
 from abreast.strategies.base import Strategy
 
 
@@ -62,6 +62,11 @@ class DDPStrategy(Strategy):
         if ddp_comm_state is not None and ddp_comm_hook is None:
             raise ConfigurationError("ddp_comm_state is given, but no ddp_comm_hook to pass it to. Add the hook.")
         self.bucketing = Bucketing(bucket_cap_mb, ddp_comm_hook, ddp_comm_state)
+
+    def require_exact(self, job: Job, settings: Settings) -> None:
+        super().require_exact(job, settings)
+        if self.bucketing.hook is not None:
+            raise inexact("ddp_comm_hook", "the hook sums the gradients in an order of its own", "Remove the hook")
 
     def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
         return self.engine_class(

@@ -10,7 +10,7 @@ from abreast.config import Job, Settings, Topology
 from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine
 from abreast.engine.spec import builds_layers
-from abreast.errors import ConfigurationError, require_choice, require_count
+from abreast.errors import ConfigurationError, inexact, require_choice, require_count
 from abreast.parallel.fsdp.wrapping import WrapPolicy
 from abreast.parallel.layout import ParallelPlan
 from abreast.parallel.mesh import ParallelDims, ParallelMesh
@@ -113,6 +113,17 @@ class MeshStrategy(Strategy):
         if plan.tensor_plan is not None and self.tensor_size == 1:
             raise ConfigurationError("A tensor plan is given, but tensor_size is 1. Set tensor_size too.")
         return job
+
+    def require_exact(self, job: Job, settings: Settings) -> None:
+        super().require_exact(job, settings)
+        shape = self.shape(job)
+        if shape.tensor > 1:
+            raise inexact("tensor parallelism", "it splits the sums inside a matrix product among ranks", "Use 'fsdp'")
+        if shape.pipeline > 1:
+            raise inexact("pipeline parallelism", "its stages sum gradients in an order of their own", "Use 'fsdp'")
+        if self.recipe.cpu_offload and settings.accelerator != "cpu":
+            reason = "the optimizer would step on the CPU, which rounds otherwise than a GPU"
+            raise inexact("cpu_offload", reason, "Use more devices")
 
     def topology(self, job: Job) -> Topology:
         return self.shape(job).topology(job.rank)

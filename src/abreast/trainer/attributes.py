@@ -78,6 +78,11 @@ class Attributes:
         self.run_state.seed = value
 
     @property
+    def digest(self) -> str | None:
+        """A hash of the weights that an exact run has ended with, the same on any layout. Otherwise None."""
+        return self.run_state.digest
+
+    @property
     def metric_names(self) -> set[str]:
         """Every name that has been logged, with those that have no value until the epoch ends."""
         return self.run_state.metric_names

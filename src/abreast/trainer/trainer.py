@@ -58,6 +58,8 @@ class Trainer(Calls):
         find_unused_parameters: False makes a parameter that a whole update left unused an error.
         activation_checkpointing: Recompute each repeated block in backward, to save memory.
         compile: Compile each repeated block with torch.compile. A string names its back end.
+        exact: Compute the same bits on any number of devices, under single, ddp, ddp_sharded, fsdp and hsdp.
+        exact_threads: The CPU threads of each rank in an exact run. By default 1, or a resumed run's own.
         val_check_interval: Validate every this many updates, or this share of an epoch, and not after each epoch.
         check_val_every_n_epoch: Validate after every this many epochs.
         num_sanity_val_steps: Validate this many batches before training, and keep nothing of it.
@@ -104,6 +106,8 @@ class Trainer(Calls):
         find_unused_parameters: bool | None = None,
         activation_checkpointing: bool = False,
         compile: bool | str = False,
+        exact: bool = False,
+        exact_threads: int | None = None,
         val_check_interval: int | float | None = None,
         check_val_every_n_epoch: int | None = None,
         num_sanity_val_steps: int = 0,
@@ -140,6 +144,8 @@ class Trainer(Calls):
             find_unused_parameters=find_unused_parameters,
             activation_checkpointing=activation_checkpointing,
             compile=compile,
+            exact=exact,
+            exact_threads=exact_threads,
             val_check_interval=val_check_interval,
             check_val_every_n_epoch=check_val_every_n_epoch,
             num_sanity_val_steps=num_sanity_val_steps,

@@ -20,6 +20,7 @@ from abreast.backends.deepspeed.state import ZeroState
 from abreast.backends.deepspeed.updates import AlreadyStepped, PieceGradients, ZeroUpdates, give_pieces
 from abreast.backends.deepspeed.weight_writes import WeightWrites
 from abreast.config import Settings
+from abreast.data.batch import GlobalBatch
 from abreast.distributed.communicator import Communicator
 from abreast.engine.precision import LossScale
 from abreast.engine.reduce.base import Gradients
@@ -163,7 +164,7 @@ class DeepSpeedEngine(TorchEngine):
     def optimizer_construction(self) -> AbstractContextManager[Any]:
         return zero3.shapes_shown(self.module)
 
-    def _before_passes(self) -> None:
+    def _before_passes(self, update: GlobalBatch) -> None:
         assert self._updates is not None
         if any(p.requires_grad and p not in self._trainable for p in parameters_of(*self._updates.optimizers)):
             raise TrainingError(
@@ -173,7 +174,7 @@ class DeepSpeedEngine(TorchEngine):
         if self._maybe_edited:
             self.state.absorb_edits()
             self._maybe_edited = False
-        super()._before_passes()
+        super()._before_passes(update)
 
     @contextmanager
     def hook_context(self) -> Iterator[None]:

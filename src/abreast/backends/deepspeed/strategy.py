@@ -10,12 +10,12 @@ from torch import nn
 from abreast.backends.deepspeed import config as configs
 from abreast.backends.deepspeed.optimizers import optimization_for
 from abreast.backends.deepspeed.runtime import connected
-from abreast.config import Settings
+from abreast.config import Job, Settings
 from abreast.distributed import groups
 from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine
 from abreast.engine.spec import builds_layers, spec_of
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, inexact
 from abreast.strategies.base import Strategy
 from abreast.strategies.registry import register
 from abreast.strategies.requirements import missing_package
@@ -122,6 +122,15 @@ class DeepSpeedStrategy(Strategy):
         group = groups.own_group(comm.device.type, settings.hang_timeout, for_mesh=True)
         with partitioned_construction(configs.for_deepspeed(self.config, settings.precision, 1, None), group):
             super().configure_model(module, comm, settings)
+
+    def require_exact(self, job: Job, settings: Settings) -> None:
+        """Refuse `exact=True`.
+
+        Args:
+            job: What `locate` returned.
+            settings: The Trainer's settings.
+        """
+        raise inexact("DeepSpeed", "ZeRO sums the gradients in an order of its own", "Use 'ddp_sharded' or 'fsdp'")
 
     def build_engine(self, module: nn.Module, comm: Communicator, settings: Settings) -> Engine:
         """Make the engine that runs the module under ZeRO.

@@ -13,7 +13,7 @@ from abreast.config import Job, Settings
 from abreast.distributed.communicator import Communicator
 from abreast.distributed.store import ensure_job_store, is_first_to
 from abreast.engine.reduce.buckets import Bucketing
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, inexact
 from abreast.launch import failures
 from abreast.launch.detect import horovodrun_job, require_match
 from abreast.strategies.ddp import DDPStrategy
@@ -81,6 +81,15 @@ class HorovodStrategy(DDPStrategy):
             return super().locate(settings, module)
         require_match(job, count_of(self._asked.get("devices")), self._asked.get("num_nodes"))
         return job
+
+    def require_exact(self, job: Job, settings: Settings) -> None:
+        """Refuse `exact=True`.
+
+        Args:
+            job: What `locate` returned.
+            settings: The Trainer's settings.
+        """
+        raise inexact("Horovod", "it sums the gradients in an order of its own", "Use 'ddp'")
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
         """Initialise Horovod unless it is initialised, and return a communicator on its collectives.

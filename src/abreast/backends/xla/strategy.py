@@ -11,7 +11,7 @@ from abreast.distributed import groups
 from abreast.distributed.communicator import Communicator
 from abreast.distributed.local import LocalCommunicator
 from abreast.engine.base import Engine
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, inexact
 from abreast.launch.detect import outside_job
 from abreast.strategies.base import Strategy
 from abreast.strategies.devices import Devices
@@ -86,6 +86,17 @@ class XLAStrategy(Strategy):
                 "leave num_nodes out."
             )
         return Job()
+
+    def require_exact(self, job: Job, settings: Settings) -> None:
+        """Refuse `exact=True`.
+
+        Args:
+            job: What `locate` returned.
+            settings: The Trainer's settings.
+        """
+        raise inexact(
+            "XLA", "its compiler chooses the order of each sum for the number of devices", "Use 'ddp' or 'fsdp'"
+        )
 
     def connect(self, job: Job, settings: Settings) -> Communicator:
         """Start XLA's runtime, with SPMD if there are several devices, and return a communicator of one rank.

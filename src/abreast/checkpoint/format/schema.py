@@ -148,6 +148,10 @@ def _is_permutation(value: Any) -> bool:
     return type(value) is list and all(map(is_count, value)) and sorted(value) == list(range(len(value)))
 
 
+def _is_fraction(value: Any) -> bool:
+    return type(value) is str and re.fullmatch(r"-?[0-9]{1,2000}(/[1-9][0-9]{0,1999})?", value) is not None
+
+
 def _is_base64(value: Any) -> bool:
     try:
         base64.b64decode(value, validate=True)
@@ -210,10 +214,15 @@ _CHECKPOINT = {
         {"by": str, "monitor": (None, str), "mode": _one_of("min", "max"), "score": (None, is_finite)}
     ),
     "arguments": _Optional(_STATE),
+    "exact": _Optional(
+        {"digest": str, "hardware": str, "torch": str, "threads": lambda n: is_positive(n) and n < 1 << 16}
+    ),
 }
+_FRACTIONS = _Optional(_mapping_of(_tuple(_is_fraction, _is_fraction)))
 _LEDGER = {
     "declared": _mapping_of(_tuple(_REDUCTION, _anything, _anything, _anything, (None, str))),
     "tallies": _mapping_of(_tuple(_NUMBER, _NUMBER)),
+    "fractions": _FRACTIONS,
 }
 _POSITION = {
     "samples": (None, int),
@@ -288,6 +297,7 @@ _FIT = {
         "in_epoch": bool,
         "epoch_closed": bool,
         "tallies": _mapping_of(_tuple(_REDUCTION, _NUMBER, _NUMBER)),
+        "fractions": _FRACTIONS,
         "dropped": _tuple(is_count, is_count),
         "times_noted": _mapping_of(is_count),
         "times_seen": _list_of(is_count),

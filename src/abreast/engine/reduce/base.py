@@ -22,6 +22,8 @@ class Gradients:
     touched = False
 
     has_norm_on_device = True
+    # Whether they are summed in the order of the micro-batches, as an exact run needs.
+    is_ordered = False
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
@@ -35,6 +37,9 @@ class Gradients:
         """`final` says that no other pass follows, so sending may begin."""
         if loss.requires_grad:
             loss.backward(**options)
+
+    def end_round(self) -> None:
+        """In an exact run, every rank calls this after each round of passes, even if it was idle in it."""
 
     def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
         """Leave the sum over all ranks in `.grad`, and give that of `loss` and `numbers` too.

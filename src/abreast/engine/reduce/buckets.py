@@ -41,6 +41,11 @@ def plan_buckets(parameters: dict[int, Tensor], cap_bytes: float) -> list[list[i
 class Bucket:
     """One buffer, with a view for each of its parameters' gradients and `spare` elements at the end."""
 
+    # Each view starts at a multiple of this many elements.
+    alignment = 1
+    # What is sent for a parameter that has no gradient.
+    no_gradient: complex | float = 0.0
+
     def __init__(self, index: int, parameters: dict[int, Tensor], spare: int = 0) -> None:
         # The bucket's place in the plan, under which a communication hook keeps its state.
         self.index = index
@@ -51,13 +56,17 @@ class Bucket:
         self.awaited: set[int] = set()
         self.sealed = False
 
+    @classmethod
+    def room_for(cls, parameter: Tensor) -> int:
+        return parameter.numel() + -parameter.numel() % cls.alignment
+
     def leave_to_other_holders(self) -> None:
         """Allocate a new buffer if other code still refers to a gradient in this one, as an optimizer may."""
         if self._references() > self._own_references:
             self._allocate()
 
     def _allocate(self) -> None:
-        size = sum(parameter.numel() for parameter in self.parameters.values())
+        size = sum(self.room_for(parameter) for parameter in self.parameters.values())
         first = next(iter(self.parameters.values()))
         self.buffer = torch.zeros(size + self._spare_size, dtype=first.dtype, device=first.device)
         self.spare = self.buffer[size:]
@@ -67,7 +76,7 @@ class Bucket:
             # Laid out like the parameter, as autograd and fused optimizers expect.
             strides = torch.empty_like(parameter, device="meta").stride()
             self.views[key] = self.buffer.as_strided(parameter.shape, strides, offset)
-            offset += parameter.numel()
+            offset += self.room_for(parameter)
         self._storage = self.buffer.untyped_storage()
         self._own_references = self._references()
 
@@ -97,7 +106,7 @@ class Bucket:
                 parameter.grad = None
             else:
                 used[key] = 0.0
-                self.views[key].zero_()
+                self.views[key].fill_(self.no_gradient)
 
 
 class _HookBucket:

@@ -71,9 +71,7 @@ class MeshGradients(Gradients):
                 parameter.grad = None
         for parameter in here:
             parameter.grad = _laid_out_like(parameter)
-        _sum([p for p in here if p not in self._in_units], mesh.data)
-        _sum([p for p in here if p not in self._layout.stage_of], mesh.stages)
-        _sum([p for p in here if p in self._partial], mesh.tensor)
+        self._sum_copies(here)
         return message[0] if on_host else total, message[1 : 1 + len(numbers)]
 
     def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -97,6 +95,11 @@ class MeshGradients(Gradients):
             total += squared_norm_on(device, parts) / copies
         self._mesh.world.all_reduce(total)
         return total.sqrt()
+
+    def _sum_copies(self, parameters: list[Tensor]) -> None:
+        _sum([p for p in parameters if p not in self._in_units], self._mesh.data)
+        _sum([p for p in parameters if p not in self._layout.stage_of], self._mesh.stages)
+        _sum([p for p in parameters if p in self._partial], self._mesh.tensor)
 
     def _by_copies(self, parameters: Sequence[Tensor]) -> dict[int, list[Tensor]]:
         by_copies: dict[int, list[Tensor]] = {}

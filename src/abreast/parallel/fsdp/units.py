@@ -21,9 +21,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, 
 
 from abreast._compat import fsdp
 from abreast._compat.tensors import is_view
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, inexact
 from abreast.parallel.blocks import class_of
 from abreast.parallel.fsdp.autocast import MixedWeight, gather_in_float32
+from abreast.parallel.fsdp.ordered import OrderedReduction, copy_views_with_strides
 from abreast.parallel.fsdp.wrapping import CAN_GATHER_IN_16_BITS, is_cast_by_autocast
 from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.negotiator import CollectiveNegotiator, Decision, Kind, Request, let_generate_run_alone
@@ -97,15 +98,23 @@ class Units:
         self._stays_gathered = False
         # The sharded parameters that this rank has had a gradient for.
         self.used: set[Tensor] = set()
+        # For the length of an exact call, this reduces the gradients in FSDP's place.
+        self.ordered: OrderedReduction | None = None
 
     def parameters(self) -> set[Tensor]:
         return {param.sharded_param for group in self.groups for param in group.fsdp_params}
 
     def add_lasting_hooks(self) -> list[Any]:
         """Let the model be called outside a step too, and let the output of a unit be changed in place."""
-        gather = torch.compiler.disable(lambda *_: self.gather_root())
+        gather_outside_graph = torch.compiler.disable(self.gather_root)
+
+        def gather(*_: Any) -> None:
+            # A graph break changes the rounding, and the compiled layer's own hook has gathered already.
+            if self.ordered is None or not torch.compiler.is_dynamo_compiling():
+                gather_outside_graph()
+
         return [layer.register_forward_pre_hook(gather, prepend=True) for layer in self._users_of_root] + [
-            layer.register_forward_hook(_copy_views, prepend=True) for layer in self._layers[1:]
+            layer.register_forward_hook(self._copy_views, prepend=True, with_kwargs=True) for layer in self._layers[1:]
         ]
 
     def start(
@@ -137,6 +146,22 @@ class Units:
             for layer in self._users_of_root:
                 patches.wrap(layer, "state_dict", self._keep_root_gathered)
                 patches.wrap(layer, "load_state_dict", self._keep_root_gathered)
+
+    def reduce_in_order(self, mesh: ParallelMesh, patches: Patches, compiled: list[nn.Module]) -> None:
+        """For the length of the call that `start` has begun. A collective."""
+        if len(self._layers) > len(self._blocks) + 1:
+            raise inexact(
+                "layers that you have sharded with fully_shard",
+                "they may have a precision or a layout that other strategies lack",
+                "Name them in FSDPStrategy(wrap_policy=...)",
+            )
+        if any(inner is not layer and inner in self._blocks for layer in compiled for inner in layer.modules()):
+            raise inexact(
+                "FSDP units inside a compiled layer",
+                "their hooks would split its graph, which then rounds otherwise",
+                "Use compile=True with the default wrap_policy",
+            )
+        patches.set(self, "ordered", OrderedReduction(self.groups, mesh, patches))
 
     def call(self, step: Callable[[], Any]) -> Any:
         self._in_step = True
@@ -241,8 +266,12 @@ class Units:
             fsdp.unsharded_gradient(param) is not None for param in group.fsdp_params
         ):
             # Later units first, which is backward's order.
-            self._negotiator.negotiate(Request(Kind.SCATTER_GRADIENTS, len(self.groups) - number, number))
-            self._fill_gradients(group)
+            decision = self._negotiator.negotiate(Request(Kind.SCATTER_GRADIENTS, len(self.groups) - number, number))
+            if self.ordered is None:
+                self._fill_gradients(group)
+            else:
+                self.used.update(p.sharded_param for p in group.fsdp_params if fsdp.unsharded_gradient(p) is not None)
+                self.ordered.send(group, own=True, is_complete=decision.rival == decision.request)
         post_backward(*args)
 
     def _serve_weights(self, decision: Decision) -> None:
@@ -254,7 +283,11 @@ class Units:
         fsdp.all_gather_and_discard(group, own)
 
     def _serve_gradients(self, decision: Decision) -> None:
-        self._reduce(self.groups[decision.request.subject])
+        group = self.groups[decision.request.subject]
+        if self.ordered is None:
+            self._reduce(group)
+        else:
+            self.ordered.send(group, own=False, is_complete=decision.rival == decision.request)
 
     def _reduce(self, group: Any) -> None:
         self._fill_gradients(group)
@@ -270,6 +303,14 @@ class Units:
             elif fsdp.unsharded_gradient(param) is None:
                 dtype = torch.float32 if param in self.mixed else None
                 param.unsharded_accumulated_grad = torch.zeros_like(param.unsharded_param, dtype=dtype)
+
+    def _copy_views(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        """Changing a view in place would drop the hook that gathers the weights for backward."""
+        if self.ordered is not None:
+            return copy_views_with_strides((args, kwargs), output)
+        return map_leaves(
+            lambda x: x.clone() if isinstance(x, Tensor) and x.requires_grad and is_view(x) else x, output
+        )
 
     def _keep_root_gathered(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """FSDP reshards for a state dict, in the middle of a step too, which may go on to use those weights."""
@@ -291,6 +332,8 @@ class Units:
         for group in fsdp.groups_of(layer):
             # The method may call the unit, and go on to use its weights.
             kept.set(group, "post_forward_mesh_info", None)
+            if self.ordered is not None:
+                self.ordered.reduce_last(group)
         try:
             return method(*args, **kwargs)
         finally:
@@ -321,8 +364,3 @@ def _own_methods(layer: nn.Module) -> list[str]:
     kind = class_of(layer)
     names = (name for name in dir(kind) if name == "forward" or not (name.startswith("_") or hasattr(nn.Module, name)))
     return [name for name in names if inspect.isfunction(inspect.getattr_static(kind, name))]
-
-
-def _copy_views(layer: nn.Module, inputs: Any, output: Any) -> Any:
-    # Changing a view in place would drop the hook that gathers the weights for backward.
-    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) and x.requires_grad and is_view(x) else x, output)

@@ -21,6 +21,8 @@ from abreast.session.checkpointing.loop_state import LoopState
 from abreast.session.checkpointing.optimizers import SavedOptimizer
 from abreast.session.checkpointing.schedulers import SchedulerState
 from abreast.session.checkpointing.weights import buffer_kinds, buffers_of_own
+from abreast.session.digest import digest_of
+from abreast.session.exact import platform_of
 from abreast.session.state import LoopPosition, RunState
 from abreast.session.training_data import TrainingData
 from abreast.session.training_metrics import TrainingMetrics
@@ -163,6 +165,8 @@ def take_snapshot(
         "kept_for": list(claims),
         "model": _encode_each(weights, WEIGHTS.rstrip("/"), encoder, complaints),
     }
+    if engine.is_exact:
+        content["exact"] = {"digest": digest_of(engine.state, comm), **platform_of(engine.device)}
     if arguments := loop.model_arguments():
         content["arguments"] = encoder.encode(arguments, "arguments")
     trainable = {f"{WEIGHTS}{name}" for name, parameter in engine.module.named_parameters() if parameter.requires_grad}

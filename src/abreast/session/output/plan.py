@@ -19,7 +19,7 @@ def describe_plan(
     )
     parts = [
         f"{strategy.name} on {devices}" + (f" ({strategy.reason})" if strategy.reason else ""),
-        settings.precision,
+        settings.precision + (", exact" if settings.exact else ""),
         _describe_batch(topology, batch_size, update_size),
         _describe_length(settings, steps_per_epoch),
         f"seed {settings.seed}",

@@ -12,9 +12,10 @@ from torch.utils.data import IterableDataset
 
 from abreast.callbacks import Callback
 from abreast.data.fingerprint import rough_digest
+from abreast.data.inspection import is_plain_loader, iterate, parts_of
 from abreast.data.loaders import shard_loader
 from abreast.data.position import has_set_epoch
-from abreast.data.sharded_loader import ShardedLoader, is_plain_loader, iterate, parts_of
+from abreast.data.sharded_loader import ShardedLoader
 from abreast.trainer.module import Module
 from abreast.trainer.trainer import Trainer
 from abreast.utils.randomness import Seeds

@@ -1,0 +1,88 @@
+"""What an exact run asks of the model."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from abreast._compat.dtensor import is_distributed
+from abreast._compat.modules import NormBase, buffer_table, non_persistent_buffers
+from abreast._compat.tensors import version_of
+from abreast.errors import inexact, listed
+
+_STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
+
+
+def refuse_inexact_layers(module: nn.Module) -> None:
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.SyncBatchNorm):
+            raise inexact(
+                f"{name}, a SyncBatchNorm",
+                "it joins the micro-batches that run side by side, and those depend on the number of ranks",
+                "Use plain BatchNorm",
+            )
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise inexact(
+                f"max_norm in {name}",
+                "each rank would rescale the rows of its own micro-batches",
+                "Normalise the weight in on_update_end, which all ranks run",
+            )
+
+
+def make_weights_contiguous(module: nn.Module) -> None:
+    """FSDP does, and a kernel's order of summation depends on the strides."""
+    for parameter in module.parameters():
+        if is_distributed(parameter) or nn.parameter.is_lazy(parameter):
+            continue
+        # Not `is_contiguous`, which ignores the strides of dimensions of size 1. A convolution does not.
+        if parameter.stride() != torch.empty(parameter.shape, device="meta").stride():
+            parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+
+
+class BufferWatch:
+    """Refuses a step that changes a buffer, since each rank's buffer would follow that rank's micro-batches.
+
+    Running statistics are exempt, since they are replayed in order, and so are caches that no checkpoint holds.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._layers = [
+            (path, layer)
+            for path, layer in module.named_modules()
+            if buffer_table(layer).keys() - non_persistent_buffers(layer)
+        ]
+        self._seen: dict[str, tuple[Tensor, int, Tensor]] = {}
+        self._has_compared = False
+
+    def before_passes(self) -> None:
+        """A hook that all ranks run may have changed a buffer, and that is allowed."""
+        for name, buffer in self._buffers():
+            if self._may_have_changed(name, buffer):
+                self._seen[name] = buffer, version_of(buffer), buffer.detach().clone()
+
+    def after_passes(self) -> None:
+        # A write through `.data` leaves the version alone, so the first update compares all values.
+        suspects = [(n, b) for n, b in self._buffers() if not self._has_compared or self._may_have_changed(n, b)]
+        self._has_compared = True
+        if changed := [name for name, buffer in suspects if not self._is_as_seen(name, buffer)]:
+            raise inexact(
+                f"a step that changes the buffer {listed(changed)}",
+                "each rank's buffer would follow that rank's micro-batches",
+                "Change it in on_update_end, which all ranks run, or register a cache with persistent=False",
+            )
+
+    def _buffers(self) -> Iterator[tuple[str, Tensor]]:
+        for path, layer in self._layers:
+            exempt = non_persistent_buffers(layer) | (_STATISTICS if isinstance(layer, NormBase) else set())
+            for name, buffer in buffer_table(layer).items():
+                if buffer is not None and name not in exempt and buffer.layout == torch.strided:
+                    yield f"{path}.{name}".removeprefix("."), buffer
+
+    def _may_have_changed(self, name: str, buffer: Tensor) -> bool:
+        seen = self._seen.get(name)
+        return seen is None or seen[0] is not buffer or seen[1] != version_of(buffer)
+
+    def _is_as_seen(self, name: str, buffer: Tensor) -> bool:
+        if name not in self._seen or (before := self._seen[name][2]).shape != buffer.shape:
+            return False
+        return bool(((before == buffer) | (before.isnan() & buffer.isnan())).all())
