@@ -36,7 +36,11 @@ class Block(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.norm, self.attention = nn.LayerNorm(width), nn.MultiheadAttention(width, 1, 0.1, batch_first=True)
-        self.up, self.down, self.dropout = nn.Linear(width, 2 * width + 1), nn.Linear(2 * width + 1, width), nn.Dropout(0.1)
+        self.up, self.down, self.dropout = (
+            nn.Linear(width, 2 * width + 1),
+            nn.Linear(2 * width + 1, width),
+            nn.Dropout(0.1),
+        )
 
     def forward(self, hidden, context):
         normed = self.norm(hidden)
@@ -177,8 +181,11 @@ class ClipsByHand(Language):
 class Measured(Language):
     def __init__(self):
         super().__init__()
-        self.mean, self.errors = torchmetrics.MeanMetric(), torchmetrics.MetricCollection(
-            [torchmetrics.MeanSquaredError(), torchmetrics.MeanAbsoluteError(), torchmetrics.SpearmanCorrCoef()]
+        self.mean, self.errors = (
+            torchmetrics.MeanMetric(),
+            torchmetrics.MetricCollection(
+                [torchmetrics.MeanSquaredError(), torchmetrics.MeanAbsoluteError(), torchmetrics.SpearmanCorrCoef()]
+            ),
         )
 
     def training_step(self, batch, batch_idx):
@@ -238,7 +245,10 @@ JOBS = {
     "recomputed": (Language, {"activation_checkpointing": True, "precision": "bf16-mixed"}),
     "averaged": (Language, {"callbacks": lambda _: [WeightAveraging(0.9)]}),
     "other units": (Language, {"strategy": by_layer}),
-    "replicated on a mesh": (Language, {"strategy": lambda name: MeshStrategy(shard_size=1) if name == "ddp" else name}),
+    "replicated on a mesh": (
+        Language,
+        {"strategy": lambda name: MeshStrategy(shard_size=1) if name == "ddp" else name},
+    ),
     "SGD": (with_optimizer(lambda p: torch.optim.SGD(p, 0.1, momentum=0.9, weight_decay=0.01, nesterov=True)), {}),
     "SGD in bf16": (with_optimizer(lambda p: torch.optim.SGD(p, 0.1, momentum=0.9)), {"precision": "bf16-true"}),
     "foreach AdamW": (with_optimizer(lambda p: torch.optim.AdamW(p, 0.01, foreach=True)), {}),
@@ -288,7 +298,11 @@ def saved_tensors(root):
     for place, optimizer in enumerate(saved.manifest["optimizers"]):
         nodes |= {f"optimizer {place}, {name}": node for name, node in optimizer["state"].items()}
     return {
-        name: [hash_of(leaf) for leaf in leaves(dict(sorted(value.items())) if type(value) is dict else value) if torch.is_tensor(leaf)]
+        name: [
+            hash_of(leaf)
+            for leaf in leaves(dict(sorted(value.items())) if type(value) is dict else value)
+            if torch.is_tensor(leaf)
+        ]
         for name, value in saved.decode(nodes).items()
     }
 
@@ -298,7 +312,9 @@ def fit(module, root, strategy, callbacks=(), **options):
     reports = Reports()
     defaults = {"max_steps": 7, "micro_batches_per_step": 5, "gradient_clip_val": 0.5, "log_every_n_steps": 3}
     callbacks = [reports, GradientNormMonitor(), *callbacks]
-    job = trainer(**{"exact": True, **defaults, **options}, strategy=strategy, callbacks=callbacks, default_root_dir=root)
+    job = trainer(
+        **{"exact": True, **defaults, **options}, strategy=strategy, callbacks=callbacks, default_root_dir=root
+    )
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         job.fit(module, tokens(67, shuffle=True), tokens(20), ckpt_path="last")

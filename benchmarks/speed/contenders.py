@@ -65,10 +65,10 @@ def steps_of(base, model):
     return Task()
 
 
-def ours(model, batches, device, strategy="auto"):
+def ours(model, batches, device, strategy="auto", **options):
     import abreast
 
-    options = {"precision": "bf16-mixed"} if device == "cuda" else {}
+    options |= {"precision": "bf16-mixed"} if device == "cuda" else {}
     trainer = abreast.Trainer(accelerator=device, devices=RANKS, strategy=strategy, max_epochs=1, **options)
     trainer.fit(steps_of(abreast.Module, model), DataLoader(batches, batch_size=None))
     return {name.removeprefix("model."): value for name, value in trainer.full_state_dict().items()}
@@ -214,6 +214,11 @@ def beside(by_hand, strategy):
     }
 
 
+def with_exact(strategy, micro_batches):
+    fit = partial(ours, strategy=strategy, accumulate_grad_batches=micro_batches)
+    return {"Abreast": fit, "exact": partial(fit, exact=True)}
+
+
 PEERS = {"Lightning": lightning, "HF Trainer": hugging_face, "Accelerate": accelerate}
 LOOPS = {"plain": plain, "tuned loop": partial(plain, tuned=True), "Abreast": ours}
 # The first of each is the measure of the others.
@@ -222,6 +227,11 @@ FIELDS = {
     "loops": LOOPS,
     "session": {"Trainer": ours, "Session": own_loop},
     "session, fsdp": {"Trainer": partial(ours, strategy="fsdp"), "Session": partial(own_loop, strategy="fsdp")},
+    **{
+        f"exact, {name}, {n} a rank": with_exact(name, n)
+        for name in ("single", "ddp", "ddp_sharded", "fsdp")
+        for n in (1, 4)
+    },
     "fsdp": beside(fsdp, "fsdp"),
     **{f"deepspeed_stage_{n}": beside(partial(deepspeed, stage=n), f"deepspeed_stage_{n}") for n in (1, 2, 3)},
     "horovod": beside(horovod, "horovod"),

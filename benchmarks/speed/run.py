@@ -16,6 +16,11 @@ RACES = {
         *((work, "session", ranks, None) for work in ("mlp", "transformer") for ranks in (1, 2)),
         ("transformer, briefly", "session, fsdp", 2, None),
     ],
+    "exact": [
+        (work, f"exact, {strategy}, {count} a rank", ranks, None)
+        for strategy, ranks in (("single", 1), ("ddp", 2), ("ddp_sharded", 2), ("fsdp", 2))
+        for work, count in (("transformer", 1), ("transformer, accumulating", 4))
+    ],
     "branching": [("branching", "loops", 2, None)],
     "engines": [
         ("transformer, briefly", "fsdp", 2, None),

@@ -128,6 +128,8 @@ WORK = {
     "branching": Work(Branching, points, 20, 200),
     "transformer": Work(Transformer, text(4, 64), 3, 25),
     "transformer, briefly": Work(Transformer, text(4, 64), 3, 12),
+    # These count passes, of which four make an update.
+    "transformer, accumulating": Work(Transformer, text(4, 64), 8, 40),
     "gpt": Work(gpt, text(16, 1024), 5, 20, "cuda"),
     "transformer, on a GPU": Work(Transformer, text(4, 64), 10, 100, "cuda"),
 }

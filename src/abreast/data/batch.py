@@ -23,6 +23,8 @@ class MicroBatch:
     is_padding: bool = False
     # For a stream that can be restored: which worker read this batch, and the stream's state afterwards.
     cursor: tuple[int, Any] | None = None
+    # If a pass has been ended and is to be run again: the batch as its start hook left it.
+    started: Any = None
 
 
 @dataclass(slots=True)

@@ -117,6 +117,8 @@ class Engine(ABC):
     device: torch.device
     # Whether it computes the same bits on any layout, as `Settings.exact` asks.
     is_exact = False
+    # Whether a step may be ended in its middle and run again, as `across_batch` needs.
+    can_end_passes_early = True
     # Whether the user has spread the model over devices.
     is_model_parallel = False
     # The 2-norm of the latest update's full gradient, before clipping.
@@ -194,6 +196,19 @@ class Engine(ABC):
             max_norm: The 2-norm to clip the gradient of these optimizers' parameters to, or None.
         """
         raise self._no_own_loops()
+
+    def forward(self, update: GlobalBatch, steps: Steps) -> None:
+        """Run the forward passes of training, with no backward pass and no reduction.
+
+        Args:
+            update: This rank's micro-batches of the global batch.
+            steps: Runs the user's step on a micro-batch.
+        """
+        for micro in update.slots:
+            self.evaluate(GlobalBatch([micro]), steps)
+
+    def restore_statistics(self) -> None:  # noqa: B027 (optional)
+        """Put BatchNorm's running statistics back to what they were before the latest update's passes."""
 
     def _no_own_loops(self) -> ConfigurationError:
         return ConfigurationError(

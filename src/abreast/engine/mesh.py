@@ -157,6 +157,9 @@ class MeshEngine(TorchEngine):
             raise stray_backward()
         return super().optimizer_step(optimizers, steps, loss, max_norm)
 
+    def _after_forward(self) -> None:
+        self.layout.rest()
+
     def _after_step(self, result: StepResult) -> StepResult:
         super()._after_step(result)
         self.layout.rest()

@@ -12,6 +12,7 @@ from abreast._compat.modules import NormBase, buffer_table, non_persistent_buffe
 from abreast._compat.tensors import foreach_copy_
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
+from abreast.utils import generators
 from abreast.utils.nested import on_host
 
 
@@ -60,22 +61,35 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
     return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
 
 
+class ModuleSnapshot:
+    """What a forward pass may change in a model: its buffers, and on request the generators that its layers hold."""
+
+    def __init__(self, module: nn.Module, exempt: Iterable[nn.Module] = (), *, with_generators: bool = False) -> None:
+        layers = set(module.modules()).difference(exempt)
+        # Caches stay as the pass leaves them: their layers track their sizes in plain attributes.
+        self._buffers = [
+            (layer, name, buffer)
+            for layer in layers
+            for name, buffer in buffer_table(layer).items()
+            if buffer is not None and name not in non_persistent_buffers(layer)
+        ]
+        self._values = BufferSnapshot(buffer for *_, buffer in self._buffers)
+        attributes = (value for layer in layers for value in vars(layer).values()) if with_generators else ()
+        self._generators = [(each, generators.get_state(each)) for each in filter(generators.is_generator, attributes)]
+
+    def restore(self) -> None:
+        self._values.restore()
+        for layer, name, buffer in self._buffers:
+            buffer_table(layer)[name] = buffer
+        for generator, state in self._generators:
+            generators.set_state(generator, state)
+
+
 @contextmanager
 def buffers_kept(module: nn.Module, exempt: Iterable[nn.Module]) -> Iterator[None]:
     """Undo what the block writes or assigns to buffers, for a padding batch or a recomputed forward pass."""
-    layers = set(module.modules()).difference(exempt)
-    tables = [(layer, dict(table)) for layer in layers if (table := buffer_table(layer))]
-    # Caches stay as the pass leaves them: their layers track their sizes in plain attributes.
-    kept = [
-        (layer, name, buffer)
-        for layer, table in tables
-        for name, buffer in table.items()
-        if buffer is not None and name not in non_persistent_buffers(layer)
-    ]
-    snapshot = BufferSnapshot(buffer for *_, buffer in kept)
+    snapshot = ModuleSnapshot(module, exempt)
     try:
         yield
     finally:
         snapshot.restore()
-        for layer, name, buffer in kept:
-            buffer_table(layer)[name] = buffer

@@ -179,7 +179,7 @@ class _PipelineUpdates(AutomaticUpdates):
 class PipelineEngine(MeshEngine):
     """Under FSDP a stage's weights stay gathered for the entire update, since its micro-batches overlap."""
 
-    runs_side_by_side = False
+    runs_side_by_side = can_end_passes_early = False
     # True while the user's code may look at the gradients, between the reduction and the optimizer step.
     shows_gradients = False
 

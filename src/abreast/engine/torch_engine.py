@@ -16,7 +16,7 @@ from abreast.distributed.communicator import Communicator
 from abreast.distributed.store import ensure_job_store
 from abreast.engine.base import Engine, Status, StepResult, Steps, TrainingSteps
 from abreast.engine.exact.kernels import ExactKernels, step_exactly
-from abreast.engine.exact.model import BufferWatch, make_weights_contiguous, refuse_inexact_layers
+from abreast.engine.exact.model import StateWatch, make_weights_contiguous, refuse_inexact_layers
 from abreast.engine.fused_optimizers import FusedOptimizers
 from abreast.engine.manual import ManualUpdates
 from abreast.engine.padding import BufferSnapshot, buffers_kept, running_statistics
@@ -84,7 +84,7 @@ class TorchEngine(Engine):
         self._optimized_count = 0
         self._statistics = BufferSnapshot([])
         self._replay: StatisticsReplay | None = None
-        self._buffer_watch: BufferWatch | None = None
+        self._state_watch: StateWatch | None = None
         self.fusion = FusedOptimizers(steps_shards=self.is_exact)
         self._compiler = spec.compiler or (compiler_for(settings.compile) if settings.compile else None)
         self._prefetcher: DevicePrefetcher | None = None
@@ -140,7 +140,7 @@ class TorchEngine(Engine):
             self.module, self.peers, self.negotiator, self.patches, everywhere=self._sync_batchnorm
         )
         self._statistics = BufferSnapshot(running_statistics(self.module))
-        self._buffer_watch = BufferWatch(self.module) if self.is_exact else None
+        self._state_watch = StateWatch(self.module) if self.is_exact else None
         layers = [layer for layer in layers_with_statistics(self.module) if layer not in self._norms.layers]
         # A slice of a micro-batch has other statistics than the micro-batch, whatever their order.
         if layers and (self.is_exact or self.comm.topology.data_size > 1):
@@ -168,6 +168,21 @@ class TorchEngine(Engine):
         assert isinstance(self._updates, AutomaticUpdates)
         return self._after_step(self._updates.optimizer_step(optimizers, steps, loss, max_norm))
 
+    @span("step")
+    def forward(self, update: GlobalBatch, steps: Steps) -> None:
+        for micro in update.slots:
+            if micro is not None:
+                with self.training_pass(micro):
+                    steps.run(micro)
+            self.finish_round()
+            self._after_forward()
+
+    def _after_forward(self) -> None:
+        """A round's forward passes have ended, and will have no backward pass."""
+
+    def restore_statistics(self) -> None:
+        self._statistics.restore()
+
     def _before_passes(self, update: GlobalBatch) -> None:
         assert self._updates is not None
         optimizers = self._updates.optimizers
@@ -184,14 +199,14 @@ class TorchEngine(Engine):
             self.judges_on_device = self._can_judge_on_device(optimizers)
         if self._replay is not None:
             self._replay.start(len(update.slots))
-        if self._buffer_watch is not None:
-            self._buffer_watch.before_passes()
+        if self._state_watch is not None:
+            self._state_watch.before_passes()
 
     def after_reduction(self) -> None:
         """Every rank calls this when all of an update's passes have run, and their gradients are summed."""
         self.gathers.after_reduction()
-        if self._buffer_watch is not None:
-            self._buffer_watch.after_passes()
+        if self._state_watch is not None:
+            self._state_watch.after_passes()
         if self._replay is not None:
             self._replay.finish()
 
@@ -262,7 +277,7 @@ class TorchEngine(Engine):
         self.gradients.close()
         self.patches.close()
         self.fusion.close()
-        self._updates = self._norms = self._replay = self._buffer_watch = None
+        self._updates = self._norms = self._replay = self._state_watch = None
         self.gradients = Gradients([])
         self.negotiator.servers.clear()
 

@@ -94,7 +94,7 @@ class _ShardedSteps:
 class _OwnedState(TorchState):
     def __init__(self, engine: ReplicatedEngine, steps: _ShardedSteps) -> None:
         super().__init__(engine)
-        self._steps = steps
+        self._steps, self._unsharded = steps, TorchState(engine)
 
     def claim(self, parameters: list[Tensor]) -> list[Tensor]:
         return self._steps.owners.assign(parameters)
@@ -103,7 +103,7 @@ class _OwnedState(TorchState):
         return not self._steps.owners.is_anothers(parameter)
 
     def state_of(self, optimizer: Optimizer) -> AbstractContextManager[OptimizerState]:
-        return nullcontext(self if optimizer in self._steps.optimizers else TorchState(self.engine))
+        return nullcontext(self if optimizer in self._steps.optimizers else self._unsharded)
 
 
 class ShardedOptimizerEngine(ReplicatedEngine):

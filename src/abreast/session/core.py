@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from abreast._compat.optimizers import mark_as_stepped
 from abreast.checkpoint.folder import Folder, Location
@@ -27,6 +27,7 @@ from abreast.launch import local_job
 from abreast.loggers.base import Span
 from abreast.metrics.logger import MetricLogger
 from abreast.parallel.optimizers.agreement import require_same_optimization
+from abreast.session.across_batch.passes import AcrossBatch, call_across_batch
 from abreast.session.checkpointing.loop_state import LoopState
 from abreast.session.checkpointing.manager import CheckpointManager, save_now
 from abreast.session.checkpointing.policy import CheckpointPolicy
@@ -244,7 +245,8 @@ class SessionCore:
         self.checkpoints = CheckpointManager(training, loop, self._writer, folder, self._policies)
         seeds, optimizers = self.data.loader.seeds, self.optimization.optimizers
         runner = TrainingRunner(engine, self.metric_logger, seeds, state, optimizers)
-        stepper = Stepper(engine, comm, state, runner, metrics, self.checkpoints, self.output.observers)
+        across_batch = AcrossBatch(engine, comm, self.settings, runner, self.metric_logger)
+        stepper = Stepper(engine, comm, state, runner, metrics, self.checkpoints, self.output.observers, across_batch)
         self.stepper = self.exit_stack.enter_context(closing(stepper))
         if (resumed := self._resumed) is not None:
             self.checkpoints.resume(resumed, in_the_same_folder=continues)
@@ -274,6 +276,20 @@ class SessionCore:
 
         with closing(self.data.rest_of_epoch(started)) as batches:
             yield from self.stepper.timing.loading(batches)
+
+    def across_batch(self, *rows: Tensor) -> Any:
+        """In a training step: the rows of all micro-batches of the global batch, in order, with their gradients.
+
+        The step runs up to this call once more for each micro-batch. In evaluation it returns the rows as they are.
+
+        Args:
+            *rows: Tensors that are each joined along their first dimension.
+
+        Returns:
+            One tensor for one, and a tuple for several.
+        """
+        is_training = self.is_open and self.train_state is not None
+        return call_across_batch(self.stepper.across_batch.join if is_training else None, rows)
 
     def call_on_all_ranks(self, name: str, function: Callable[..., None], *args: Any) -> None:
         """Run the user's code between steps, from the same random state on every rank."""

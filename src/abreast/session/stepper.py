@@ -10,6 +10,7 @@ from abreast.data.batch import GlobalBatch
 from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine, StepResult
 from abreast.errors import TrainingError
+from abreast.session.across_batch.passes import AcrossBatch
 from abreast.session.checkpointing.manager import CheckpointManager
 from abreast.session.output.observer import Observers
 from abreast.session.state import RunState
@@ -46,7 +47,9 @@ class Stepper:
         metrics: TrainingMetrics,
         checkpoints: CheckpointManager,
         observers: Observers,
+        across_batch: AcrossBatch,
     ) -> None:
+        self.across_batch = across_batch
         self._engine, self._comm, self._state, self._runner = engine, comm, state, runner
         self._metrics, self._checkpoints, self._observers = metrics, checkpoints, observers
         self.timing = Timing(comm, observers)
@@ -58,7 +61,7 @@ class Stepper:
         """A whole update: all passes, the reduction, clipping, and a step of every optimizer."""
         runner, logged_before = self._runner, len(self._metrics.step_buffer.entries)
         self._start_passes(batch, step, ())
-        result = self._engine.train(batch, runner)
+        result = self.across_batch.train(batch)
         self._metrics.guard.record(result, batch.step, self._state.epoch, logged_before)
         self.count_step(result.loss)
         step.on_stepped()
@@ -71,7 +74,7 @@ class Stepper:
     def forward_backward(self, batch: GlobalBatch, step: Step, *, repeat: int, accumulate: bool) -> StepResult:
         """The passes and the reduction. `repeat` counts the earlier ones over this batch, to give each other noise."""
         self._start_passes(batch, step, (repeat,) if repeat else ())
-        result = self._engine.forward_backward(batch, self._runner, accumulate=accumulate)
+        result = self.across_batch.forward_backward(batch, accumulate=accumulate)
         self._runner.finish()
         self._runner.end_passes()
         self._take_signals(result.votes)
@@ -95,6 +98,7 @@ class Stepper:
 
     def close(self) -> None:
         self._runner.close()
+        self.across_batch.close()
 
     def _start_passes(self, batch: GlobalBatch, step: Step, repeat: tuple[int, ...]) -> None:
         runner = self._runner

@@ -13,10 +13,14 @@ from abreast.errors import ConfigurationError
 from abreast.metrics.logger import MetricLogger
 from abreast.session.state import RunState
 from abreast.utils.heartbeat import heartbeat
-from abreast.utils.nested import on_host
+from abreast.utils.nested import cloned, on_host
 from abreast.utils.randomness import Seeds, seed_torch
 from abreast.utils.samples import count_samples
 from abreast.utils.spans import span
+
+
+class EndOfPass(BaseException):
+    """Leaves a step function early, past any `except Exception` in it. Its argument is the pass's loss, or None."""
 
 
 class Step:
@@ -114,16 +118,15 @@ class StepRunner:
         engine, metrics, step = self._engine, self._metrics, self.step
         heartbeat.beats += 1
         metrics.objects.next_pass()
-        self._seeds.apply("step", self.epoch, micro.index, micro.shard_id, *self.repeat, device=engine.device)
-        batch = step.transfer(micro.batch, micro.index, engine.prepare_batch)
+        batch = self._prepare(micro, micro.batch)
         if micro.is_padding:
             with metrics.suspended():
-                return engine.call_step(step.function, batch, micro.index)
+                return engine.call_step(self._function, batch, micro.index)
         metrics.weight = micro.weight
         entries = metrics.buffer.entries if metrics.buffer else []
         logged_before = len(entries)
-        step.on_start(batch, micro.index)
-        output = engine.call_step(step.function, batch, micro.index)
+        self._start(micro, batch)
+        output = engine.call_step(self._function, batch, micro.index)
         if step.returns_weight(output):
             # Also for what the step has logged with no weight of its own.
             default, micro.weight = micro.weight, _as_weight(output["weight"], "The step returned the weight", micro)
@@ -131,6 +134,19 @@ class StepRunner:
             entries[logged_before:] = [(name, value, micro.weight if w is default else w) for name, value, w in logged]
         self._unfinished = output, batch, micro
         return output
+
+    def _prepare(self, micro: MicroBatch, batch: Any) -> Any:
+        engine = self._engine
+        self._seeds.apply("step", self.epoch, micro.index, micro.shard_id, *self.repeat, device=engine.device)
+        # Even if the result is not needed, since a transfer hook may draw random numbers.
+        batch = self.step.transfer(batch, micro.index, engine.prepare_batch)
+        return batch if micro.started is None else cloned(micro.started)
+
+    def _start(self, micro: MicroBatch, batch: Any) -> None:
+        self.step.on_start(batch, micro.index)
+
+    def _function(self, batch: Any, index: int) -> Any:
+        return self.step.function(batch, index)
 
 
 class TrainingRunner(StepRunner):
@@ -140,17 +156,38 @@ class TrainingRunner(StepRunner):
         self, engine: Engine, metrics: MetricLogger, seeds: Seeds, state: RunState, optimizers: list[Optimizer]
     ) -> None:
         super().__init__(engine, metrics, seeds)
-        self._state, self._optimizers = state, optimizers
+        self._state, self.optimizers = state, optimizers
         self.reads_gradients = False
         # Gives this rank's numbers that are to be summed along with the gradients.
         self.votes: Callable[[], list[float]] = list
+        self.is_in_function = False
+        # Whether `EndOfPass` has ended one of this update's passes. This rank then runs no more of them.
+        self.was_ended = False
+        # Whether to copy each batch, in case its pass is ended after it has changed the batch.
+        self.keeps_batch = False
+        self._has_ended = False
+        self._kept: Any = None
+        # Places in the buffer of logged values: where this update's begin, and those of the latest start hook.
+        self._logged_before = 0
+        self._logged_by_hook = 0, 0
+
+    def start(self, batch: GlobalBatch, step: Step) -> None:
+        super().start(batch, step)
+        self._logged_before = len(self._entries)
 
     def run(self, micro: MicroBatch) -> Tensor | None:
+        if self.was_ended:
+            return None
         # Before the count, so that what the previous micro-batch's hook logs is not taken for this one's.
         self.finish()
-        entries = self._metrics.buffer.entries if self._metrics.buffer else []
+        entries = self._entries
         logged_before = len(entries)
         output = self._call(micro)
+        kept, self._kept = self._kept, None
+        if self._has_ended:
+            micro.started = self._unfinished[1] if kept is None and self._unfinished else kept
+            self.was_ended, self._has_ended, self._unfinished = True, False, None
+            return None
         if output is None and not self.step.is_manual:
             # A batch is often skipped because of the NaN that it has just logged.
             entries[logged_before:] = [entry for entry in entries[logged_before:] if math.isfinite(entry[1])]
@@ -168,6 +205,20 @@ class TrainingRunner(StepRunner):
             "or None to skip the batch."
         )
 
+    def run_again(self, micro: MicroBatch) -> Tensor | None:
+        """A pass with no batch hooks, on a copy of the batch. Returns the loss that `EndOfPass` carries, if any."""
+        heartbeat.beats += 1
+        output = self._engine.call_step(self._function, self._prepare(micro, cloned(micro.batch)), micro.index)
+        has_ended, self._has_ended = self._has_ended, False
+        return output if has_ended else None
+
+    def take_back_passes(self) -> None:
+        """Forget what this update's passes have logged. The start hook of an ended pass is not called again."""
+        of_hook = self._entries[slice(*self._logged_by_hook)] if self.was_ended else []
+        self._entries[self._logged_before :] = of_hook
+        self._metrics.objects.join_passes()
+        self.was_ended, self._unfinished = False, None
+
     def end_round(self) -> None:
         pass
 
@@ -176,12 +227,34 @@ class TrainingRunner(StepRunner):
         # A manual step is still running, and its random draws must go on undisturbed.
         if not self.step.is_manual:
             # An optimizer that adds noise must add the same on every rank.
-            place = self._state.global_step, self._optimizers.index(optimizer)
+            place = self._state.global_step, self.optimizers.index(optimizer)
             seed_torch(self._seeds.value("optimizer", *place), self._engine.device)
 
     def close(self) -> None:
         super().close()
         self.votes = list
+
+    @property
+    def _entries(self) -> list[Any]:
+        return self._metrics.buffer.entries if self._metrics.buffer else []
+
+    def _start(self, micro: MicroBatch, batch: Any) -> None:
+        before = len(self._entries)
+        if micro.started is None:
+            self.step.on_start(batch, micro.index)
+        self._logged_by_hook = before, len(self._entries)
+        self._kept = cloned(batch) if self.keeps_batch else None
+
+    def _function(self, batch: Any, index: int) -> Any:
+        # Caught in here, so that the engine's wrappers see a forward pass that has returned.
+        self.is_in_function = True
+        try:
+            return self.step.function(batch, index)
+        except EndOfPass as end:
+            self._has_ended = True
+            return end.args[0]
+        finally:
+            self.is_in_function = False
 
 
 class EvaluationRunner(StepRunner):

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from abreast.errors import ConfigurationError
 from abreast.session import SessionCore
+from abreast.session.across_batch.passes import call_across_batch
 from abreast.trainer.hooks import ModuleHooks
 from abreast.trainer.link import TrainerLink, link_to
 from abreast.utils.samples import count_samples
@@ -153,6 +154,21 @@ class Module(ModuleHooks, nn.Module):
             **options: Passed on to `Tensor.backward`.
         """
         self._running("manual_backward").engine.manual_backward(loss, **options)
+
+    def across_batch(self, *rows: Tensor) -> Any:
+        """In `training_step`: the rows of all micro-batches of the update, in order, for a loss that compares samples.
+
+        The gradient is that of one pass over the whole global batch, on any layout. The step runs up to this call once
+        more for each micro-batch. Outside training it returns the rows as they are.
+
+        Args:
+            *rows: Tensors that are each joined along their first dimension.
+
+        Returns:
+            One tensor for one, and a tuple for several.
+        """
+        session = self.current_session
+        return call_across_batch(None, rows) if session is None else session.across_batch(*rows)
 
     def all_gather(self, rows: Tensor) -> Tensor:
         """Return every rank's rows, concatenated in rank order. Gradients flow back to each rank.

@@ -87,3 +87,8 @@ def on_host(output: Any) -> Any:
     """A step's output as a user keeps it: on the CPU, with no graph."""
     detached = map_leaves(lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, output)
     return moved(detached, torch.device("cpu"))
+
+
+def cloned(batch: Any) -> Any:
+    """A copy whose tensors, and the containers around them, a step may change in place."""
+    return map_leaves(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, batch)

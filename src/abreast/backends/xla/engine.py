@@ -131,6 +131,9 @@ class XLAEngine(ReplicatedEngine):
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         return _LazyGradients(parameters, automatic=not self.is_manual)
 
+    def _after_forward(self) -> None:
+        torch_xla.sync()
+
     def _after_step(self, result: StepResult) -> StepResult:
         super()._after_step(result)
         torch_xla.sync()

@@ -1,5 +1,6 @@
 """What an exact run asks of the model."""
 
+import pickle
 from collections.abc import Iterator
 
 import torch
@@ -9,6 +10,7 @@ from abreast._compat.dtensor import is_distributed
 from abreast._compat.modules import NormBase, buffer_table, non_persistent_buffers
 from abreast._compat.tensors import version_of
 from abreast.errors import inexact, listed
+from abreast.utils import generators
 
 _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 
@@ -39,8 +41,8 @@ def make_weights_contiguous(module: nn.Module) -> None:
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
 
-class BufferWatch:
-    """Refuses a step that changes a buffer, since each rank's buffer would follow that rank's micro-batches.
+class StateWatch:
+    """Refuses a step that changes a buffer or a layer's own generator, which would follow each rank's micro-batches.
 
     Running statistics are exempt, since they are replayed in order, and so are caches that no checkpoint holds.
     """
@@ -53,14 +55,28 @@ class BufferWatch:
         ]
         self._seen: dict[str, tuple[Tensor, int, Tensor]] = {}
         self._has_compared = False
+        self._generators = {
+            f"{path}.{name}".removeprefix("."): value
+            for path, layer in module.named_modules()
+            for name, value in vars(layer).items()
+            if generators.is_generator(value)
+        }
+        self._generator_states: dict[str, bytes] = {}
 
     def before_passes(self) -> None:
         """A hook that all ranks run may have changed a buffer, and that is allowed."""
+        self._generator_states = self._states_of_generators()
         for name, buffer in self._buffers():
             if self._may_have_changed(name, buffer):
                 self._seen[name] = buffer, version_of(buffer), buffer.detach().clone()
 
     def after_passes(self) -> None:
+        if drawn := [name for name, now in self._states_of_generators().items() if now != self._generator_states[name]]:
+            raise inexact(
+                f"a step that draws from the generator {listed(drawn)}",
+                "each rank's generator would follow that rank's micro-batches",
+                "Draw from the global generators, which are seeded for each micro-batch",
+            )
         # A write through `.data` leaves the version alone, so the first update compares all values.
         suspects = [(n, b) for n, b in self._buffers() if not self._has_compared or self._may_have_changed(n, b)]
         self._has_compared = True
@@ -70,6 +86,10 @@ class BufferWatch:
                 "each rank's buffer would follow that rank's micro-batches",
                 "Change it in on_update_end, which all ranks run, or register a cache with persistent=False",
             )
+
+    def _states_of_generators(self) -> dict[str, bytes]:
+        states = {name: generators.get_state(each) for name, each in self._generators.items()}
+        return {name: pickle.dumps(each.numpy() if isinstance(each, Tensor) else each) for name, each in states.items()}
 
     def _buffers(self) -> Iterator[tuple[str, Tensor]]:
         for path, layer in self._layers:
