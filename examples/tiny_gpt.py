@@ -94,6 +94,14 @@ class Text:
         return torch.tensor([self.alphabet.index(character) for character in characters])
 
 
+class StopAt(abreast.callbacks.Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_update_end(self, trainer, module):
+        trainer.should_stop = trainer.global_step >= self.step
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=900)
@@ -101,22 +109,30 @@ def main():
 
     text = Text()
 
-    def fit(**settings):
+    def fit(*callbacks, ckpt_path=None, **settings):
         torch.manual_seed(0)
         model = GPT(len(text.alphabet))
-        trainer = abreast.Trainer(accelerator="cpu", global_batch_size=24, gradient_clip_val=1.0, seed=0, **settings)
-        trainer.fit(model, text.train, text.val)
+        common = {"accelerator": "cpu", "global_batch_size": 24, "gradient_clip_val": 1.0, "seed": 0}
+        trainer = abreast.Trainer(callbacks=callbacks, **common, **settings)
+        trainer.fit(model, text.train, text.val, ckpt_path=ckpt_path)
         return model, trainer
 
     model, trainer = fit(devices=2, max_steps=steps, val_check_interval=300)
-    short = {"max_steps": 10, "logger": False, "enable_progress_bar": False}
-    on_two = fit(devices=2, **short)[1].full_state_dict()
+
+    # An exact run moves from strategy to strategy through its checkpoints.
+    folder = f"{trainer.log_dir}/exact"
+    exact = {"exact": True, "max_steps": 30, "logger": False, "enable_progress_bar": False}
+    for strategy, last_step in ("ddp", 10), ("fsdp", 20), ("ddp_sharded", 30):
+        _, moved = fit(
+            StopAt(last_step), ckpt_path="last", strategy=strategy, devices=2, default_root_dir=folder, **exact
+        )
     if trainer.is_global_zero:
-        on_one = fit(devices=1, **short)[1].full_state_dict()
-        gap = max((on_one[name] - on_two[name]).abs().max().item() for name in on_one)
+        _, alone = fit(devices=1, enable_checkpointing=False, **exact)
         sample = model.continue_text(text.encode("The function "), 240)
         print("\nSample:", "".join(text.alphabet[token] for token in sample))
-        print(f"\nLargest weight difference, 1 process against 2, after 10 steps with dropout and shuffling: {gap:.1e}")
+        print("\nWith exact=True, after 30 steps with dropout, shuffling and clipping:")
+        print(f"  1 process:                             {alone.digest}")
+        print(f"  2 processes, ddp > fsdp > ddp_sharded: {moved.digest}")
 
 
 if __name__ == "__main__":

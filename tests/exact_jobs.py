@@ -83,7 +83,8 @@ class Language(abreast.Module):
         self.log("val_worst", loss, reduce_fx="max")
 
     def on_update_end(self):
-        self.log("of_a_hook", self.trainer.run_state.loss or 0.0)
+        self.log("of_a_hook", self.trainer.run_state.loss if self.trainer.run_state.loss is not None else 0.0)
+        self.log("updates", 1, reduce_fx="sum")
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters(), 0.01)

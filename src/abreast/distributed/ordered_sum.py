@@ -101,11 +101,10 @@ class RoundSum:
         return joined[: self._own.numel()].view(self._own.shape)
 
 
-def in_slot_order(own: Iterable[float], comm: Communicator) -> list[float]:
-    """Every rank's numbers, of which each has equally many: first the ranks' first, in rank order, and so on."""
+def in_slots(own: Iterable[float], comm: Communicator) -> list[float]:
+    """One number for each round, among zeros for the other ranks. A sum over the ranks then lists all, unrounded."""
     rank, ranks = comm.topology.rank, range(comm.topology.world_size)
-    # A sum with zeros is exact.
-    return comm.reduce_values([number if other == rank else 0.0 for number in own for other in ranks])
+    return [number if other == rank else 0.0 for number in own for other in ranks]
 
 
 def exact_sum(numbers: list[float]) -> float:

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.engine.base import Status, StepResult, TrainingSteps
-from abreast.engine.exact.losses import sum_losses_in_order
+from abreast.engine.exact.losses import finish_in_order
 from abreast.engine.padding import filled
 from abreast.engine.reduce.base import add_gradients, scale_gradients
 from abreast.engine.updates import Updates
@@ -132,10 +132,7 @@ class ManualUpdates(Updates):
         gradients, comm = self.engine.gradients, self.engine.comm
         if self.engine.is_exact:
             gradients.end_round()
-            gradients.finish(None, [])
-            micro = MicroBatch(0, None, weight=share)
-            losses = [(micro, torch.zeros((), device=comm.device) if loss is None else loss)]
-            total_loss, total = sum_losses_in_order(GlobalBatch([micro]), losses, 1.0, comm)
+            total_loss, (total,) = finish_in_order(gradients, [(share, loss)], [], comm)
         else:
             total_loss, (total,) = gradients.finish(
                 None if loss is None else loss * share, [share * comm.topology.reports]

@@ -1,9 +1,8 @@
 """Engines that run the user's module with torch's autograd and optimizers."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
 from abreast.distributed.store import ensure_job_store
 from abreast.engine.base import Engine, Status, StepResult, Steps, TrainingSteps
-from abreast.engine.exact.kernels import ExactKernels, step_exactly
+from abreast.engine.exact.kernels import ExactKernels, needs_exact_kernels, step_exactly
 from abreast.engine.exact.model import StateWatch, make_weights_contiguous, refuse_inexact_layers
 from abreast.engine.fused_optimizers import FusedOptimizers
 from abreast.engine.manual import ManualUpdates
@@ -84,6 +83,7 @@ class TorchEngine(Engine):
         self._optimized_count = 0
         self._statistics = BufferSnapshot([])
         self._replay: StatisticsReplay | None = None
+        self._with_exact_kernels: set[Optimizer] = set()
         self._state_watch: StateWatch | None = None
         self.fusion = FusedOptimizers(steps_shards=self.is_exact)
         self._compiler = spec.compiler or (compiler_for(settings.compile) if settings.compile else None)
@@ -130,9 +130,9 @@ class TorchEngine(Engine):
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         if self._compiler is not None and self.device.type == "cuda":
             refuse_cuda_graphs(self._compiler)
-        for optimizer in optimization.optimizers if self.is_exact else ():
-            wrap_step(optimizer, self.patches, partial(step_exactly, optimizer))
         if self.is_manual:
+            # Now, to come inside the wrapper that synchronises the ranks.
+            self._use_exact_kernels(optimization.optimizers)
             self._updates = ManualUpdates(self, optimization.optimizers, micro_batches_per_update)
         else:
             self._updates = AutomaticUpdates(self, optimization.optimizers)
@@ -193,6 +193,7 @@ class TorchEngine(Engine):
             self.gradients, self._optimized_count = self.track_gradients(parameters_of(*optimizers)), count
             if self.is_exact and not self.gradients.is_ordered:
                 raise inexact(type(self).__name__, "it sums in an order of its own", "Use 'ddp' or 'fsdp'")
+            self._use_exact_kernels(filter(needs_exact_kernels, optimizers))
             for optimizer in optimizers:
                 self.fusion.apply(optimizer, to_judge=self._would_judge_on_device and not sparse_weights(self.module))
             self.precision.loss_scale.fetch()
@@ -201,6 +202,12 @@ class TorchEngine(Engine):
             self._replay.start(len(update.slots))
         if self._state_watch is not None:
             self._state_watch.before_passes()
+
+    def _use_exact_kernels(self, optimizers: Iterable[Optimizer]) -> None:
+        for optimizer in optimizers if self.is_exact else ():
+            if optimizer not in self._with_exact_kernels:
+                self._with_exact_kernels.add(optimizer)
+                wrap_step(optimizer, self.patches, step_exactly)
 
     def after_reduction(self) -> None:
         """Every rank calls this when all of an update's passes have run, and their gradients are summed."""
@@ -277,6 +284,7 @@ class TorchEngine(Engine):
         self.gradients.close()
         self.patches.close()
         self.fusion.close()
+        self._with_exact_kernels.clear()
         self._updates = self._norms = self._replay = self._state_watch = None
         self.gradients = Gradients([])
         self.negotiator.servers.clear()

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from abreast.data.batch import GlobalBatch, MicroBatch
-from abreast.distributed.ordered_sum import exact_sum, in_slot_order
+from abreast.distributed.ordered_sum import exact_sum, in_slots
 from abreast.engine.base import Status, StepResult, TrainingSteps
-from abreast.engine.exact.losses import sum_losses_in_order
+from abreast.engine.exact.losses import finish_in_order
 from abreast.engine.reduce.base import Factor, add_gradients, scale_gradients
 from abreast.errors import ConfigurationError, TrainingError, listed, warn
 from abreast.utils.optimizers import needs_closure, parameters_of
@@ -57,7 +57,7 @@ class Updates:
         """The sum over all ranks of one number for each round."""
         comm = self.engine.comm
         if self.engine.is_exact:
-            return exact_sum(in_slot_order(own, comm))
+            return exact_sum(comm.reduce_values(in_slots(own, comm)))
         return comm.reduce_values([sum(own) * comm.topology.reports])[0]
 
     def note_total(self, weight: float) -> None:
@@ -154,8 +154,9 @@ class AutomaticUpdates(Updates):
         gradients.clear()
         losses = self._run_passes(update, steps, loss_scale / normalizer)
         if engine.is_exact:
-            _, votes = gradients.finish(None, steps.votes())
-            total_loss, share = sum_losses_in_order(update, losses, normalizer, engine.comm)
+            by_micro = {id(micro): (micro.weight / normalizer, loss) for micro, loss in losses}
+            terms = [by_micro.get(id(micro), (0.0, None)) for micro in update.slots]
+            total_loss, (share, *votes) = finish_in_order(gradients, terms, steps.votes(), engine.comm)
         else:
             own_loss, own_share = _sum_losses(losses if engine.comm.topology.reports else [], normalizer)
             total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])

@@ -71,9 +71,9 @@ class MetricBuffer:
         self.checked: dict[str, tuple[Any, ...]] = {}
         self._accumulators: dict[str, Accumulator] = {}
 
-    def weight_on_all_ranks(self, weight: float) -> float:
-        """The weight of a value that is logged in code that all ranks run."""
-        return weight
+    def add_on_all_ranks(self, name: str, value: float | Tensor, weight: float) -> None:
+        """A value that is logged in code that all ranks run."""
+        self.entries.append((name, value, weight))
 
     def accumulate(self) -> None:
         """Add up the entries, reading each device once."""

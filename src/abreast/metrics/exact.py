@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
+from torch import Tensor
+
 from abreast.metrics.buffer import Accumulator, MetricBuffer, require_same_options
 from abreast.utils.spans import span
 
@@ -30,9 +32,11 @@ class ExactAccumulator(Accumulator):
 class ExactBuffer(MetricBuffer):
     accumulator_class = ExactAccumulator
 
-    def weight_on_all_ranks(self, weight: float) -> float:
-        # Together the ranks count as one process does, also in a mean over steps on several layouts.
-        return _exactly(weight) / self._comm.topology.world_size  # type: ignore[no-any-return]
+    def add_on_all_ranks(self, name: str, value: float | Tensor, weight: float) -> None:
+        """Together the ranks count as one process does, also in a mean over steps on several layouts."""
+        topology = self._comm.topology
+        if topology.rank == 0 or self.declared[name].reduce_fx != "sum":
+            self.entries.append((name, value, _exactly(weight) / topology.world_size))
 
     def saved_sums(self, state: dict[str, Any], name: str, rounded: Sequence[float]) -> Sequence[Any]:
         return (

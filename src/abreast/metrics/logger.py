@@ -77,7 +77,7 @@ class MetricLogger:
             self._declare(buffer, name, Options(*options))
             buffer.checked[name] = options
         if self.weight is None:
-            buffer.entries.append((name, value, buffer.weight_on_all_ranks(1.0 if weight is None else float(weight))))
+            buffer.add_on_all_ranks(name, value, 1.0 if weight is None else float(weight))
         else:
             buffer.entries.append((name, value, self.weight if weight is None else float(weight)))
 

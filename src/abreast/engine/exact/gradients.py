@@ -1,13 +1,14 @@
 """Gradients that are summed in the order of the micro-batches, on any number of ranks."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from abreast.distributed.communicator import Communicator
+from abreast.distributed.local import LocalCommunicator
 from abreast.distributed.ordered_sum import OrderedSum, identity_of
 from abreast.engine.exact.norm import exact_norm
 from abreast.engine.reduce.base import Gradients, values_of
@@ -26,6 +27,16 @@ class _OrderedBucket(Bucket):
         self.sum = OrderedSum(comm)
         # The parameters that got more gradient after the bucket had been sent, as a reentrant checkpoint may cause.
         self.late: set[int] = set()
+
+
+class _Round(NamedTuple):
+    """A round that has been sent, and is yet to be added."""
+
+    # The gradients that are not in the buckets as they were sent.
+    left: dict[int, Tensor]
+    # Summed over the ranks once `wait` has returned: whether any gradient has no bucket, and which buckets were late.
+    flags: Tensor
+    wait: Callable[[], None]
 
 
 @span("purpose", "the gradient reduction")
@@ -49,13 +60,16 @@ class OrderedGradients(Gradients):
         overlaps: bool = True,
     ) -> None:
         super().__init__(parameters)
-        self._comm, self._cap_mb, self._overlaps = comm, cap_mb, overlaps
+        self._comm, self._cap_mb = comm, cap_mb
+        # Alone, there is nothing to wait for, and a round that waits would take memory.
+        self._overlaps = overlaps and comm.topology.world_size > 1
         self._buckets: list[_OrderedBucket] = []
         self._handles: list[Any] = []
         # How many buckets this round has sent, and which parameters have a gradient in one, in the round and the sum.
         self._sent = 0
         self._in_round, self._in_sum = [0.0] * len(parameters), [0.0] * len(parameters)
         self._has_rounds = self._in_backward = False
+        self._previous: _Round | None = None
         # By a parameter's key, and whether the gradient is sparse.
         self._unbucketed_sums: dict[tuple[int, bool], Tensor] = {}
         self._bucketed: set[int] = set()
@@ -80,22 +94,18 @@ class OrderedGradients(Gradients):
         self._add_previous_round()
         while self._sent < len(self._buckets):
             self._send_next()
-        late = {key for bucket in self._buckets for key in bucket.late}
-        loose = {key: p.grad for key, p in enumerate(self.parameters) if p.grad is not None and key not in late}
-        any_loose, *any_late = self._comm.reduce_values([bool(loose), *(bool(each.late) for each in self._buckets)])
-        for bucket, is_late in zip(self._buckets, any_late, strict=True):
-            if is_late:
-                self._send_again(bucket)
-            bucket.sealed = False
-        for gradients in self._comm.all_gather_object(loose) if any_loose else ():
-            for key, gradient in gradients.items():
-                self._add_unbucketed(key, gradient.detach())
+        left = {key: p.grad.detach() for key, p in enumerate(self.parameters) if p.grad is not None}
         super().clear()
-        self._in_sum = list(map(max, self._in_sum, self._in_round))
+        has_loose = len(left) > sum(len(bucket.late) for bucket in self._buckets)
+        flags = torch.tensor([has_loose, *(bool(b.late) for b in self._buckets)], dtype=torch.float64, device="cpu")
+        self._previous = _Round(left, flags, self._comm.start_sum(flags))
         self._sent, self._has_rounds = 0, True
+        if not self._overlaps:
+            self._add_previous_round()
 
     def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
         assert loss is None, "An ordered sum of losses needs each micro-batch's own."
+        self._add_previous_round()
         parts = [bucket.sum.take_part() for bucket in self._buckets] if self._has_rounds else []
         waits = [self._comm.start_all_gather(b.buffer, part) for b, part in zip(self._buckets, parts, strict=False)]
         message = self._comm.reduce_values([*numbers, *self._in_sum])
@@ -116,16 +126,18 @@ class OrderedGradients(Gradients):
         return float(self.norm_on_device(parameters, self._comm.device))
 
     def norm_on_device(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
-        rank, ranks = self._comm.topology.rank, self._comm.topology.world_size
-        # All ranks have all values, so each measures a part.
-        parts = [values.reshape(-1) for values in values_of(parameters)]
-        own = [part[len(part) * rank // ranks : len(part) * (rank + 1) // ranks] for part in parts]
-        return exact_norm(own, self._comm, device)
+        values = values_of(parameters)
+        # A bucket takes fewer operators than its views do, and has zeros between them.
+        present = set(map(id, values))
+        full = [bucket for bucket in self._buckets if present.issuperset(map(id, bucket.views.values()))]
+        covered = {id(view) for bucket in full for view in bucket.views.values()}
+        parts = [bucket.buffer for bucket in full] + [each for each in values if id(each) not in covered]
+        return exact_norm(parts, LocalCommunicator(device), device)
 
     def close(self) -> None:
         super().close()
         self._remove_hooks()
-        self._buckets, self._unbucketed_sums = [], {}
+        self._buckets, self._unbucketed_sums, self._previous = [], {}, None
 
     def _add_to_buckets(self, keys: set[int]) -> None:
         if self._comm.topology.world_size == 1 or keys <= self._bucketed:
@@ -148,8 +160,21 @@ class OrderedGradients(Gradients):
             self._handles.pop().remove()
 
     def _add_previous_round(self) -> None:
-        for bucket in self._buckets[self._sent :]:
+        """All ranks do this before they send anything of the next round, so its collectives come in one order."""
+        if self._previous is None:
+            return
+        (left, flags, wait), self._previous = self._previous, None
+        wait()
+        any_loose, *any_late = flags.tolist()
+        for bucket, is_late in zip(self._buckets, any_late, strict=True):
+            if is_late:
+                self._send_again(bucket, left)
             bucket.sum.add()
+            bucket.sealed = False
+        for gradients in self._comm.all_gather_object(left) if any_loose else ():
+            for key, gradient in gradients.items():
+                self._add_unbucketed(key, gradient)
+        self._in_sum = list(map(max, self._in_sum, self._in_round))
 
     def _on_gradient(self, bucket: _OrderedBucket, key: int, parameter: Tensor) -> None:
         self.touched = True
@@ -171,10 +196,11 @@ class OrderedGradients(Gradients):
         bucket.sum.send(bucket.buffer)
         self._sent += 1
 
-    def _send_again(self, bucket: _OrderedBucket) -> None:
+    def _send_again(self, bucket: _OrderedBucket, gradients: dict[int, Tensor]) -> None:
         bucket.sum.discard()
         while bucket.late:
-            bucket.take(key := bucket.late.pop())
+            key = bucket.late.pop()
+            bucket.views[key].copy_(gradients.pop(key))
             self._in_round[key] = 1.0
         bucket.sum.send(bucket.buffer)
 

@@ -50,14 +50,16 @@ class ExactKernels(InnermostMode):
         return _call_padded(func, args, kwargs, is_multi_tensor=is_multi_tensor)
 
 
-def step_exactly(optimizer: Optimizer, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """`optimizer.step` under `ExactKernels`. The mode is slow, so it is left out where it would do nothing."""
-    is_unchanged = type(optimizer) in (Adam, AdamW, SGD) and not any(
+def needs_exact_kernels(optimizer: Optimizer) -> bool:
+    """False where `ExactKernels`, which slows each operator, would change nothing in its step."""
+    return type(optimizer) not in (Adam, AdamW, SGD) or any(
         _padding(local(parameter).numel()) or (type(optimizer) is SGD and is_distributed(parameter))
         for parameter in parameters_of(optimizer)
     )
-    if is_unchanged:
-        return step(*args, **kwargs)
+
+
+def step_exactly(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An optimizer's step under `ExactKernels`."""
     kernels = ExactKernels()
     args, kwargs = map_leaves(lambda x: partial(_outside, kernels, x) if callable(x) else x, (args, kwargs))
     with kernels:

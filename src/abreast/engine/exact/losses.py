@@ -1,29 +1,33 @@
 """An update's loss and weight, summed such that the number of ranks leaves no trace."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
-from abreast.distributed.ordered_sum import exact_sum, in_slot_order
+from abreast.distributed.ordered_sum import exact_sum, in_slots
+from abreast.engine.reduce.base import Gradients
 
 
-def sum_losses_in_order(
-    update: GlobalBatch, losses: list[tuple[MicroBatch, Tensor]], normalizer: float, comm: Communicator
-) -> tuple[Tensor | float, float]:
-    """The sum over all ranks of the weighted losses, and that of their weights. Both are divided by `normalizer`."""
-    by_micro = {id(micro): (micro.weight / normalizer, loss) for micro, loss in losses}
-    shares, own = zip(*(by_micro.get(id(micro), (0.0, None)) for micro in update.slots), strict=True)
+def finish_in_order(
+    gradients: Gradients, terms: Sequence[tuple[float, Tensor | None]], votes: list[float], comm: Communicator
+) -> tuple[Tensor | float, list[float]]:
+    """`gradients.finish`, for the weighted sum of the losses. The sum of their weights comes before the `votes`.
+
+    `terms` has this rank's weight and loss for each round.
+    """
+    shares, count = in_slots([share for share, _ in terms], comm), len(terms) * comm.topology.world_size
     if comm.device.type == "cpu":
-        weighted = [0.0 if loss is None else share * loss.item() for share, loss in zip(shares, own, strict=True)]
-        table = in_slot_order([*shares, *weighted], comm)
-        return exact_sum(table[len(table) // 2 :]), exact_sum(table[: len(table) // 2])
-    slots = torch.zeros(len(own), comm.topology.world_size, dtype=torch.float64, device=comm.device)
-    for turn, loss in enumerate(own):
+        weighted = in_slots([0.0 if loss is None else share * loss.item() for share, loss in terms], comm)
+        _, message = gradients.finish(None, [*shares, *weighted, *votes])
+        return exact_sum(message[count : 2 * count]), [exact_sum(message[:count]), *message[2 * count :]]
+    slots = torch.zeros(len(terms), comm.topology.world_size, dtype=torch.float64, device=comm.device)
+    for turn, (share, loss) in enumerate(terms):
         if loss is not None:
-            slots[turn, comm.topology.rank] = loss.double() * shares[turn]
+            slots[turn, comm.topology.rank] = loss.double() * share
+    _, message = gradients.finish(None, [*shares, *votes])
     comm.all_reduce(slots)
-    table = in_slot_order(shares, comm)
     # A kernel's order of summation depends on the length, so leave out the idle ranks' slots at the end.
-    count = max((place + 1 for place, share in enumerate(table) if share), default=0)
-    return slots.view(-1)[:count].sum().float(), exact_sum(table)
+    used = max((place + 1 for place, share in enumerate(message[:count]) if share), default=0)
+    return slots.view(-1)[:used].sum().float(), [exact_sum(message[:count]), *message[count:]]

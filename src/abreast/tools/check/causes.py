@@ -13,7 +13,7 @@ OF_THE_LOSS = {
     "counts. Define batch_weight(batch) to return the number of predicted tokens.",
     "sum": "the loss is a sum over the batch. Return the mean.",
     "mixed": "the loss mixes samples, as a contrastive one does, or has terms that are means over different things. "
-    "Keep the loader's batch size fixed.",
+    "Pass its inputs through self.across_batch, or keep the loader's batch size fixed.",
 }
 OF_THE_BATCHES = (
     "the dataset changes as it is read, or draws from a generator of its own, and each worker has its own copy of it. "
@@ -25,19 +25,18 @@ OF_THE_SCRIPT = (
 )
 
 
-def between_layouts(seen: Seen, name: str, strategy: str, repeats: Callable[[], bool]) -> str:
+def between_layouts(seen: Seen, strategy: str, repeats: Callable[[], bool]) -> str:
     """`repeats` runs one process again, and says whether that gives the same."""
     if (cause := _randomness(seen, repeats)) is not None:
         return cause
     users = [f"{owner} uses {used}" for owner, names in seen["names"].items() for used in names if used in _OF_THE_RANK]
-    is_statistic = name.rpartition(".")[0] in seen["batch_norms"] and "running_" in name
-    if is_statistic or name.endswith("num_batches_tracked") or (seen["batch_norms"] and not users):
+    if (norms := seen["batch_norms"] if strategy == "dp" else seen["synced_norms"]) and not users:
         return (
-            f"BatchNorm ({listed(seen['batch_norms'], 3)}): its statistics are those of the micro-batches that a rank "
-            "runs. Use GroupNorm or LayerNorm, or keep the rank count."
+            f"BatchNorm ({listed(norms, 3)}): when it is synchronised, or under dp, the samples that it normalises "
+            "together depend on the rank count. Use plain BatchNorm under ddp or fsdp, or keep the rank count."
         )
     if any("all_gather" in names for names in seen["names"].values()):
-        return "all_gather: the loss sees all ranks' micro-batches. Use strategy='dp', or keep the rank count."
+        return "all_gather: the loss sees all ranks' micro-batches. Use self.across_batch, or keep the rank count."
     if seen["has_dropout"] and strategy in ("dp", "tensor_parallel") and not users:
         return f"dropout, which draws other masks under {strategy}."
     if users:

@@ -40,7 +40,8 @@ def check(
 ) -> Verdicts:
     """Check on the CPU that a job gives the same weights on one process, on several, and after a resume.
 
-    The runs are in fresh processes, on copies, and in fp32. The verdicts are printed.
+    The runs are in fresh processes, on copies, and in fp32. An exact job runs in its own precision instead, and must
+    give the same bits in its weights, optimizer state and validation metrics. The verdicts are printed.
 
     Args:
         trainer: Gives the settings and the callbacks.
@@ -132,7 +133,12 @@ class _Comparisons:
         else:
             found = self.runs.difference(unbroken, "resumed", 0)
             yield _verdict(
-                comparison, found, seen, resumed, lambda _: causes.after_resuming(seen, resumed, self._repeats)
+                comparison,
+                found,
+                seen,
+                resumed,
+                lambda: causes.after_resuming(seen, resumed, self._repeats),
+                exact=self.runs.is_exact,
             )
 
     def with_short_epochs(self) -> list[Verdict] | None:
@@ -153,9 +159,9 @@ class _Comparisons:
         settings = next(iter(self.runs.checkpoints("several").values())).manifest["settings"]
         self._update_size, strategy = settings["update_size"], settings["strategy"]
         one = self._watched("one", 1)
-        found = self.runs.difference("one", "several", _TOLERANCE)
+        found = self.runs.difference("one", "several", 0 if self.runs.is_exact else _TOLERANCE)
         explain = functools.partial(causes.between_layouts, one, strategy=strategy, repeats=self._repeats)
-        return _verdict(self._layouts(strategy), found, one, several, explain)
+        return _verdict(self._layouts(strategy), found, one, several, explain, exact=self.runs.is_exact)
 
     def _layouts(self, strategy: str) -> str:
         return f"1 process against {self.devices} under {strategy}{self.condition}"
@@ -177,15 +183,18 @@ def _failure(comparison: str, error: Exception) -> Verdict:
     return Verdict(comparison, False, "it fails", cause=f"{type(error).__name__}: {error}")
 
 
-def _verdict(comparison: str, found: Difference, one: Any, other: Any, cause: Callable[[str], str]) -> Verdict:
+def _verdict(
+    comparison: str, found: Difference, one: Any, other: Any, cause: Callable[[], str], *, exact: bool
+) -> Verdict:
     gap, place = found
     if place is not None:
         detail = f"first after step {place[0]}, in {place[1]}, by {gap:.1e}"
-        return Verdict(comparison, False, detail, *place, cause(place[1]))
+        return Verdict(comparison, False, detail, *place, cause())
     first, second = one["metrics"], other["metrics"]
     for name in first.keys() & second.keys():
-        if "val" in name and abs(first[name] - second[name]) > 1e-3 * max(1, abs(first[name])):
-            detail = f"the weights agree, but {name} is {first[name]:.6g} and {second[name]:.6g}"
+        if "val" in name and abs(first[name] - second[name]) > (0 if exact else 1e-3 * max(1, abs(first[name]))):
+            digits = 17 if exact else 6
+            detail = f"the weights agree, but {name} is {first[name]:.{digits}g} and {second[name]:.{digits}g}"
             advice = "a metric made from values that a hook has collected on one rank. Log them in the step."
             return Verdict(comparison, False, detail, None, name, advice)
     return Verdict(comparison, True, f"the weights are within {gap:.1e}" if gap else "bit for bit")

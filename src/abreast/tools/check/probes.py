@@ -4,6 +4,7 @@ import json
 import random
 import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from abreast.trainer.module import Module
 from abreast.trainer.task import bound_step
 from abreast.trainer.trainer import Trainer
 from abreast.utils.modes import evaluating
+from abreast.utils.patching import Patches
 from abreast.utils.samples import count_samples
 
 _TORCHS = {*vars(nn.Module()), TRAINED}
@@ -48,10 +50,13 @@ class StateProbe(Callback):
     def on_train_end(self, trainer: Trainer, module: Module) -> None:
         if trainer.is_global_zero:
             owners = [*module.modules(), *trainer.callbacks, *_data_of(trainer)]
+            norms = {name: layer for name, layer in module.named_modules() if isinstance(layer, BatchNorm)}
+            synced = BatchNorm if trainer.strategy.sync_batchnorm else nn.SyncBatchNorm
             self._seen |= {
                 "end": dict(_loose_state(trainer, module)),
                 "names": {type(each).__name__: sorted(names_used_by(each)) for each in owners if each is not self},
-                "batch_norms": [name for name, layer in module.named_modules() if isinstance(layer, BatchNorm)],
+                "batch_norms": list(norms),
+                "synced_norms": [name for name, layer in norms.items() if isinstance(layer, synced)],
                 "has_dropout": any(
                     "Dropout" in type(layer).__name__ and getattr(layer, "p", 0) for layer in module.modules()
                 ),
@@ -98,6 +103,7 @@ class LossLinearityProbe(Callback):
     def __init__(self, file: Path) -> None:
         self._file = file
         self._finding: dict[str, Any] = {"kind": "unknown", "why": "no batch has two samples"}
+        self._is_across_batch = False
 
     def on_train_batch_start(self, trainer: Trainer, module: Module, batch: Any, batch_idx: int) -> None:
         size = count_samples(batch)
@@ -111,10 +117,15 @@ class LossLinearityProbe(Callback):
         except ConfigurationError:
             self._finding = {"kind": "unknown", "why": "the batches cannot be cut along their first dimension"}
             return
-        with evaluating(module), trainer.require_session().metric_logger.suspended():
-            self._finding = _compare(module, trainer.task_for(module).reads_returned_weight, batch, halves) | {
-                "step": trainer.global_step + 1
-            }
+        with evaluating(module), trainer.require_session().metric_logger.suspended(), closing(Patches()) as patches:
+            patches.wrap(module, "across_batch", self._note_across_batch)
+            found = _compare(module, trainer.task_for(module).reads_returned_weight, batch, halves)
+        joined = {"kind": "unknown", "why": "the loss is over the whole batch, through across_batch"}
+        self._finding = joined if self._is_across_batch else found | {"step": trainer.global_step + 1}
+
+    def _note_across_batch(self, across_batch: Callable[..., Any], *rows: Tensor) -> Any:
+        self._is_across_batch = True
+        return across_batch(*rows)
 
     def on_train_end(self, trainer: Trainer, module: Module) -> None:
         self._file.write_text(json.dumps(self._finding), encoding="utf-8")

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,21 +68,31 @@ class Runs:
     # In place of the Trainer's, in every run.
     settings: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def is_exact(self) -> bool:
+        return self.trainer.run_config.settings.exact
+
     def watched(
         self, name: str, devices: int, steps: int, middle: int, ckpt_path: str | None = None, **settings: Any
     ) -> Any:
         """Saves after every step. Returns what the `StateProbe` has seen."""
         file = self.folder / f"{name}.json"
         callbacks = [StateProbe(file, steps, middle), ModelCheckpoint(every_n_train_steps=1, save_top_k=-1)]
-        self._run(name, devices, callbacks, ckpt_path, settings)
+        own = self.trainer.run_config.settings
+        as_they_are = {"precision": own.precision, "compile": own.compile} if self.is_exact else {}
+        self._run(name, devices, callbacks, ckpt_path, as_they_are | settings)
         return _read(file)
 
     def alone(self, name: str, *probes: Callable[[Path], Callback]) -> list[Any]:
         """Run a few steps of one batch each in one process, and return what each probe wrote to its file."""
         files = [self.folder / f"{name}-{number}.json" for number in range(len(probes))]
         callbacks = [probe(file) for probe, file in zip(probes, files, strict=True)]
-        settings = dict.fromkeys(("global_batch_size", "accumulate_grad_batches", "micro_batches_per_step"))
-        self._run(name, 1, [*callbacks, _StopsSoon()], None, settings | {"limit_val_batches": 0})
+        settings: dict[str, Any] = dict.fromkeys(
+            ("global_batch_size", "accumulate_grad_batches", "micro_batches_per_step")
+        )
+        # The probes compare with a plain loop, and run the model in hooks.
+        settings |= {"exact": False, "exact_threads": None, "limit_val_batches": 0}
+        self._run(name, 1, [*callbacks, _StopsSoon()], None, settings)
         return list(map(_read, files))
 
     def _run(
@@ -118,7 +129,9 @@ class Runs:
         """Return the first difference between two runs' weights that is too large, or else the largest."""
         others, largest = self.checkpoints(second), 0.0
         for step, own, other in ((n, own, others[n]) for n, own in self.checkpoints(first).items() if n in others):
-            for name, node in own.manifest["model"].items():
+            if self.is_exact and (found := _first_unequal_bits(own, other)) is not None:
+                return found[1], (step, found[0])
+            for name, node in () if self.is_exact else own.manifest["model"].items():
                 if tree.key_of(node) is not None:
                     gaps = _gaps(own.decode(node), other.decode(other.manifest["model"][name]))
                     gaps = gaps * (_has_a_real_gradient(own, name) if tolerance else 1)
@@ -131,6 +144,27 @@ class Runs:
 
 def _read(file: Path) -> Any:
     return json.loads(file.read_text(encoding="utf-8"))
+
+
+def _first_unequal_bits(first: Checkpoint, second: Checkpoint) -> tuple[str, float] | None:
+    """The name of a weight or of a piece of optimizer state that differs in any bit, and by how much."""
+    own, others = _tensor_nodes(first), _tensor_nodes(second)
+    for name in own | others:
+        if name not in own or name not in others:
+            return name, math.inf
+        one, other = first.decode(own[name]), second.decode(others[name])
+        as_bytes = (each.contiguous().view(-1).view(torch.uint8) for each in (one, other))
+        if one.shape != other.shape or not torch.equal(*as_bytes):
+            return name, float(_gaps(one, other).max())
+    return None
+
+
+def _tensor_nodes(checkpoint: Checkpoint) -> dict[str, Any]:
+    nodes = dict(checkpoint.manifest["model"])
+    for optimizer in checkpoint.manifest["optimizers"]:
+        for name, state in optimizer["state"].items():
+            nodes |= {f"{optimizer['class']}'s {key} of {name}": node for key, node in state.items()}
+    return {name: node for name, node in nodes.items() if tree.key_of(node) is not None}
 
 
 def _gaps(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
