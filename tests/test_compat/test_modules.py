@@ -166,3 +166,17 @@ def test_a_datasets_fingerprint_follows_its_rows():
 
     first, same, other = (huggingface.dataset_fingerprint(Dataset.from_dict({"x": [x]})) for x in (1, 1, 2))
     assert first == same != other
+
+
+def test_static_shapes_compile_each_shape_however_many_there_are():
+    sizes = []
+
+    def backend(graph, inputs):
+        sizes.append([type(size) for size in inputs[-1].shape] if len(inputs) == 1 else "dynamic")
+        return graph
+
+    with dynamo.static_shapes():
+        compiled = torch.compile(lambda values: values + 1, backend=backend)
+        for size in range(2, 14):
+            compiled(torch.ones(size))
+    assert sizes == [[int]] * 12

@@ -141,3 +141,25 @@ def test_reading_a_number_dispatches_to_one_operator():
     with Watching():
         value.item(), float(value), bool(value), value + 1
     assert reads == [True, True, True, False]
+
+
+def test_a_callback_runs_at_the_end_of_the_backward_pass_that_has_queued_it():
+    events, leaf = [], torch.ones(1, requires_grad=True)
+
+    def inner(value):
+        events.append(autograd.is_in_backward())
+        if torch.is_grad_enabled():
+            value.register_hook(lambda _: autograd.call_after_backward(lambda: events.append("inner end")))
+        return value * 2
+
+    leaf.register_hook(lambda _: events.append("outer"))
+    checkpoint(inner, leaf, use_reentrant=True).backward()
+    assert events == [False, True, "inner end", "outer"]
+
+
+def test_a_schema_tells_which_arguments_are_written():
+    aten, (first, second, third) = torch.ops.aten, torch.zeros(3, 1)
+    assert dispatch.written_tensors(aten._foreach_add_.List, ([first, second], [third, third]), {}) == [first, second]
+    assert dispatch.written_tensors(aten.add.out, (first, second), {"out": third})[0] is third
+    operators = aten._foreach_add_.List, aten._fused_adamw_.default, aten._foreach_norm.Scalar, aten.add.Tensor
+    assert list(map(dispatch.is_multi_tensor_pointwise, operators)) == [True, True, False, False]

@@ -36,7 +36,17 @@ def test_the_demo(tmp_path):
     output = output_of(ROOT / "examples/tiny_gpt.py", "--steps", "40", cwd=tmp_path)
     assert in_table("val_loss", output) < 3
     assert "Sample: The function " in output
-    assert float(re.search(r"Largest weight difference.*: (\S+)", output)[1]) < 1e-5
+    alone, moved = re.findall(r"^  \d process.*: +([0-9a-f]{64})$", output, re.MULTILINE)
+    assert alone == moved
+    assert "resuming at step 20" in output
+
+
+@pytest.mark.extended
+def test_the_contrastive_example_matches_one_big_batch(tmp_path):
+    script = ROOT / "examples/contrastive.py"
+    in_parts, at_once = (output_of(script, *flags, cwd=tmp_path) for flags in ([], ["--devices=1", "--batch-size=256"]))
+    assert in_table("loss", in_parts) == pytest.approx(in_table("loss", at_once), abs=1e-3)
+    assert in_table("matched", in_parts) > 0.85
 
 
 def test_the_readmes_script(tmp_path):

@@ -1,5 +1,6 @@
 """Real pretrained models from the hub, through the real command, on 2 processes."""
 
+import filecmp
 import json
 
 import pytest
@@ -29,6 +30,23 @@ def test_distilgpt2(tmp_path):
     metrics, tuned, rows = tune(tmp_path, "causal-lm", "distilbert/distilgpt2", "notes")
     assert metrics["val_loss"] == pytest.approx(tuning.mean_loss("causal-lm", *tuned, rows).item(), abs=1e-4)
     assert metrics["val_loss"] < tuning.mean_loss("causal-lm", *tuning.load("causal-lm", "distilbert/distilgpt2"), rows)
+
+
+def test_an_exact_run_writes_the_same_file_from_one_rank_and_from_two(tmp_path):
+    data = ROOT / "examples/data/notes-train.jsonl"
+    for devices in 1, 2:
+        flags = (
+            "--trainer.exact",
+            "true",
+            "--trainer.devices",
+            devices,
+            "--trainer.global_batch_size=6",
+            "--trainer.max_steps=3",
+        )
+        arguments = "--model", "distilbert/distilgpt2", "--train", data, "--out", devices, "--batch_size", 2
+        code, output = finish(start("-m", "abreast", "finetune", "causal-lm", *arguments, *flags, cwd=tmp_path), 280)
+        assert (code, "32-true, exact" in output) == (0, True), output
+    assert filecmp.cmp(tmp_path / "1/model/model.safetensors", tmp_path / "2/model/model.safetensors", shallow=False)
 
 
 @torch.no_grad()

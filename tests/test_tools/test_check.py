@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from support import ROOT, run, trainer, write
+from test_session.test_across_batch import Contrastive
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.extended
 class WithBatchNorm(Regression):
     def __init__(self):
         super().__init__()
-        self.net.entry = nn.Sequential(self.net.entry, nn.BatchNorm1d(8))
+        self.net.entry = nn.Sequential(self.net.entry, nn.SyncBatchNorm(8))
 
 
 class Unweighted(Language):
@@ -62,7 +63,7 @@ def tokens():
 @pytest.mark.parametrize(
     ("kind", "failing", "place", "cause"),
     [
-        (WithBatchNorm, [0], (1, "net.entry.1.running_mean"), "BatchNorm (net.entry.1)"),
+        (WithBatchNorm, [0], (1, "net.entry.0.weight"), "BatchNorm (net.entry.1)"),
         (Unweighted, [2], (1, "net.entry.weight"), "a token loss without batch_weight"),
         (ByRank, [0], (3, "net.entry.weight"), "rank-dependent code: ByRank uses global_rank"),
         (
@@ -81,6 +82,27 @@ def test_each_fault_is_placed_and_named(kind, failing, place, cause):
     first = verdicts[failing[0]]
     assert (first.step, first.name) == place
     assert cause in first.cause
+
+
+class Nudged(Regression):
+    """Another rank's loss is larger by a few units in the last place."""
+
+    def training_step(self, batch, batch_idx):
+        return super().training_step(batch, batch_idx) * (1 + 3e-7 * self.global_rank * (self.global_step == 2))
+
+
+def test_an_exact_job_is_compared_bit_for_bit_in_its_own_precision():
+    job = trainer(max_epochs=9, global_batch_size=12, exact=True, precision="bf16-mixed")
+    verdicts = abreast.check(job, Language(), tokens(), tokens(), strategy="fsdp")
+    assert [verdict.detail for verdict in verdicts[:2]] == ["bit for bit"] * 2
+    found = abreast.check(trainer(max_epochs=9, exact=True), Nudged(), DataLoader(Rows(40), 4))[0]
+    assert (found.same, found.step, "net.entry.weight" in found.name) == (False, 3, True)
+    assert abreast.check(trainer(max_epochs=9), Nudged(), DataLoader(Rows(40), 4)).passed
+
+
+def test_a_loss_over_the_whole_batch_is_no_fault():
+    verdicts = abreast.check(trainer(max_epochs=9), Contrastive(), DataLoader(Rows(40), 4))
+    assert [verdict.same for verdict in verdicts] == [True, True, None]
 
 
 def test_a_sound_job_passes_under_fsdp_and_is_left_as_it_was(tmp_path):
