@@ -37,7 +37,11 @@ def steps_with_waiting_forbidden(strategy):
     for kind in Language, Normalised, with_optimizer(lambda parameters: torch.optim.SGD(parameters, 0.1, momentum=0.9)):
         options = {"precision": "16-mixed", "micro_batches_per_step": 3, "gradient_clip_val": 0.5, "max_steps": 4}
         job = trainer(accelerator="cuda", strategy=strategy, exact=True, callbacks=[ForbidsWaiting()], **options)
-        job.fit(kind(), tokens(67))
+        module = kind()
+        if kind is Normalised:
+            # With no momentum, torch's own layer waits for its count of batches.
+            module.norms[1].momentum = 0.2
+        job.fit(module, tokens(67))
         steps.append(job.global_step)
     return steps
 

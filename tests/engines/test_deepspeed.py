@@ -19,12 +19,14 @@ from safetensors.torch import load_file
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
 from test_callbacks.test_callbacks import check_watched
 from test_engine.test_construction import Large, Late, Llama, OnMeta, initial
+from test_engine.test_running_statistics import check_statistics
 from test_lightning.test_lightning import weights_under
 from test_parallel import test_sharded_models as models
 from test_parallel.test_all_gather import check_undeclared_gathers
 from test_parallel.test_model_parallel import language_run
 from test_parallel.test_optimizers import OTHER_THAN_YES, unusual
 from test_parallel.test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
+from test_session.test_across_batch import check_models
 from test_session.test_own_loop import check_jobs, noisy_job
 from test_trainer.test_features import check_column, read_table
 from torch import nn
@@ -571,3 +573,10 @@ def zero_inits_hook():
 
 def test_contract_of_zero_init():
     assert run_ranks(zero_inits_hook, 2)[0] == ([nn.Linear] * 2, [0, 4])
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_across_batch_and_running_statistics_match_a_plain_loop_and_exact_is_refused(stage):
+    check_models(f"deepspeed_stage_{stage}", 2)
+    check_statistics(f"deepspeed_stage_{stage}", 2)
+    assert "cannot be used with DeepSpeed" in error_of(trainer, strategy=f"deepspeed_stage_{stage}", exact=True)

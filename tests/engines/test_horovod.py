@@ -12,6 +12,8 @@ import torchmetrics
 from loader_matrix import check_loaders
 from resuming import interrupted
 from support import Linear, assert_close, error_of, plain_fit, rows, run, trainer, write
+from test_engine.test_running_statistics import check_statistics
+from test_session.test_across_batch import check_models
 from test_trainer.test_features import check_column, read_table
 
 from abreast.callbacks import EarlyStopping
@@ -142,3 +144,9 @@ def test_the_table_of_optimizers_is_true():
 
 def test_each_kind_of_loader():
     run_ranks(partial(check_loaders, with_workers=False), 2, "horovod", timeout=200)
+
+
+def test_across_batch_and_running_statistics_match_a_plain_loop_and_exact_is_refused():
+    check_models("horovod", 2)
+    check_statistics("horovod", 2)
+    assert "cannot be used with Horovod" in error_of(trainer, strategy="horovod", exact=True)

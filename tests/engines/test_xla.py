@@ -9,6 +9,7 @@ import torch
 from resuming import Rich, attempt, interrupted
 from support import Linear, assert_close, error_of, plain_fit, recorded_warnings, rows, run, trainer, write
 from test_engine.test_fast_paths import Poisoned, PoisonedNorm
+from test_session.test_across_batch import Centred, Contrastive, fitted, one_pass_each
 from test_session.test_own_loop import check_jobs, gan
 from test_trainer.test_features import check_column, read_table
 from torch import nn
@@ -280,3 +281,15 @@ def xlas_adam_and_random_state():
 
 def test_contract_of_the_fused_adam_and_of_checkpointings_device_module():
     run_ranks(xlas_adam_and_random_state, 1)
+
+
+def across_batch_on_xla():
+    return [fitted(kind, "xla", accelerator="xla", devices=2) for kind in (Contrastive, Centred)]
+
+
+def test_across_batch_matches_one_big_batch_and_exact_is_refused():
+    assert_close(
+        run_ranks(across_batch_on_xla, 1, timeout=240)[0],
+        [dict(one_pass_each(kind())) for kind in (Contrastive, Centred)],
+    )
+    assert "cannot be used with XLA" in run_ranks(partial(error_of, trainer, accelerator="xla", exact=True), 1)[0]

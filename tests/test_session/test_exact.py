@@ -9,7 +9,6 @@ import exact_jobs
 import pytest
 import torch
 import torchmetrics
-import transformers
 from exact_jobs import JOBS, Language, differences, newest_checkpoint, run_job, run_jobs, tokens
 from support import Linear, assert_close, error_of, extended, plain_fit, recorded_warnings, rows, trainer
 from torch import nn
@@ -164,6 +163,8 @@ def test_a_session_with_two_models_moves_between_layouts(tmp_path):
 
 class Pretrained(Language):
     def __init__(self, kind):
+        import transformers
+
         abreast.Module.__init__(self)
         sizes = {
             "vocab_size": 37,
@@ -242,7 +243,7 @@ def test_threads_and_deterministic_kernels_are_set_for_the_call_alone(tmp_path, 
         options = {"exact_threads": threads, "max_steps": steps, "callbacks": [settings := Settings()]}
         trainer(exact=True, default_root_dir=tmp_path, **options).fit(Linear(), rows(16), ckpt_path="last")
         seen.append(settings.seen)
-    assert seen == [(3, True, False, ":4096:8")] * 2
+    assert seen == [(3, True, False, ":4096:8" if torch.__version__ < "2.10" else before[3])] * 2
     assert Settings.now() == before
 
 

@@ -15,7 +15,12 @@ from abreast.distributed.communicator import Communicator
 from abreast.distributed.store import ensure_job_store
 from abreast.engine.base import Engine, Status, StepResult, Steps, TrainingSteps
 from abreast.engine.exact.kernels import ExactKernels, needs_exact_kernels, step_exactly
-from abreast.engine.exact.model import StateWatch, make_weights_contiguous, refuse_inexact_layers
+from abreast.engine.exact.model import (
+    StateWatch,
+    keep_instance_statistics,
+    make_weights_contiguous,
+    refuse_inexact_layers,
+)
 from abreast.engine.fused_optimizers import FusedOptimizers
 from abreast.engine.manual import ManualUpdates
 from abreast.engine.padding import BufferSnapshot, buffers_kept, running_statistics
@@ -121,6 +126,7 @@ class TorchEngine(Engine):
         if self.is_exact:
             refuse_inexact_layers(self.module)
             make_weights_contiguous(self.module)
+            keep_instance_statistics(self.module, self.patches)
         if self._compiler is not None:
             compile_blocks(self.module, self.patches, self._compiler)
         # Outside the compiled code, which cannot trace the context of the second pass.
@@ -235,8 +241,12 @@ class TorchEngine(Engine):
 
     @span("step")
     def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
+        if self._state_watch is not None:
+            self._state_watch.before_passes()
         for micro in update.micro_batches:
             steps.run(micro)
+        if self._state_watch is not None:
+            self._state_watch.after_passes()
         self.rejoin()
 
     def hook_context(self) -> AbstractContextManager[Any]:

@@ -47,7 +47,8 @@ def _deterministic_kernels() -> Iterator[None]:
     # Filling each new tensor with NaN is a help in debugging, and costs a pass over it.
     cudnn.benchmark, memory.fill_uninitialized_memory = False, was_on and memory.fill_uninitialized_memory
     try:
-        with environment({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}):
+        # Later versions ask for no such setting, and it would change cuBLAS's choices only in a fresh process.
+        with environment({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"} if torch.__version__ < "2.10" else {}):
             yield
     finally:
         torch.use_deterministic_algorithms(was_on, warn_only=only_warned)

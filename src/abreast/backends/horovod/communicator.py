@@ -29,7 +29,11 @@ class HorovodCommunicator(StoreBackedCommunicator):
         self._in_flight: Counter[str] = Counter()
 
     def all_reduce(self, tensor: Tensor, op: Reduction = "sum") -> None:
-        self._in_place(hvd.allreduce_async_, op, tensor, op=_OPS[op])()
+        # Horovod sends bytes, but does not add them.
+        reduced = tensor.int() if tensor.dtype == torch.uint8 else tensor
+        self._in_place(hvd.allreduce_async_, op, reduced, op=_OPS[op])()
+        if reduced is not tensor:
+            tensor.copy_(reduced)
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
         return self._in_place(hvd.allreduce_async_, "sum", tensor, op=hvd.Sum)

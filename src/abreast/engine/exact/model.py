@@ -1,16 +1,22 @@
 """What an exact run asks of the model."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from abreast._compat.dtensor import is_distributed
-from abreast._compat.modules import NormBase, buffer_table, non_persistent_buffers
+from abreast._compat.modules import BatchNorm, NormBase, buffer_table, non_persistent_buffers
 from abreast._compat.tensors import version_of
+from abreast.engine.padding import buffers_kept
+from abreast.engine.running_statistics import layers_with_statistics
 from abreast.errors import inexact, listed
 from abreast.utils import generators
+from abreast.utils.patching import Patches
 
 _STATISTICS = {"running_mean", "running_var", "num_batches_tracked"}
 
@@ -41,6 +47,18 @@ def make_weights_contiguous(module: nn.Module) -> None:
             parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
 
 
+def keep_instance_statistics(module: nn.Module, patches: Patches) -> None:
+    """In eval mode, InstanceNorm writes back the mean of a copy of its statistics for each sample, which may round."""
+
+    def forward(layer: nn.Module, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if layer.training else buffers_kept(layer, exempt=()):
+            return method(*args, **kwargs)
+
+    for layer in layers_with_statistics(module):
+        if not isinstance(layer, BatchNorm):
+            patches.wrap(layer, "forward", partial(forward, layer))
+
+
 class StateWatch:
     """Refuses a step that changes a buffer or a layer's own generator, which would follow each rank's micro-batches.
 
@@ -54,7 +72,7 @@ class StateWatch:
             if buffer_table(layer).keys() - non_persistent_buffers(layer)
         ]
         self._seen: dict[str, tuple[Tensor, int, Tensor]] = {}
-        self._has_compared = False
+        self._compared: set[bool] = set()
         self._generators = {
             f"{path}.{name}".removeprefix("."): value
             for path, layer in module.named_modules()
@@ -67,7 +85,7 @@ class StateWatch:
         """A hook that all ranks run may have changed a buffer, and that is allowed."""
         self._generator_states = self._states_of_generators()
         for name, buffer in self._buffers():
-            if self._may_have_changed(name, buffer):
+            if torch.is_grad_enabled() not in self._compared or self._may_have_changed(name, buffer):
                 self._seen[name] = buffer, version_of(buffer), buffer.detach().clone()
 
     def after_passes(self) -> None:
@@ -77,9 +95,12 @@ class StateWatch:
                 "each rank's generator would follow that rank's micro-batches",
                 "Draw from the global generators, which are seeded for each micro-batch",
             )
-        # A write through `.data` leaves the version alone, so the first update compares all values.
-        suspects = [(n, b) for n, b in self._buffers() if not self._has_compared or self._may_have_changed(n, b)]
-        self._has_compared = True
+        # A write through `.data` leaves the version alone, so the first passes of each kind compare all values.
+        is_first = (kind := torch.is_grad_enabled()) not in self._compared
+        self._compared.add(kind)
+        suspects = [
+            (name, buffer) for name, buffer in self._buffers() if is_first or self._may_have_changed(name, buffer)
+        ]
         if changed := [name for name, buffer in suspects if not self._is_as_seen(name, buffer)]:
             raise inexact(
                 f"a step that changes the buffer {listed(changed)}",
