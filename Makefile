@@ -76,6 +76,7 @@ bench-tokenise: .venv/installed
 
 bench-memory: .venv/installed
 	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/memory.py --exact
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

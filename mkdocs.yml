@@ -67,6 +67,7 @@ nav:
           - guides/data.md
           - guides/metrics.md
           - guides/optimizers.md
+          - guides/batch-losses.md
           - guides/callbacks.md
           - guides/logging.md
           - guides/checkpoints.md
@@ -75,6 +76,7 @@ nav:
           - guides/launching.md
           - Notebooks: guides/notebooks.md
           - guides/clusters.md
+          - guides/exact-runs.md
           - guides/checking-a-job.md
           - guides/debugging-a-hang.md
       - Scaling:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 import abreast
 
 RANKS, WIDTH, DEPTH, VOCABULARY, CONTEXT = 4, 1024, 16, 8192, 64
+FIXED_THRESHOLD = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}
 UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 
@@ -58,17 +59,17 @@ def status(field):
     return int(re.search(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[1]) * 1024
 
 
-def measure(strategy, folder):
+def measure(strategy, folder, **options):
     """One rank. The baseline is the interpreter with torch and Abreast imported, and nothing built."""
     trainer = abreast.Trainer(
         accelerator="cpu",
-        devices=RANKS,
         strategy=strategy,
         max_epochs=1,
         seed=0,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
+        **options,
     )
     baseline = status("VmRSS")
     trainer.fit(Transformer())
@@ -84,15 +85,29 @@ def planned():
     return {name: float(size) * UNITS[unit] for name, size, unit in reversed(rows)}
 
 
+def run(strategy, environment, *flags):
+    with tempfile.TemporaryDirectory() as folder:
+        command = [sys.executable, __file__, "--measure", strategy, folder, *flags]
+        subprocess.run(command, env=os.environ | environment, check=True)
+        return [json.loads(path.read_text()) for path in Path(folder).iterdir()]
+
+
+def cost_of_exact():
+    """With two micro-batches on each of 2 ranks, since four exact replicas would need 20 GB."""
+    for strategy, devices in ("single", 1), ("ddp", 2), ("ddp_sharded", 2), ("fsdp", 2):
+        layout = f"--devices={devices}", "--accumulate=2"
+        peaks = [
+            max(each["peak"] for each in run(strategy, FIXED_THRESHOLD, *layout, *flags)) for flags in ([], ["--exact"])
+        ]
+        print(f"{strategy} on {devices}: peak {peaks[0] / 1e9:.2f} GB, exact {peaks[1] / 1e9:.2f} GB", flush=True)
+
+
 def main():
     plans, peaks = planned(), {}
     # Sharded strategies fix glibc's mmap threshold. DDP is measured with it too, so that it gains as much.
-    runs = [("ddp", {}), ("ddp", {"MALLOC_MMAP_THRESHOLD_": str(1 << 20)}), ("ddp_sharded", {}), ("fsdp", {})]
+    runs = [("ddp", {}), ("ddp", FIXED_THRESHOLD), ("ddp_sharded", {}), ("fsdp", {})]
     for strategy, environment in runs:
-        with tempfile.TemporaryDirectory() as folder:
-            command = [sys.executable, __file__, "--measure", strategy, folder]
-            subprocess.run(command, env=os.environ | environment, check=True)
-            results = [json.loads(path.read_text()) for path in Path(folder).iterdir()]
+        results = run(strategy, environment)
         peak = max(result["peak"] for result in results)
         peaks[strategy] = min(peak, peaks.get(strategy, peak))
         print(
@@ -106,5 +121,15 @@ def main():
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--measure", nargs=2, metavar=("STRATEGY", "FOLDER"))
-    one_run = parser.parse_args().measure
-    measure(*one_run) if one_run else main()
+    parser.add_argument("--exact", action="store_true", help="Measure what exact=True adds.")
+    parser.add_argument("--devices", type=int, default=RANKS)
+    parser.add_argument("--accumulate", type=int, default=1)
+    options = parser.parse_args()
+    if options.measure:
+        measure(
+            *options.measure, exact=options.exact, devices=options.devices, accumulate_grad_batches=options.accumulate
+        )
+    elif options.exact:
+        cost_of_exact()
+    else:
+        main()

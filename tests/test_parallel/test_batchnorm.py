@@ -135,7 +135,7 @@ def test_a_copy_made_during_the_run_is_an_ordinary_model():
     run_ranks(copied_mid_run, 2)
 
 
-def test_without_it_all_ranks_end_with_rank_zeros_statistics():
+def test_without_it_all_ranks_count_every_micro_batch():
     first, second = run_ranks(synced, 2, Normalised, {}, 32)
     assert_close(first, second, 0)
-    assert first["net.1.num_batches_tracked"] == 8
+    assert first["net.1.num_batches_tracked"] == 16

@@ -55,7 +55,7 @@ class Stepper:
         self.timing = Timing(comm, observers)
         # A small number that stands for the Session calls that this rank has made.
         self.call_checksum = 0
-        runner.votes = self._own_signals
+        runner.signals = self._own_signals
 
     def train_step(self, batch: GlobalBatch, step: Step) -> None:
         """A whole update: all passes, the reduction, clipping, and a step of every optimizer."""

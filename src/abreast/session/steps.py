@@ -159,7 +159,7 @@ class TrainingRunner(StepRunner):
         self._state, self.optimizers = state, optimizers
         self.reads_gradients = False
         # Gives this rank's numbers that are to be summed along with the gradients.
-        self.votes: Callable[[], list[float]] = list
+        self.signals: Callable[[], list[float]] = list
         self.is_in_function = False
         # Whether `EndOfPass` has ended one of this update's passes. This rank then runs no more of them.
         self.was_ended = False
@@ -219,6 +219,11 @@ class TrainingRunner(StepRunner):
         self._metrics.objects.join_passes()
         self.was_ended, self._unfinished = False, None
 
+    def votes(self) -> list[float]:
+        """Infinite if a pass was ended, which tells all ranks so. The update is then run again, and votes again."""
+        signals = self.signals()
+        return [math.inf] * len(signals) if self.was_ended else signals
+
     def end_round(self) -> None:
         pass
 
@@ -232,7 +237,7 @@ class TrainingRunner(StepRunner):
 
     def close(self) -> None:
         super().close()
-        self.votes = list
+        self.signals = list
 
     @property
     def _entries(self) -> list[Any]:

@@ -8,6 +8,7 @@ Nothing says beforehand that a step makes the call. The first call ends its pass
 then run again in this way. A step that makes several calls gets a first pass for each.
 """
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -124,12 +125,10 @@ class AcrossBatch:
     ) -> bool:
         """Whether a call that had no first pass has ended a pass on any rank. If so, undo what the passes did."""
         runner = self._runner
-        if result.status is not Status.EMPTY or runner.step.is_manual:
-            if runner.was_ended:
-                raise _uneven_calls()
+        if math.inf not in result.votes:
             return False
-        if not self._comm.reduce_values([runner.was_ended])[0]:
-            return False
+        if result.status is not Status.EMPTY:
+            raise _uneven_calls()
         runner.take_back_passes()
         runner.start(batch, runner.step)
         (restore or self._engine.restore_statistics)()
@@ -177,7 +176,7 @@ class AcrossBatch:
         for parameter in parameters_of(*optimizers):
             parameter.grad = None
         result = self._forward_backward(batch, accumulate=False)
-        if result.loss is None or self._runner.was_ended:
+        if result.loss is None or math.inf in result.votes:
             return result
         stepped = self._engine.optimizer_step(optimizers, self._runner, result.loss, self._settings.gradient_clip_val)
         return replace(result, status=stepped.status, dropped=stepped.dropped, overflowed=stepped.overflowed)
