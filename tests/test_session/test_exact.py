@@ -21,7 +21,8 @@ from abreast.callbacks import Callback
 from abreast.cli import main
 from abreast.engine.reduce.base import Gradients
 from abreast.session import exact
-from abreast.strategies import DDPStrategy, FSDPStrategy, Strategy
+from abreast.strategies import AutoStrategy, DDPStrategy, FSDPStrategy, Strategy
+from abreast.strategies.memory import STATE_SHARE
 from abreast.testing import check_conformance, run_ranks
 from abreast.testing.data import Rows
 
@@ -363,3 +364,16 @@ def test_what_only_several_ranks_show_is_refused():
     )
     for messages in run_ranks(refusals_on_ranks, 2):
         assert [cause in message for cause, message in zip(causes, messages, strict=True)] == [True] * 4, messages
+
+
+def chosen_by_auto(exact):
+    # Room for 4.5 copies of the weights: DDP with Adam needs 4, and 5.5 if it is exact.
+    memory_gb = sum(parameter.nbytes for parameter in Language().parameters()) * 4.5 / STATE_SHARE / 1e9
+    job = trainer(strategy=AutoStrategy(memory_gb=memory_gb), exact=exact, max_steps=1)
+    with recorded_warnings():
+        job.fit(Language(), tokens(9))
+    return job.strategy.name
+
+
+def test_auto_counts_the_extra_gradients():
+    assert [run_ranks(chosen_by_auto, 2, exact)[0] == "ddp" for exact in (False, True)] == [True, False]

@@ -48,7 +48,9 @@ def print_plan(config: Namespace, make_model: Callable[[], Module], make_data: C
     precision = Precision(Settings(precision=options.precision).precision, _CPU)
     model = _build_empty(make_model, precision)
     states, optimizer = _optimizer_states(model)
-    footprint = partial(Footprint, model, device_type, precision, checkpointing=options.activation_checkpointing)
+    footprint = partial(
+        Footprint, model, device_type, precision, checkpointing=options.activation_checkpointing, exact=options.exact
+    )
     activations, about_activations = _activations(model, make_data(), precision, options.activation_checkpointing)
     memory = config.memory_gb * 1e9 if config.memory_gb else None
     if memory is None and (device_type == "cpu" or torch.cuda.is_available()):
@@ -79,7 +81,7 @@ def print_plan(config: Namespace, make_model: Callable[[], Module], make_data: C
 
 
 def _estimates(footprint: Footprint, devices: int) -> Iterable[tuple[str, Estimate]]:
-    yield "ddp" if devices > 1 else "single", footprint.replicated()
+    yield "ddp" if devices > 1 else "single", footprint.replicated(devices)
     if devices == 1:
         return
     yield "ddp_sharded", footprint.sharded_optimizer(devices)

@@ -28,7 +28,7 @@ from abreast.strategies.memory import STATE_SHARE, Footprint, in_words, memory_p
 
 def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[str, str, bool]:
     """A strategy's name, the reason for it, and whether it fits in `room` bytes."""
-    needs = {"ddp" if ranks > 1 else "single": footprint.replicated().total}
+    needs = {"ddp" if ranks > 1 else "single": footprint.replicated(ranks).total}
     if ranks > 1 and min(needs.values()) > room:
         needs |= {"ddp_sharded": footprint.sharded_optimizer(ranks).total, "fsdp": footprint.fsdp(ranks).total}
     name = next((name for name, need in needs.items() if need <= room), None) or min(needs, key=needs.__getitem__)
@@ -107,6 +107,7 @@ class AutoStrategy(DDPStrategy):
             comm.device.type,
             Precision(settings.precision, comm.device),
             checkpointing=settings.activation_checkpointing,
+            exact=settings.exact,
         )
         self.name, reason, fits = simplest_that_fits(footprint, ranks, self._room(comm))
         self.reason = f"auto: {reason}" if ranks > 1 else None

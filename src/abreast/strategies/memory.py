@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -48,11 +48,12 @@ class Footprint:
         *,
         checkpointing: bool,
         states: float = ADAM_STATES,
+        exact: bool = False,
     ) -> None:
         dtype = precision.dtype
         self._module = module
         self._on_cpu = device_type == "cpu"
-        self._states = states
+        self._states, self._exact = states, exact
         self._bytes: dict[Tensor, float] = {
             p: p.numel() * (dtype.itemsize if dtype and p.is_floating_point() else p.element_size())
             for p in module.parameters()
@@ -70,12 +71,15 @@ class Footprint:
         blocks = repeated_blocks(module).values() if checkpointing else ()
         self._kept_casts = self._cast.difference(*(block.parameters() for block in blocks))
 
-    def replicated(self) -> Estimate:
-        return self._estimate_for(self._bytes)
+    def replicated(self, ranks: int = 1) -> Estimate:
+        estimate = self._estimate_for(self._bytes)
+        # An exact run has a pass's gradients beside the sum. Several ranks also have those that they have received.
+        copies = 1 if not self._exact else 2 if ranks == 1 else 2 + 1 / ranks
+        return replace(estimate, gradients=estimate.gradients * copies)
 
     def sharded_optimizer(self, ranks: int) -> Estimate:
         trainable = [int(size) for p, size in self._bytes.items() if p.requires_grad]
-        replicated, share = self.replicated(), largest_share(trainable, ranks)
+        replicated, share = self.replicated(ranks), largest_share(trainable, ranks)
         return Estimate(
             replicated.weights,
             replicated.gradients,
@@ -97,13 +101,16 @@ class Footprint:
         gathered = max((self._sum(unit) - self._sum(unit & in_16_bits) / 2 for unit in units), default=0)
         # In backward: the root, its gradient and its casts; a unit and the next one; its gradient, and flat copies.
         # At the end: the root's gradient and its flat copies. gloo makes one more copy than NCCL.
-        copies = 3 if self._on_cpu else 2
+        # An exact run sends one unit while it flattens the next, and receives as much as it sends.
+        copies = 4 if self._exact else 3 if self._on_cpu else 2
         in_backward = 2 * root + self._sum(self._kept_casts - in_16_bits) / 2 + 2 * gathered + copies * largest
         own = self._estimate_for(shards, casts=0)
         return Estimate(own.weights, own.gradients, own.optimizer, max(in_backward, copies * root, own.transient))
 
     def tensor(self, ranks: int) -> Estimate | None:
         """None unless the model has a plan of its own that fits this many ranks."""
+        if self._exact:
+            return None
         try:
             styles = resolve_plan(self._module, None, ranks)
         except ConfigurationError:
@@ -113,6 +120,8 @@ class Footprint:
         return self._estimate_for({p: size / ranks if p in split else size for p, size in self._bytes.items()})
 
     def pipeline(self, stages: int) -> Estimate | None:
+        if self._exact:
+            return None
         try:
             chain = divide(self._module, stages, None)
         except ConfigurationError:
