@@ -11,6 +11,11 @@ from abreast.testing import run_ranks
 ROWS, BATCH, K = 54, 4, 5
 
 
+class Uncounted(nn.BatchNorm1d):
+    def forward(self, inputs):
+        return nn.functional.batch_norm(inputs, self.running_mean, self.running_var, training=self.training)
+
+
 class Norms(nn.Module):
     """Runs one layer more often for some batches, and has one in eval mode."""
 
@@ -18,7 +23,7 @@ class Norms(nn.Module):
         super().__init__()
         self.plain, self.average = nn.BatchNorm1d(6, momentum=0.3), nn.BatchNorm1d(6, momentum=None)
         self.instance, self.frozen = nn.InstanceNorm1d(2, track_running_stats=True), nn.BatchNorm1d(6)
-        self.linear = nn.Linear(6, 6)
+        self.linear = nn.Sequential(nn.Linear(6, 6), Uncounted(6, affine=False))
 
     def forward(self, inputs):
         hidden = self.frozen.eval()(self.average(self.plain(self.linear(inputs)) * 3 + 1))

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 import torchmetrics
-from support import assert_close, error_of, extended, rows, trainer
+from support import Linear, assert_close, error_of, extended, plain_fit, rows, trainer
 from torch import nn
 from torch.nn import functional
 
@@ -105,7 +105,18 @@ class ReturnsItsWeight(Contrastive):
         return None if batch_idx % K == 3 else {"loss": loss, "weight": (batch_idx + 1) % K % 3}
 
 
-MODELS = Contrastive, Balanced, Centred, Twice, Late, InABlock, ChangesItsBatch, ReturnsItsWeight
+class WithAHead(Contrastive):
+    """Its running statistics must see the joined rows once."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.BatchNorm1d(3, affine=False)
+
+    def contrast(self, left, right):
+        return super().contrast(self.head(left), right)
+
+
+MODELS = WithAHead, Contrastive, Balanced, Centred, Twice, Late, InABlock, ChangesItsBatch, ReturnsItsWeight
 
 
 def one_pass_each(module, epochs=2, clip=0.5):
@@ -327,3 +338,16 @@ def test_outside_a_trainer_it_returns_its_arguments():
     module = copy.deepcopy(Contrastive())
     assert module.across_batch(first) is first
     assert [each.shape for each in module.across_batch(first, second, torch.tensor(1.0))] == [(2,), (3,), (1,)]
+
+
+class Pair(tuple):
+    def __new__(cls, inputs, targets):
+        return super().__new__(cls, (inputs, targets))
+
+
+def test_a_step_that_never_calls_it_may_have_batches_and_buffers_that_cannot_be_copied():
+    module, batches = Linear(), [Pair(*batch[:2]) for batch in rows(8)]
+    module.register_buffer("links", torch.eye(3).to_sparse())
+    module.training_step = lambda batch, index: module.loss(batch)
+    trainer().fit(module, batches)
+    assert_close(module.net.state_dict(), {k.removeprefix("net."): v for k, v in plain_fit(Linear(), batches).items()})

@@ -9,7 +9,7 @@ import exact_jobs
 import pytest
 import torch
 import torchmetrics
-from exact_jobs import JOBS, Language, differences, newest_checkpoint, run_job, run_jobs, tokens
+from exact_jobs import JOBS, Language, differences, newest_checkpoint, run_job, run_jobs, tokens, with_optimizer
 from support import Linear, assert_close, error_of, extended, plain_fit, recorded_warnings, rows, trainer
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -325,6 +325,10 @@ class OwnSum(Strategy):
         (lambda: holding(torch.Generator(), lambda own, _: torch.rand(1, generator=own)), "the generator held"),
         (lambda: holding(torchmetrics.PearsonCorrCoef()), "torchmetrics' PearsonCorrCoef"),
         (lambda: holding(None, lambda *_: torch.ones(2).put_(torch.tensor([0]), torch.ones(1))), "put_: torch has no"),
+        (
+            lambda: holding(nn.Linear(2, 2), lambda layer, _: layer.bias.data.mul_(0.9)),
+            "writes to the weight held.bias",
+        ),
         (Gathering, "all_gather"),
     ],
 )
@@ -333,6 +337,15 @@ def test_a_model_whose_bits_would_follow_the_layout_is_refused_before_its_first_
     before = module.net.weight.clone()
     assert cause in error_of(trainer(exact=True).fit, module, rows(16))
     assert torch.equal(module.net.weight, before)
+
+
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_one_process_trains_lazy_layers(is_exact):
+    module = with_optimizer(torch.optim.AdamW)()
+    module.head = nn.LazyLinear(37)
+    job = trainer(exact=is_exact, max_steps=2)
+    job.fit(module, tokens(9))
+    assert job.optimizers[0].state[module.head.weight]["step"] == 2
 
 
 def test_a_plug_in_that_sums_its_own_way_is_refused():

@@ -129,6 +129,8 @@ def _starts_from_zero(sgd: Optimizer) -> bool:
 
 def _suits(parameter: Tensor, state: dict[str, Any]) -> bool:
     """Whether the parameter and its state have one dense layout, since the kernel walks them in memory order."""
+    if torch.nn.parameter.is_lazy(parameter):
+        return False
     values = local(parameter)
     is_dense = values.layout == torch.strided and (
         values.is_contiguous() or values.is_contiguous(memory_format=torch.channels_last)

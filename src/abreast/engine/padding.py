@@ -1,6 +1,7 @@
 """Padding batches, which keep an idle rank in step with the others, and snapshots that undo changes to buffers."""
 
 import dataclasses
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -37,7 +38,11 @@ class BufferSnapshot:
     """The values of some buffers, to go back to."""
 
     def __init__(self, buffers: Iterable[Tensor]) -> None:
-        self._buffers = [buffer for buffer in buffers if not is_lazy(buffer) and 0 not in buffer.stride()]
+        self._buffers = [
+            buffer
+            for buffer in buffers
+            if not is_lazy(buffer) and (buffer.layout != torch.strided or 0 not in buffer.stride())
+        ]
         self._values = [buffer.detach().clone() for buffer in self._buffers]
 
     @torch.no_grad()
@@ -62,9 +67,19 @@ def running_statistics(module: nn.Module) -> list[Tensor]:
 
 
 class ModuleSnapshot:
-    """What a forward pass may change in a model: its buffers, and on request the generators that its layers hold."""
+    """What a forward pass may change in a model: its buffers, and on request the generators that its layers hold.
 
-    def __init__(self, module: nn.Module, exempt: Iterable[nn.Module] = (), *, with_generators: bool = False) -> None:
+    A buffer of more than `most_bytes` is not copied, so a write to it is not undone.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        exempt: Iterable[nn.Module] = (),
+        *,
+        with_generators: bool = False,
+        most_bytes: float = math.inf,
+    ) -> None:
         layers = set(module.modules()).difference(exempt)
         # Caches stay as the pass leaves them: their layers track their sizes in plain attributes.
         self._buffers = [
@@ -73,7 +88,11 @@ class ModuleSnapshot:
             for name, buffer in buffer_table(layer).items()
             if buffer is not None and name not in non_persistent_buffers(layer)
         ]
-        self._values = BufferSnapshot(buffer for *_, buffer in self._buffers)
+        self._values = BufferSnapshot(
+            buffer
+            for *_, buffer in self._buffers
+            if not is_lazy(buffer) and buffer.numel() * buffer.element_size() <= most_bytes
+        )
         attributes = (value for layer in layers for value in vars(layer).values()) if with_generators else ()
         self._generators = [(each, generators.get_state(each)) for each in filter(generators.is_generator, attributes)]
 

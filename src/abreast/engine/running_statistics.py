@@ -74,22 +74,25 @@ class StatisticsReplay:
         (values, counts), self._start = self._start, None
         self._record(values, counts)
         rank, ranks = self._comm.topology.rank, self._comm.topology.world_size
-        calls = counts.new_zeros(self._rounds, ranks, len(self._layers))
-        for turn, (_, own_calls) in enumerate(self._changes):
-            calls[turn, rank] = own_calls
-        self._comm.all_reduce(calls)
+        table = counts.new_zeros(2, self._rounds, ranks, len(self._layers))
+        counted, calls = table
+        for turn, (change, own_count) in enumerate(self._changes):
+            # A subclass that calls `batch_norm` itself may change the statistics and not count that.
+            is_changed = torch.zeros_like(counts).index_add_(0, self._layer_of, (change != 0).long()) > 0
+            counted[turn, rank], calls[turn, rank] = own_count, own_count.clamp(min=1) * is_changed
+        self._comm.all_reduce(table)
         so_far = calls.flatten(0, 1).cumsum(0).view(calls.shape)
-        all_calls, total = so_far[-1, -1], RoundSum(self._comm, values, ordered=self._ordered)
+        new_counts, total = counts + counted.sum((0, 1)), RoundSum(self._comm, values, ordered=self._ordered)
         kept, is_cumulative = self._decay()
         for turn in range(self._rounds):
             term = None
             if turn < len(self._changes):
-                change, own_calls = self._changes[turn]
-                of_average = (counts + own_calls).double() / (counts + all_calls).clamp(min=1)
-                weights = torch.where(is_cumulative, of_average, kept ** (all_calls - so_far[turn, rank]))
+                change, own_count = self._changes[turn]
+                of_average = (counts + own_count).double() / new_counts.clamp(min=1)
+                weights = torch.where(is_cumulative, of_average, kept ** (so_far[-1, -1] - so_far[turn, rank]))
                 term = change * weights.to(change.dtype)[self._layer_of]
             total.add(term)
-        self._write(values + total.total(), counts + all_calls)
+        self._write(values + total.total(), new_counts)
         self._changes = []
 
     @contextmanager

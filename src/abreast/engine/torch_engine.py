@@ -146,7 +146,7 @@ class TorchEngine(Engine):
             self.module, self.peers, self.negotiator, self.patches, everywhere=self._sync_batchnorm
         )
         self._statistics = BufferSnapshot(running_statistics(self.module))
-        self._state_watch = StateWatch(self.module) if self.is_exact else None
+        self._state_watch = StateWatch(self.module, watches_weights=not self.is_manual) if self.is_exact else None
         layers = [layer for layer in layers_with_statistics(self.module) if layer not in self._norms.layers]
         # A slice of a micro-batch has other statistics than the micro-batch, whatever their order.
         if layers and (self.is_exact or self.comm.topology.data_size > 1):

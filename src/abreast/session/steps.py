@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
@@ -248,7 +249,10 @@ class TrainingRunner(StepRunner):
         if micro.started is None:
             self.step.on_start(batch, micro.index)
         self._logged_by_hook = before, len(self._entries)
-        self._kept = cloned(batch) if self.keeps_batch else None
+        if self.keeps_batch:
+            # Most steps never need the copy, so a container that cannot be rebuilt must not fail them.
+            with suppress(Exception):
+                self._kept = cloned(batch)
 
     def _function(self, batch: Any, index: int) -> Any:
         # Caught in here, so that the engine's wrappers see a forward pass that has returned.

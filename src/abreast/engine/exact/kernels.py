@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from abreast._compat.dispatch import GRAIN_SIZE, InnermostMode, is_multi_tensor_pointwise, written_tensors
@@ -53,7 +54,9 @@ class ExactKernels(InnermostMode):
 def needs_exact_kernels(optimizer: Optimizer) -> bool:
     """False where `ExactKernels`, which slows each operator, would change nothing in its step."""
     return type(optimizer) not in (Adam, AdamW, SGD) or any(
-        _padding(local(parameter).numel()) or (type(optimizer) is SGD and is_distributed(parameter))
+        is_lazy(parameter)
+        or _padding(local(parameter).numel())
+        or (type(optimizer) is SGD and is_distributed(parameter))
         for parameter in parameters_of(optimizer)
     )
 

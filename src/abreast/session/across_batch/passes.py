@@ -26,7 +26,7 @@ from abreast.config import Settings
 from abreast.data.batch import GlobalBatch, MicroBatch
 from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine, Status, StepResult
-from abreast.engine.padding import ModuleSnapshot
+from abreast.engine.padding import BufferSnapshot, ModuleSnapshot, running_statistics
 from abreast.errors import ConfigurationError, TrainingError, inexact
 from abreast.metrics.logger import MetricLogger
 from abreast.session.across_batch.gradients import LossSeed, RowGradients
@@ -37,6 +37,8 @@ from abreast.utils.optimizers import parameters_of
 from abreast.utils.spans import span
 
 Rows = tuple[Tensor, ...]
+# Quantised weights are often buffers, and a copy of those might not fit.
+_LARGEST_COPIED_BUFFER = 1 << 16
 
 
 @dataclass
@@ -48,6 +50,9 @@ class _Pass:
     last_call: int | None = None
     at_last_call: Callable[[MicroBatch, Rows], Tensor | None] | None = None
     calls: int = 0
+    # For the update's own passes: whether it is this rank's last, and what takes back its writes after the last call.
+    is_last_here: bool = False
+    snapshot: BufferSnapshot | ModuleSnapshot | None = None
     seed: LossSeed = field(default_factory=LossSeed)
 
 
@@ -137,7 +142,9 @@ class AcrossBatch:
         return True
 
     def _snapshot(self) -> Callable[[], None]:
-        model, objects = ModuleSnapshot(self._engine.module, with_generators=True), self._metrics.objects
+        """In case a call ends a pass. Every run takes one in its first update, so it leaves out large buffers."""
+        model = ModuleSnapshot(self._engine.module, with_generators=True, most_bytes=_LARGEST_COPIED_BUFFER)
+        objects = self._metrics.objects
         saved = objects.save(objects.counts())
 
         def restore() -> None:
@@ -185,7 +192,7 @@ class AcrossBatch:
         if not self._calls:
             return self._engine.forward_backward(batch, self._runner, accumulate=accumulate)
         before = ModuleSnapshot(self._engine.module, with_generators=True)
-        result = self._backward_passes(batch, self._own_pass, self._runner.votes, accumulate=accumulate)
+        result = self._backward_passes(batch, partial(self._own_pass, batch), self._runner.votes, accumulate=accumulate)
         while self._calls and result.loss is not None:
             # Last call first, since its rows may depend on what the earlier calls returned.
             if (call := self._calls.pop()).needs_correction():
@@ -216,12 +223,14 @@ class AcrossBatch:
         for call in self._calls:
             call.end_round()
 
-    def _own_pass(self, micro: MicroBatch) -> Tensor | None:
-        self._pass = this = _Pass(micro)
+    def _own_pass(self, update: GlobalBatch, micro: MicroBatch) -> Tensor | None:
+        self._pass = this = _Pass(micro, is_last_here=micro is update.micro_batches[-1])
         # The step may change its batch, which a correction needs as it was.
         batch, micro.batch = micro.batch, cloned(micro.batch)
         loss, self._pass = self._runner.run(micro), None
         micro.batch = batch
+        if this.snapshot is not None:
+            this.snapshot.restore()
         if loss is not None:
             if this.calls < len(self._calls):
                 raise _uneven_calls()
@@ -256,6 +265,11 @@ class AcrossBatch:
         if this is None or this.calls == len(self._calls):
             raise EndOfPass(None)
         this.calls += 1
+        if this.last_call is None and this.calls == len(self._calls) and not self._calls[-1].rows.is_last(this.micro):
+            # The rest of the step stands for one pass, so its writes count once: on each rank, or for running
+            # statistics, which the ranks add up, on one.
+            module = self._engine.module
+            this.snapshot = BufferSnapshot(running_statistics(module)) if this.is_last_here else ModuleSnapshot(module)
         return self._calls[this.calls - 1].joined(this.micro, rows, this.seed, delivers=this.last_call is None)
 
     def _join_side_by_side(self, rows: Rows) -> list[Tensor]:

@@ -63,6 +63,9 @@ class JoinedRows:
                 comm.all_reduce(joined.view(-1).view(torch.uint8))
             self.tensors.append(joined)
 
+    def is_last(self, micro: MicroBatch) -> bool:
+        return _key_of(micro) == next(reversed(self._places))
+
     def places_of(self, micro: MicroBatch) -> list[slice] | None:
         """Where its rows are in each tensor. None if it has not made the call."""
         return self._places.get(_key_of(micro))
