@@ -234,6 +234,8 @@ def by_layer(strategy):
     return FSDPStrategy(wrap_policy=policy) if strategy == "fsdp" else strategy
 
 
+# Each shape is compiled by itself, which takes long.
+ONE_SHAPE = {"limit_train_batches": 20, "limit_val_batches": 6}
 # By name: the Module's class, and the Trainer's options. A function among them takes the strategy's name.
 JOBS = {
     "plain": (Language, {}),
@@ -270,7 +272,10 @@ JOBS = {
     "manual": (Manual, {"micro_batches_per_step": 1, "max_steps": 4}),
     "threads": (Wide, {"exact_threads": 2, "max_steps": 3, "callbacks": lambda _: [WeightAveraging(0.9)]}),
     "compiled": (Language, {"compile": True}),
-    "compiled in bf16": (Language, {"compile": True, "precision": "bf16-mixed", "activation_checkpointing": True}),
+    "compiled in bf16": (
+        Language,
+        {"compile": True, "precision": "bf16-mixed", "activation_checkpointing": True} | ONE_SHAPE,
+    ),
 }
 
 
