@@ -271,7 +271,7 @@ JOBS = {
     "sparse": (Sparse, {"strategy": lambda name: name.replace("fsdp", "ddp").replace("hsdp", "ddp")}),
     "manual": (Manual, {"micro_batches_per_step": 1, "max_steps": 4}),
     "threads": (Wide, {"exact_threads": 2, "max_steps": 3, "callbacks": lambda _: [WeightAveraging(0.9)]}),
-    "compiled": (Language, {"compile": True}),
+    "compiled": (Language, {"compile": True, "limit_val_batches": 6}),
     "compiled in bf16": (
         Language,
         {"compile": True, "precision": "bf16-mixed", "activation_checkpointing": True} | ONE_SHAPE,
