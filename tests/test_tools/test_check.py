@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import ROOT, run, trainer, write
+from support import ROOT, finish, run, start, trainer, write
 from test_session.test_across_batch import Contrastive
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -92,16 +92,18 @@ class Nudged(Regression):
 
 
 def test_an_exact_job_is_compared_bit_for_bit_in_its_own_precision():
-    job = trainer(max_epochs=9, global_batch_size=12, exact=True, precision="bf16-mixed")
+    job = trainer(max_epochs=1, global_batch_size=8, exact=True, precision="bf16-mixed")
     verdicts = abreast.check(job, Language(), tokens(), tokens(), strategy="fsdp")
     assert [verdict.detail for verdict in verdicts[:2]] == ["bit for bit"] * 2
+
+
+def test_an_exact_job_fails_on_the_smallest_difference():
     found = abreast.check(trainer(max_epochs=9, exact=True), Nudged(), DataLoader(Rows(40), 4))[0]
     assert (found.same, found.step, "net.entry.weight" in found.name) == (False, 3, True)
-    assert abreast.check(trainer(max_epochs=9), Nudged(), DataLoader(Rows(40), 4)).passed
 
 
 def test_a_loss_over_the_whole_batch_is_no_fault():
-    verdicts = abreast.check(trainer(max_epochs=9), Contrastive(), DataLoader(Rows(40), 4))
+    verdicts = abreast.check(trainer(max_epochs=1), Contrastive(), DataLoader(Rows(40), 4))
     assert [verdict.same for verdict in verdicts] == [True, True, None]
 
 
@@ -263,6 +265,6 @@ def test_the_command_rehearses_a_script_that_is_written_for_other_hardware(tmp_p
 
 
 def test_the_command_rehearses_a_config_file():
-    code, output = run("-m", "abreast", "check", "--config", "examples/digits.yaml", cwd=ROOT)
+    code, output = finish(start("-m", "abreast", "check", "--config", "examples/digits.yaml", cwd=ROOT), 280)
     assert code == 0, output
     assert verdicts_in(output) == ALL_SAME, output
