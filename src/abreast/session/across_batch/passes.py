@@ -265,12 +265,18 @@ class AcrossBatch:
         if this is None or this.calls == len(self._calls):
             raise EndOfPass(None)
         this.calls += 1
-        if this.last_call is None and this.calls == len(self._calls) and not self._calls[-1].rows.is_last(this.micro):
-            # The rest of the step stands for one pass, so its writes count once: on each rank, or for running
-            # statistics, which the ranks add up, on one.
-            module = self._engine.module
-            this.snapshot = BufferSnapshot(running_statistics(module)) if this.is_last_here else ModuleSnapshot(module)
+        if this.last_call is None and this.calls == len(self._calls):
+            this.snapshot = self._snapshot_unless_last(this)
         return self._calls[this.calls - 1].joined(this.micro, rows, this.seed, delivers=this.last_call is None)
+
+    def _snapshot_unless_last(self, this: _Pass) -> BufferSnapshot | ModuleSnapshot | None:
+        """The rest of the step stands for one pass over the global batch, so its writes to buffers count once."""
+        if not this.is_last_here:
+            return ModuleSnapshot(self._engine.module)
+        # Data ranks add up their changes to running statistics, so only one of them may keep those.
+        if self._comm.topology.data_size > 1 and not self._calls[-1].rows.is_last(this.micro):
+            return BufferSnapshot(running_statistics(self._engine.module))
+        return None
 
     def _join_side_by_side(self, rows: Rows) -> list[Tensor]:
         """Under manual optimization an update is one round, so the ranks' rows are all that there are."""
