@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Prints the folder of an environment that holds outside engines, and builds it unless it is cached.
-# Usage: environment.sh deepspeed-horovod | clusters | peers | xla | ecosystem | oldest
+# Usage: environment.sh deepspeed-horovod | clusters | peers | xla | ecosystem | libraries | oldest
 set -euo pipefail
 here=$(cd "$(dirname "$0")" && pwd)
-name=${1:?Name an environment: deepspeed-horovod, clusters, peers, xla, ecosystem or oldest}
+name=${1:?Name an environment: deepspeed-horovod, clusters, peers, xla, ecosystem, libraries or oldest}
 pins=$here/$name.txt
 constraints=$here/../constraints.txt
 development=$here/../.venv/bin/python
@@ -24,6 +24,13 @@ build_on_development() {
 build_ecosystem() {
     "$development" -m venv "$folder"
     install --requirement "$pins" --editable "$here/..[dev,report,transformers]"
+}
+
+# Libraries that are built on Lightning. Some need older versions than the constraints have.
+build_libraries() {
+    "$development" -m venv "$folder"
+    borrow
+    install --requirement "$pins"
 }
 
 # The lower bounds of the transformers extra.

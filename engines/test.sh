@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs pytest, with the given arguments, in an environment that holds outside engines.
-# Usage: test.sh deepspeed-horovod | clusters | peers | xla | ecosystem | oldest  ARGUMENT...
+# Usage: test.sh deepspeed-horovod | clusters | peers | xla | ecosystem | libraries | oldest  ARGUMENT...
 set -euo pipefail
 cd "$(dirname "$0")/.."
 folder=$(engines/environment.sh "$1")

@@ -9,6 +9,7 @@ from abreast.launch.local_job import adopt_job as _adopt_job
 if TYPE_CHECKING:
     from abreast import callbacks, data, loggers, recipes, strategies
     from abreast.errors import AbreastError, AbreastWarning, CheckpointError, ConfigurationError, TrainingError
+    from abreast.integrations import replace_trainer
     from abreast.launch.ray import RayLauncher
     from abreast.session import Session
     from abreast.tools.check.comparison import check
@@ -35,6 +36,7 @@ __all__ = [
     "find_learning_rate",
     "loggers",
     "recipes",
+    "replace_trainer",
     "strategies",
 ]
 
@@ -53,6 +55,7 @@ _HOMES = {
     "check": "tools.check.comparison",
     "find_batch_size": "tools.finders",
     "find_learning_rate": "tools.finders",
+    "replace_trainer": "integrations",
 }
 
 if not TYPE_CHECKING:

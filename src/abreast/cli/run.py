@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import socket
@@ -24,13 +25,47 @@ _RENDEZVOUS_OPTIONS = (
 def run_script(summary: str, arguments: list[str]) -> NoReturn:
     parser = Parser("run", summary)
     _add_options(parser)
+    parser.add_argument(
+        "--replace-trainer", action="store_true", help="Run the script's Lightning, transformers or TRL Trainer on "
+        "Abreast's loop. Then --trainer.NAME VALUE sets any Trainer argument, and --ckpt_path what to resume."
+    )
     parser.add_argument("-m", dest="is_module", action="store_true", help="The script is a module, as in `python -m`.")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="The script's own.")
+    flags, arguments = split_trainer_flags(parser, arguments)
     options = parser.parse_args(arguments)
+    if flags and not options.replace_trainer:
+        raise ConfigurationError(f"{flags[0].partition('=')[0]} is for --replace-trainer. Add that, or leave it out.")
     if not options.is_module and not os.path.exists(options.script):
         raise ConfigurationError(f"There is no script {options.script}. For a module, use -m.")
-    _launch(options, [*(["-m"] if options.is_module else []), options.script, *options.arguments])
+    command = [*(["-m"] if options.is_module else []), options.script, *options.arguments]
+    _launch(options, _replacing(flags, command) if options.replace_trainer else command)
+
+
+def split_trainer_flags(parser: Parser, arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The options for `replace_trainer` that come before the script, as `--name=value`, and all other arguments."""
+    flags, rest, remaining = [], [], iter(arguments)
+    for argument in remaining:
+        name, equals, value = argument.partition("=")
+        if name.startswith("--trainer.") or name == "--ckpt_path":
+            if not equals and (value := next(remaining, "--")).startswith("--"):
+                raise ConfigurationError(f"{name} needs a value.")
+            flags.append(f"{name}={value}")
+        elif argument.startswith("-"):
+            rest += [argument, *itertools.islice(remaining, int(parser.takes_value(argument)))]
+        else:
+            rest += [argument, *remaining]
+    return flags, rest
+
+
+def _replacing(flags: list[str], command: list[str]) -> list[str]:
+    from abreast.integrations.replacement import Replacement
+    from abreast.integrations.script import command_for, parse_options
+
+    # Here, so that a mistake is reported once, and before the script has loaded its data.
+    options = parse_options(flags)
+    Replacement({name: value for name, value in options.items() if name != "ckpt_path"}).check()
+    return command_for(flags, command)
 
 
 def restart_if_asked(command: str, arguments: list[str]) -> None:

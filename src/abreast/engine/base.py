@@ -157,6 +157,8 @@ class Engine(ABC):
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         """Take over the optimizers. Raise `ConfigurationError` here for anything that the engine cannot train.
 
+        It is called again if a script replaces its optimizers in the middle of a run.
+
         Args:
             optimization: The user's optimizers and schedulers, built from the parameters as the engine has placed them.
             micro_batches_per_update: The number of micro-batches in a full global batch, over all ranks.

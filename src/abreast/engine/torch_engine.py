@@ -142,6 +142,11 @@ class TorchEngine(Engine):
             self._updates = ManualUpdates(self, optimization.optimizers, micro_batches_per_update)
         else:
             self._updates = AutomaticUpdates(self, optimization.optimizers)
+        self._optimized_count = 0
+        if self._norms is None:
+            self._watch_layers()
+
+    def _watch_layers(self) -> None:
         self._norms = SyncedBatchNorm(
             self.module, self.peers, self.negotiator, self.patches, everywhere=self._sync_batchnorm
         )

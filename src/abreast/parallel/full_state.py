@@ -43,7 +43,7 @@ def copied_state_dict(module: nn.Module, comm: Communicator, full_of: Callable[[
     return {} if comm.topology.rank else state
 
 
-def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: bool = False) -> None:
+def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: bool = False, to_host: bool = False) -> None:
     """Undo any sharding, so that another strategy can take the model. Does nothing to an unsharded model."""
     layout = layout_of(module)
     partitioned = any(map(is_partitioned, module.parameters()))
@@ -64,7 +64,8 @@ def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: boo
             handle.remove()
     for parameter, holders in holders_of(module).items():
         if is_distributed(parameter) or (layout is not None and parameter in layout.stage_of):
-            full = nn.Parameter(_full_tensor(parameter, layout, comm), parameter.requires_grad)
+            value = _full_tensor(parameter, layout, comm)
+            full = nn.Parameter(value.cpu() if to_host else value, parameter.requires_grad)
             vars(full).update({k: v for k, v in vars(parameter).items() if not k.startswith("_")})
             for layer, name in holders:
                 # Registered, so that `sharded_init` keeps the ranks from holding all of them at once.

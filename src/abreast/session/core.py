@@ -125,7 +125,7 @@ class SessionCore:
         with stack:
             stack.callback(self._release)
             enter_runtime(stack, config, self.comm, self.state, self._describe("the call"), lambda: self._model_in_use)
-            self._use_seed(self.comm.broadcast_object(own_seed) if self.state.seed is None else self.state.seed)
+            self.use_seed(self.comm.broadcast_object(own_seed) if self.state.seed is None else self.state.seed)
             if self.settings.exact:
                 stack.enter_context(exact_process(self.comm, self.settings))
             stack.enter_context(config.strategy.session(self.comm, self.settings))
@@ -143,15 +143,15 @@ class SessionCore:
             self.exit_stack.callback(before_unwinding, error, trace)
         self.exit_stack.__exit__(None if error is None else type(error), error, trace)
 
-    def handle_signals(self) -> None:
-        """From now on SIGTERM and Ctrl-C stop training at a step boundary."""
-        self.exit_stack.enter_context(signals_noted(self.state, self.comm, saves=bool(self._policies)))
+    def handle_signals(self, *, saves: bool = False) -> None:
+        """From now on SIGTERM and Ctrl-C stop training at a step boundary. `saves` says that the loop itself saves."""
+        self.exit_stack.enter_context(signals_noted(self.state, self.comm, saves=saves or bool(self._policies)))
 
     def choose_checkpoint(self, path: Location | None) -> Checkpoint | None:
         """Find what `start_training` is to resume, and take its seed. A restarted job ignores `path`."""
         self._resumed = self.run_finder.find_restarted() or (None if path is None else self.run_finder.find(path))
         if self._resumed is not None:
-            self._use_seed(seed_to_resume(self._resumed, self.config.settings.seed))
+            self.use_seed(seed_to_resume(self._resumed, self.config.settings.seed))
             resume_exactly(self._resumed, self.settings, self.comm.device)
         return self._resumed
 
@@ -159,8 +159,12 @@ class SessionCore:
         """To evaluate. Unless a seed was given, its run's is taken, so that data is split as it was for training."""
         checkpoint = self.run_finder.open(path)
         if self.config.settings.seed is None and "settings" in checkpoint.manifest:
-            self._use_seed(checkpoint.manifest["settings"]["seed"])
+            self.use_seed(checkpoint.manifest["settings"]["seed"])
         return checkpoint
+
+    def use_seed(self, seed: int) -> None:
+        """Before any loader is opened, and with the same value on every rank."""
+        self.state.seed, self.settings = seed, dataclasses.replace(self.settings, seed=seed)
 
     def seeds(self, scope: str) -> Seeds:
         assert self.state.seed is not None
@@ -358,9 +362,6 @@ class SessionCore:
         """On rank 0 the model's full `state_dict` on the CPU, and `{}` elsewhere. Works after `close` too."""
         with nullcontext() if self.is_open else watched(self.comm, self.settings.hang_timeout, self.state):
             return self.engine.full_state_dict()
-
-    def _use_seed(self, seed: int) -> None:
-        self.state.seed, self.settings = seed, dataclasses.replace(self.settings, seed=seed)
 
     def _describe(self, key_of_call: str) -> dict[str, Any]:
         return {key_of_call: self.call, **self.config.describe(self.settings), **self._details}

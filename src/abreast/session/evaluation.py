@@ -1,7 +1,7 @@
 """One pass over a loader with no gradients: validation, test or prediction."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -38,32 +38,42 @@ class Evaluator:
         """What the steps have logged, and the torchmetrics objects among that. All ranks call `check` now and then."""
         buffer = self.metrics.new_buffer()
         with self.metrics.logging_to(buffer):
-            self._run(stage, loader, step, EvaluationRunner(self.engine, self.metrics, loader.seeds), check)
+            _exhaust(self._rounds(stage, loader, step, EvaluationRunner(self.engine, self.metrics, loader.seeds), check))
         return self.metrics.compute(buffer), list(buffer.metric_paths().values())
 
     def predict(self, loader: ShardedLoader, step: Step, *, keeps_outputs: bool = True) -> list[Any]:
         """Each batch's output in the loader's order, on every rank."""
-        runner, topology = (
-            EvaluationRunner(self.engine, self.metrics, loader.seeds, keeps_outputs=keeps_outputs),
-            self.comm.topology,
-        )
+        runner = EvaluationRunner(self.engine, self.metrics, loader.seeds, keeps_outputs=keeps_outputs)
         with self.metrics.logging_to(None):
-            self._run("predict", loader, step, runner, None)
-        shares = self.comm.all_gather_object(runner.outputs if topology.reports else [])
+            _exhaust(self._rounds("predict", loader, step, runner, None))
+        return self._take_outputs(runner)
+
+    def stream(
+        self, loader: ShardedLoader, step: Step, check: Callable[[], None] | None = None
+    ) -> Generator[Any, None, None]:
+        """Like `predict`, but it holds only one round's outputs at a time, at the cost of a message for each."""
+        runner = EvaluationRunner(self.engine, self.metrics, loader.seeds, keeps_outputs=True)
+        with closing(self._rounds("predict", loader, step, runner, check)) as rounds:
+            for _ in rounds:
+                yield from self._take_outputs(runner)
+
+    def _take_outputs(self, runner: EvaluationRunner) -> list[Any]:
+        topology, own, runner.outputs = self.comm.topology, runner.outputs, []
+        shares = self.comm.all_gather_object(own if topology.reports else [])
         outputs = sorted(itertools.chain(*shares), key=lambda output: output[:2])
         if topology.slice_count == 1:
             return [output for *_, output in outputs]
         batches = (list(slices) for _, slices in itertools.groupby(outputs, key=lambda output: output[0]))
         return [join_slices([s[3] for s in slices], [s[2] for s in slices]) for slices in batches]
 
-    def _run(
+    def _rounds(
         self,
         stage: Stage,
         loader: ShardedLoader,
         step: Step,
         runner: EvaluationRunner,
         check: Callable[[], None] | None,
-    ) -> None:
+    ) -> Generator[None, None, None]:
         size, buffer = self.comm.topology.data_size, self.metrics.buffer
         runner.step = step
         # Always epoch 0: two evaluations of the same weights then give the same figures.
@@ -90,7 +100,13 @@ class Evaluator:
                     self.metrics.objects.join_passes()
                     for observer in self.observers:
                         observer.advanced(None)
+                    yield
             finally:
                 runner.mark_in_step(False)
         for observer in self.observers:
             observer.pass_ended()
+
+
+def _exhaust(rounds: Iterator[None]) -> None:
+    for _ in rounds:
+        pass

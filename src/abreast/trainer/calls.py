@@ -13,6 +13,7 @@ from abreast.checkpoint.folder import Location
 from abreast.engine.spec import specified
 from abreast.errors import ConfigurationError
 from abreast.launch.launcher import Launcher
+from abreast.launch.payload import Received
 from abreast.loggers import Logger
 from abreast.session import SessionCore
 from abreast.session.checkpointing.weights import load_weights
@@ -158,7 +159,7 @@ class Calls(Helpers):
     def _call_remotely(self, launcher: Launcher, method: Callable[..., Any], task: Task, **given: Any) -> Any:
         """Make the call on ranks of its own, and bring back what it has changed on rank 0."""
         trainer, module = cast("Trainer", self), cast(Module, task.module)
-        collect = partial(WorkerResult.of, trainer) if launcher.brings_back else None
+        collect = partial(_collect, trainer) if launcher.brings_back else None
         call = RemoteCall(self.run_config, self.run_state, partial(method, trainer, **given), collect)
         own = {id(each) for each in (self, *self.callbacks, *self.loggers, *module.modules(), *module.parameters())}
 
@@ -168,7 +169,8 @@ class Calls(Helpers):
         def take_back(result: WorkerResult) -> None:
             vars(self).update(kept)
             kept.clear()
-            result.apply_to(trainer, module)
+            trainer.model, trainer.past_calls, module.trainer = module, PastCalls(), trainer
+            result.apply_to(module)
 
         # These belong to this process.
         kept = {"model": self.model, "past_calls": self.past_calls, "_optimizers": self._optimizers}
@@ -185,3 +187,14 @@ class Calls(Helpers):
             attributes = state if isinstance(state, dict) else {"state": state}
             parts |= {f"{type(owner).__name__}.{name}": value for name, value in attributes.items()}
         return parts
+
+
+def _collect(trainer: "Trainer", received: Received) -> WorkerResult | None:
+    """A collective."""
+    weights = trainer.full_state_dict()
+    if not trainer.is_global_zero:
+        return None
+    assert trainer.model is not None
+    result = WorkerResult.of(trainer.model, weights, [*trainer.callbacks, *trainer.loggers], received)
+    result.attributes.append((trainer, {n: getattr(trainer, n) for n in ("run_state", "estimated_stepping_batches")}))
+    return result

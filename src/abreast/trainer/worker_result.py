@@ -1,7 +1,8 @@
 """What a call has changed on rank 0, for a caller that was not one of the ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,15 +15,9 @@ from abreast.launch.payload import Received
 from abreast.metrics.objects import is_metric
 from abreast.parallel.layout import ATTRIBUTE, is_sharded, layout_of
 from abreast.session.checkpointing.snapshot import switches_of
-from abreast.trainer.lifetime import PastCalls
-from abreast.trainer.module import Module
 from abreast.utils.nested import leaves
 from abreast.utils.randomness import CPU, preserved_random_state
 
-if TYPE_CHECKING:
-    from abreast.trainer.trainer import Trainer
-
-_OF_THE_TRAINER = ("run_state", "estimated_stepping_batches")
 _NOT_THE_USERS = {*vars(nn.Module()), "_trainer_link", ATTRIBUTE}
 
 
@@ -39,14 +34,10 @@ class WorkerResult:
     inner_values: dict[str, dict[str, Any]]
 
     @staticmethod
-    def of(trainer: "Trainer", received: Received) -> "WorkerResult":
-        """A collective."""
+    def of(module: nn.Module, weights: dict[str, Any], others: Sequence[object], received: Received) -> "WorkerResult":
+        """On rank 0. The attributes of `others`, such as callbacks, come back as the module's do."""
         obstacle_to = received.obstacle_to
-        module, weights = trainer.model, trainer.full_state_dict()
-        assert module is not None
         result = WorkerResult(weights, switches_of(module), None, [], [], {})
-        if not trainer.is_global_zero:
-            return result
         layers = [(layer, dict(child_table(layer))) for layer in module.modules() if child_table(layer)]
         # Those of a sharded layer, such as its number of heads, may be true only of one rank's part.
         if not is_sharded(module) and layout_of(module) is None:
@@ -56,16 +47,14 @@ class WorkerResult:
                 for path, layer in module.named_modules()
                 if not is_metric(layer) and not _has_a_cache(layer)
             }
-        for owner in module, *trainer.callbacks, *trainer.loggers:
+        for owner in module, *others:
             own = {name: value for name, value in vars(owner).items() if owner is not module or _is_users(name)}
             stuck = {name: obstacle for name, value in own.items() if (obstacle := obstacle_to(value)) is not None}
             result.attributes.append((owner, {name: value for name, value in own.items() if name not in stuck}))
             result.left_out += [f"{type(owner).__name__}.{n} ({why})" for n, why in stuck.items() if n[0] != "_"]
-        result.attributes.append((trainer, {name: getattr(trainer, name) for name in _OF_THE_TRAINER}))
         return result
 
-    def apply_to(self, trainer: "Trainer", module: Module) -> None:
-        trainer.model, trainer.past_calls, module.trainer = module, PastCalls(), trainer
+    def apply_to(self, module: nn.Module) -> None:
         for layer, inner in self.layers or ():
             child_table(layer).update(inner)
         try:
@@ -83,7 +72,7 @@ class WorkerResult:
             warn(f"These cannot be brought back from rank 0, and are as before the call: {listed(self.left_out)}.")
 
     @torch.no_grad()
-    def _load_weights(self, module: Module) -> None:
+    def _load_weights(self, module: Any) -> None:
         try:
             if self.weights.keys() - module.state_dict().keys():
                 with preserved_random_state(CPU):

@@ -97,7 +97,7 @@ def count_parameters(optimizers: Iterable[Optimizer]) -> int:
 
 def needs_closure(optimizer: Optimizer) -> bool:
     """Whether its `step` runs the model itself, as that of LBFGS does."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 

@@ -14,6 +14,7 @@ from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine
 from abreast.errors import CheckpointError, warn
 from abreast.session.checkpointing.loop_state import LoopState
+from abreast.session.checkpointing.optimizers import require_same_optimizers
 from abreast.session.checkpointing.policy import Boundary, CheckpointPolicy
 from abreast.session.checkpointing.ranking import Ranking, Saved
 from abreast.session.checkpointing.restore import Restorer
@@ -61,6 +62,8 @@ class CheckpointManager:
         return self._writer.has_failed
 
     def resume(self, checkpoint: Checkpoint, *, in_the_same_folder: bool) -> None:
+        optimization = self._training.optimization
+        require_same_optimizers(checkpoint, optimization.optimizers, optimization.schedules)
         restorer = Restorer(checkpoint, self._training, self._loop)
         restorer.restore_position()
         restorer.restore_state(final=not self._loop.has_start_hooks)

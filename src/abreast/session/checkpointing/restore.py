@@ -53,8 +53,7 @@ class Restorer:
     def restore_position(self) -> None:
         """The counters and the place in the data. Refuses a run that is not the checkpoint's."""
         checkpoint, training, state = self._checkpoint, self._training, self._training.state
-        loader, topology, optimization = training.data.loader, training.comm.topology, training.optimization
-        optimizers.require_same_optimizers(checkpoint, optimization.optimizers, optimization.schedules)
+        loader, topology = training.data.loader, training.comm.topology
         for complaint in self._manifest.get("left_out", [])[:1]:
             warn(f"{checkpoint.folder} lacks some state, so the run will not go on as it would have. {complaint}")
         state.global_step, state.epoch = self._manifest["step"], self._manifest["epoch"]
@@ -85,10 +84,7 @@ class Restorer:
         same_layout = all(manifest["settings"][name] == training.layout[name] for name in ("world_size", "data_size"))
         own_buffers = manifest["ranks"][topology.rank]["buffers"] if same_layout else None
         load_weights(checkpoint, engine, strict=True, resuming=True, own_buffers=own_buffers)
-        for name, on in manifest["switches"]["requires_grad"].items():
-            engine.module.get_parameter(name).requires_grad_(on)
-        for name, layer in engine.module.named_modules():
-            layer.training = manifest["switches"]["training"].get(name, layer.training)
+        self.restore_switches()
         for optimizer, saved, entry in zip(
             training.optimization.optimizers, training.optimizers, manifest["optimizers"], strict=True
         ):
@@ -102,10 +98,21 @@ class Restorer:
         for scheduler, entry in zip(training.schedulers, manifest["schedulers"], strict=True):
             state, attributes = checkpoint.decode([entry["state"], entry.get("attributes", {})])
             scheduler.restore(state, attributes, limit_changed=limit_changed)
-        if manifest["settings"]["precision"] == training.settings.precision:
-            engine.state.load_numbers(checkpoint.decode(manifest["engine"]))
+        self.restore_loss_scale()
         self._loop.restore(checkpoint, engine.state)
         self._restore_metrics()
+
+    def restore_switches(self) -> None:
+        """Which parameters are trainable, and which layers are in train mode."""
+        module, switches = self._training.engine.module, self._manifest["switches"]
+        for name, on in switches["requires_grad"].items():
+            module.get_parameter(name).requires_grad_(on)
+        for name, layer in module.named_modules():
+            layer.training = switches["training"].get(name, layer.training)
+
+    def restore_loss_scale(self) -> None:
+        if self._manifest["settings"]["precision"] == self._training.settings.precision:
+            self._training.engine.state.load_numbers(self._checkpoint.decode(self._manifest["engine"]))
 
     def _restore_metrics(self) -> None:
         training, topology, decode = self._training, self._training.comm.topology, self._checkpoint.decode

@@ -83,6 +83,10 @@ class TrainState:
             "total_steps": self.settings.total_steps(self.data.steps_per_epoch),
         }
 
+    @property
+    def saved_settings(self) -> dict[str, Any]:
+        return {name: getattr(self.settings, name) for name in _SAVED_SETTINGS} | self.layout
+
     @contextmanager
     def modes_kept(self) -> Iterator[None]:
         """A checkpoint that is saved in here, during a validation, has the layers' modes from before it."""
@@ -181,7 +185,7 @@ def take_snapshot(
     content |= {
         "step": training.state.global_step,
         "epoch": training.state.epoch,
-        "settings": {name: getattr(training.settings, name) for name in _SAVED_SETTINGS} | training.layout,
+        "settings": training.saved_settings,
         "metrics": encoder.encode(training.state.metrics, "metrics"),
         "schedulers": [each.encode(encoder, f"scheduler/{place}") for place, each in enumerate(training.schedulers)],
         **{part: _encode_each(state, part, encoder, complaints) for part, state in shared.items()},

@@ -1,0 +1,51 @@
+"""Running a script, or a module, with its trainer replaced."""
+
+import os
+import runpy
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from jsonargparse import ArgumentError, ArgumentParser
+
+from abreast.errors import ConfigurationError, require_choice
+from abreast.integrations import replace_trainer
+from abreast.integrations.replacement import Replacement
+from abreast.trainer.trainer import Trainer
+
+
+def command_for(flags: Sequence[str], script: Sequence[str]) -> list[str]:
+    """Python's arguments. `flags` are like `--trainer.devices=2`, and `script` may begin with "-m"."""
+    return ["-m", __package__, *flags, "--", *script]
+
+
+def parse_options(flags: Sequence[str]) -> dict[str, Any]:
+    """`replace_trainer`'s arguments."""
+    parser = ArgumentParser(exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("--ckpt_path", type=str)
+    known = [name.removeprefix("trainer.") for name in parser.add_class_arguments(Trainer, "trainer")]
+    for flag in flags:
+        if flag.startswith("--trainer."):
+            require_choice("Trainer argument", flag.partition("=")[0].split(".")[1], known)
+    try:
+        given = parser.parse_args(list(flags), defaults=False)
+        built = parser.instantiate(given, instantiate_groups=False)
+    except (ArgumentError, TypeError, ValueError) as error:
+        raise ConfigurationError(str(error)) from None
+    options = dict(vars(built.trainer)) if "trainer" in built else {}
+    return options | {"ckpt_path": built.get("ckpt_path")}
+
+
+def run_script(
+    options: Mapping[str, Any], command: Sequence[str], prepare: Callable[[Replacement], None] | None = None
+) -> None:
+    """As `python` would run `command`."""
+    with replace_trainer(**options) as replacement:
+        if prepare is not None:
+            prepare(replacement)
+        if command[0] == "-m":
+            sys.argv = list(command[1:])
+            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv, sys.path[0] = list(command), os.path.dirname(os.path.abspath(command[0]))
+            runpy.run_path(command[0], run_name="__main__")
