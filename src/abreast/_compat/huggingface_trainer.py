@@ -1,7 +1,10 @@
 """What the Trainers of transformers and TRL keep to themselves. Nothing here imports them."""
 
+from typing import Any, TypeAlias
+
 from abreast._compat.views import View, private
 
+Trainer: TypeAlias = Any
 TESTED_VERSIONS = {"transformers": "5.27", "trl": "1.20"}
 # The methods of `transformers.Trainer` that the adapter wraps.
 WRAPPED = {

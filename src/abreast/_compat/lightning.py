@@ -1,9 +1,11 @@
 """What Lightning keeps to itself. Nothing here imports it, since it comes as two packages."""
 
 import sys
+from typing import Any, TypeAlias
 
 from abreast._compat.views import View, private
 
+Trainer: TypeAlias = Any
 TESTED_VERSION = "2.6"
 # What the adapter wraps: the owner's path in the package, and the name in it.
 WRAPPED = {

@@ -1,6 +1,7 @@
 """Which checkpoint a `ckpt_path` means."""
 
 import contextlib
+import os
 from collections.abc import Callable
 
 from abreast.checkpoint import runs
@@ -19,7 +20,8 @@ def find_run(given: Location, root: Folder, own: Folder | None) -> tuple[Folder 
     try:
         if given in WORDS:
             return own if own is not None and runs.checkpoints_in(own) else runs.run_meant(root, str(given)), None
-        folder = Folder.at(given)
+        # A link to one of a checkpoint's files means that checkpoint.
+        folder = Folder.at(os.path.realpath(given) if os.path.islink(given) and os.path.isfile(given) else given)
         if is_ours(folder.name):
             folder = folder.parent
         if folder.name == runs.CHECKPOINTS and runs.step_folders(folder.parent):

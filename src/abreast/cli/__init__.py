@@ -21,7 +21,7 @@ _COMMANDS = {
     "report": "Write one HTML page on one or several runs",
     "plan": "Estimate each strategy's memory on a device, without making the model",
     "inspect": "Show a checkpoint, and verify its files",
-    "export": "Write a checkpoint's weights as one plain safetensors file",
+    "export": "Write a checkpoint's weights as one plain safetensors file, or all of it as Lightning's .ckpt",
     "run": "Run a script, and start it again from its checkpoint when a rank or a node is lost",
     "doctor": "Show versions, devices, the cluster and the engines, and try an all-reduce",
     "strategies": "List the strategies, their options, and whether they can run here",

@@ -14,7 +14,7 @@ from abreast.checkpoint.format.manifest import DamagedError, damage_in, read_man
 from abreast.checkpoint.reader import Checkpoint
 from abreast.cli.parser import Parser
 from abreast.distributed.local import LocalCommunicator
-from abreast.errors import CheckpointError
+from abreast.errors import CheckpointError, ConfigurationError, listed, warn
 from abreast.session.output.terminal import warnings_shown_once
 from abreast.strategies.memory import in_words
 
@@ -41,12 +41,15 @@ def run_inspect(summary: str, arguments: list[str]) -> None:
 def run_export(summary: str, arguments: list[str]) -> None:
     parser = Parser("export", summary)
     parser.add_argument("checkpoint", help=_WHICH)
-    parser.add_argument("out", help="The .safetensors file to write, or a folder for model.safetensors.")
+    parser.add_argument("out", help="A .safetensors file, a folder for model.safetensors, or a .ckpt for Lightning.")
     parser.add_argument("--prefix", default="", help="Only the weights of this layer, such as 'net', named as in it.")
     parser.add_argument("--force", action="store_true", help="Replace the file if it exists.")
     options = parser.parse_args(arguments)
     target = Folder.at(options.out)
-    target = target if target.name.endswith(".safetensors") else target / "model.safetensors"
+    is_for_lightning = target.name.endswith(".ckpt")
+    if is_for_lightning and options.prefix:
+        raise ConfigurationError("A .ckpt file holds the whole run. For --prefix, export to a .safetensors file.")
+    target = target if is_for_lightning or target.name.endswith(".safetensors") else target / "model.safetensors"
     with warnings_shown_once(LocalCommunicator(torch.device("cpu")), shown=True):
         checkpoint = _open(options.checkpoint)
         try:
@@ -57,8 +60,20 @@ def run_export(summary: str, arguments: list[str]) -> None:
             raise CheckpointError(f"{checkpoint.folder} is the checkpoint's own folder. Export to another.")
         if taken and not options.force:
             raise CheckpointError(f"{target} exists. Choose another path, or pass --force.")
-        count = export_weights(checkpoint, target, options.prefix)
+        count = (
+            _export_ckpt(checkpoint, target) if is_for_lightning else export_weights(checkpoint, target, options.prefix)
+        )
     print(f"Wrote {count} tensors from {checkpoint.folder} to {target}.")
+
+
+def _export_ckpt(checkpoint: Checkpoint, target: Folder) -> int:
+    from abreast.lightning.ckpt_export import write_ckpt
+    from abreast.lightning.hyperparameters import LEFT_OUT
+
+    content = write_ckpt(checkpoint, target)
+    if lost := content.get(LEFT_OUT):
+        warn(f"{target.name} lacks the hyperparameters {listed(lost)}. Pass them to load_from_checkpoint.")
+    return len(content["state_dict"])
 
 
 def _open(given: str) -> Checkpoint:

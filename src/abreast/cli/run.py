@@ -26,8 +26,10 @@ def run_script(summary: str, arguments: list[str]) -> NoReturn:
     parser = Parser("run", summary)
     _add_options(parser)
     parser.add_argument(
-        "--replace-trainer", action="store_true", help="Run the script's Lightning, transformers or TRL Trainer on "
-        "Abreast's loop. Then --trainer.NAME VALUE sets any Trainer argument, and --ckpt_path what to resume."
+        "--replace-trainer",
+        action="store_true",
+        help="Run the script's Lightning, transformers or TRL Trainer on "
+        "Abreast's loop. Then --trainer.NAME VALUE sets any Trainer argument, and --ckpt_path what to resume.",
     )
     parser.add_argument("-m", dest="is_module", action="store_true", help="The script is a module, as in `python -m`.")
     parser.add_argument("script")
@@ -82,7 +84,7 @@ def _add_options(parser: Parser) -> None:
         # torchrun's spellings, and the variables that Kubeflow sets for it.
         default = os.environ.get(f"PET_{name.replace('-', '_').upper()}", options.pop("default", None))
         flags = dict.fromkeys([f"--{name}", f"--{name.replace('-', '_')}"])
-        parser.add_argument(*flags, default=default, help=meaning, **options)  # type: ignore[arg-type]
+        parser.add_argument(*flags, default=default, help=meaning, **options)
 
     add("max-restarts", "How often this node starts its ranks again (3).", type=count, default=3, metavar="N")
     add("nproc-per-node", "The ranks on this node. On one node the script's `devices` decides; else one for each GPU.")

@@ -51,7 +51,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Replace a function or a property in place, so that subclasses have it too. `around` gets the original first."""
     found = vars(owner).get(name) or getattr(owner, name)
     is_property = isinstance(found, property | functools.cached_property)
-    stock = (found.fget if isinstance(found, property) else found.func) if is_property else found
+    stock: Any = (found.fget if isinstance(found, property) else found.func) if is_property else found
 
     @functools.wraps(stock)
     def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -68,6 +68,6 @@ def warn_of_untested(package: str, version: str, tested: str) -> None:
     """`tested` is a major and a minor version."""
     if version.split(".")[:2] != tested.split("."):
         warn(
-            f"Abreast replaces the loop of {package} {tested}, and this is {version}. Run `abreast check` on your script "
-            f"before you rely on it, or: pip install '{package}=={tested}.*'"
+            f"Abreast replaces the loop of {package} {tested}, and this is {version}. Run `abreast check` on your "
+            f"script before you rely on it, or: pip install '{package}=={tested}.*'"
         )

@@ -1,6 +1,7 @@
 """The lists in which steps collect their outputs for the end of an epoch, made whole on every rank."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -62,7 +63,8 @@ class GrowingLists:
             if all(share is not None for share in shares):
                 items = lists[path] if path in lists else _new_list(owners[path[0]], path)
                 del items[len(items) - sum(len(batch) for _, batch in own.get(path) or ()) :]
-                items += [item for _, batch in sorted(sum(shares, []), key=lambda each: each[0]) for item in batch]
+                batches = sorted(chain.from_iterable(shares), key=lambda each: each[0])
+                items += [item for _, batch in batches for item in batch]
                 joined.append(owners[path[0]])
         return joined
 

@@ -146,7 +146,9 @@ class Run:
         except CheckpointError as error:
             if saved["batches_done"]:
                 cause = str(error).partition(" Change it back.")[0].rpartition("cannot be resumed: ")[2].rstrip(".")
-                warn(f"{position.folder} is resumed by its count of steps, and rows may be repeated or missed: {cause}.")
+                warn(
+                    f"{position.folder} is resumed by its count of steps, and rows may be repeated or missed: {cause}."
+                )
             return False
         self.batches_done = saved["batches_done"]
         return True
@@ -172,10 +174,13 @@ class Run:
 
         def started(steps: int | None) -> None:
             if not self._has_shown_plan:
-                self._has_shown_plan, limits = True, replace(session.settings, max_steps=max_steps, max_epochs=max_epochs)
+                self._has_shown_plan, limits = (
+                    True,
+                    replace(session.settings, max_steps=max_steps, max_epochs=max_epochs),
+                )
                 layout = session.config.strategy, session.comm.topology
                 plan = describe_plan(*layout, limits, data.batch_size, data.update_size, steps).partition(" ")[2]
-                name = f"{self._replaced.__module__.partition('.')[0]}.{self._replaced.__name__}"
+                name = f"{self._replaced.__module__.partition('.')[0]}.{self._replaced.__name__}".removeprefix("__main__.")
                 inform(f"abreast: replacing the loop of {name} | {plan}")
                 self.notify()
 

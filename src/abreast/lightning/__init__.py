@@ -6,6 +6,7 @@ from abreast.lightning import callbacks, loggers, plugins, strategies, tuner, ut
 from abreast.lightning.aliases import answer_to_lightnings_paths, refusing
 from abreast.lightning.callbacks import Callback
 from abreast.lightning.checkpoints import read_checkpoint
+from abreast.lightning.ckpt_export import VERSION as _VERSION
 from abreast.lightning.data import LightningDataModule
 from abreast.lightning.module import LightningModule
 from abreast.lightning.trainer import Trainer
@@ -28,7 +29,6 @@ __all__ = [
 ]
 
 pytorch = core = sys.modules[__name__]
-# The Lightning whose behaviour the tests compare with.
-__version__ = "2.6.6"
+__version__ = _VERSION
 __getattr__ = refusing(__name__, {"Fabric": "Use the Trainer, with manual optimization.", "cli": "Use `abreast fit`."})
 answer_to_lightnings_paths()

@@ -28,10 +28,15 @@ _ABSENT = {
     "utilities.model_summary": ("ModelSummary summarize", "Use the ModelSummary callback."),
 }
 
+_NOT_INSTALLED = [
+    name for name in ("lightning", "pytorch_lightning") if name not in sys.modules and not find_spec(name)
+]
+IS_LIGHTNING_INSTALLED = len(_NOT_INSTALLED) < 2
+
 
 def answer_to_lightnings_paths() -> None:
     """Make Lightning's import paths lead to this package, unless Lightning is installed."""
-    absent = [name for name in ("lightning", "pytorch_lightning") if name not in sys.modules and not find_spec(name)]
+    absent = _NOT_INSTALLED
     roots = [_HERE, f"{_HERE}.pytorch", *absent, *(["lightning.pytorch"] if "lightning" in absent else [])]
     for root in roots:
         for path in root, f"{root}.core", f"{root}.core.module", f"{root}.core.datamodule":

@@ -5,24 +5,10 @@ from typing import Any
 
 from abreast.callbacks import Callback, Profiler
 from abreast.errors import ConfigurationError, suggestion
+from abreast.integrations.lightning.names import devices_named, strategy_named
 from abreast.lightning.aliases import refuse_options
 from abreast.strategies import Strategy
 
-_PRECISIONS = {"16": "16-mixed", "bf16": "bf16-mixed", "32": "32-true", "64": "64-true", "None": "32-true"}
-_STRATEGIES = {
-    "ddp_notebook": "ddp_spawn",
-    "ddp_fork": "ddp_spawn",
-    "ddp_cpu": "ddp_spawn",
-    "ddp_spawn_find_unused_parameters_true": "ddp_spawn",
-    "ddp_notebook_find_unused_parameters_true": "ddp_spawn",
-    "ddp_sharded_spawn": "ddp_sharded",
-    "deepspeed": "deepspeed_stage_2",
-    "fsdp_native": "fsdp",
-    "single_device": "single",
-    "single_xla": "xla",
-    "single_tpu": "xla",
-    "tpu_spawn": "xla",
-}
 # Unsupported arguments, each with its default value, which is accepted, and with advice.
 REFUSED: dict[str, tuple[Any, str]] = {
     "overfit_batches": (0, "Use limit_train_batches with a loader that does not shuffle, and validate on that loader."),
@@ -48,10 +34,6 @@ def refuse_the_rest(options: Mapping[str, Any], known: list[str]) -> None:
             refuse_options("Trainer", {name: value}, REFUSED[name][1])
 
 
-def precision_named(given: object) -> str:
-    return _PRECISIONS.get(str(given), str(given))
-
-
 def hardware(
     accelerator: Any, devices: Any, strategy: Any, plugins: Any, counts: Mapping[str, Any]
 ) -> tuple[str, Any, str | Strategy]:
@@ -75,13 +57,11 @@ def hardware(
             accelerator, devices = kind, counts[name]
     if counts["gpus"] == 0 and accelerator in ("auto", None):
         accelerator = "cpu"
-    if isinstance(devices, str) and "," in devices:
-        devices = [int(part) for part in devices.split(",") if part.strip().isdecimal()]
     strategy = chosen[0] if chosen else "auto"
     return (
         accelerator or "auto",
-        devices,
-        _STRATEGIES.get(strategy, strategy) if isinstance(strategy, str) else strategy,
+        devices_named(devices),
+        strategy_named(strategy) if isinstance(strategy, str) else strategy,
     )
 
 

@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NoReturn, cast
@@ -39,6 +41,8 @@ def _setting(name: str, unset: float | None = None) -> Any:
 class Attributes(Trainer):
     datamodule: Any = None
     train_dataloader: Any = None
+    test_dataloaders: Any = None
+    predict_dataloaders: Any = None
     min_epochs: int | None = None
     min_steps: int | None = None
     gradient_clip_val: float | None = None
@@ -176,6 +180,16 @@ class Attributes(Trainer):
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self.local_rank == 0:
             print(*args, **kwargs)
+
+    @contextmanager
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Layers get the precision's dtype. They are built on the CPU and initialised, which `empty_init` allows."""
+        outer = torch.get_default_dtype()
+        torch.set_default_dtype({"64-true": torch.float64, "bf16-true": torch.bfloat16}.get(self.precision, outer))
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(outer)
 
     def call_backward_hook(self, hook: str, *args: Any) -> None:
         """Call a backward hook of the callbacks and the module, unless the micro-batch is a padding batch."""

@@ -12,7 +12,7 @@ from abreast.data import split_by_user
 from abreast.data.inspection import iterate
 from abreast.errors import warn
 from abreast.lightning.attributes import Attributes
-from abreast.lightning.checkpoints import read_checkpoint
+from abreast.lightning.checkpoints import read_model
 from abreast.lightning.hyperparameters import HasHyperparameters, rebuilt
 from abreast.trainer.datamodule import DataModule
 from abreast.trainer.module import overrides
@@ -82,7 +82,7 @@ class LightningDataModule(DataHooks, HasHyperparameters, DataModule):
 
     @classmethod
     def load_from_checkpoint(cls: type[T], checkpoint_path: Location, **kwargs: Any) -> T:
-        saved = read_checkpoint(checkpoint_path)
+        saved, _ = read_model(checkpoint_path, kwargs.pop("weights_only", None))
         data = rebuilt(cls, saved, kwargs, "datamodule_")
         if (state := saved.get(cls.__qualname__, saved.get("datamodule"))) is not None:
             data.load_state_dict(state)
@@ -115,10 +115,12 @@ class Sources(DataModule):
         return loaders
 
     def test_dataloader(self) -> Any:
-        return self._several("test")
+        self._trainer.test_dataloaders = loaders = self._several("test")
+        return loaders
 
     def predict_dataloader(self) -> Any:
-        return self._several("predict")
+        self._trainer.predict_dataloaders = loaders = self._several("predict")
+        return loaders
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self.datamodule is None else self.datamodule.state_dict()

@@ -1,7 +1,7 @@
 """The callbacks that give a run Lightning's further hooks and options. Each is there only when needed."""
 
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,16 @@ import torch
 from torch.optim import Optimizer
 
 from abreast.callbacks import Callback
+from abreast.data.inspection import parts_of
+from abreast.data.position import has_set_epoch
 from abreast.errors import ConfigurationError
 from abreast.lightning.attributes import as_lightning
 from abreast.lightning.data import DataHooks, defines
+from abreast.lightning.state_dict_edits import apply_edits, weights_for_hooks
 from abreast.lightning.strategy_shim import add_collectives_to_strategy
 from abreast.loggers.base import Span
 from abreast.trainer import Trainer
+from abreast.trainer.module import Module
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.optimizers import parameters_of, wrap_step
 from abreast.utils.patching import Patches
@@ -37,6 +41,7 @@ class Preparation(Callback):
                 with heartbeat.busy("in prepare_data"):
                     owner.prepare_data()
             session.comm.reduce_values([0])
+        _attach(trainer, module, session.exit_stack)
         session.reseed("data setup")
         if data is not None:
             data.setup(stage)
@@ -49,12 +54,28 @@ class Preparation(Callback):
         if hasattr(data := as_lightning(trainer).datamodule, "on_exception"):
             data.on_exception(exception)
 
-    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        # Hooks look for it. The weights go from the shards to the files without passing here.
-        checkpoint["state_dict"] = {}
+    def on_validation_start(self, trainer: Trainer, module: Any) -> None:
+        for each in trainer.require_session().loaders["test" if as_lightning(trainer).testing else "validation"]:
+            for part in filter(has_set_epoch, parts_of(each.loader)):
+                if part is not getattr(each.loader, "dataset", each.loader):
+                    part.set_epoch(trainer.current_epoch)
+
+    on_test_start = on_validation_start
 
     def on_report(self, trainer: Trainer, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
         as_lightning(trainer).lightning_state.recent.clear()
+
+
+def _attach(trainer: Trainer, module: Any, stack: ExitStack) -> None:
+    """For this call, callbacks can log, and modules inside the model know the Trainer."""
+    patches = stack.enter_context(closing(Patches()))
+    for callback in trainer.callbacks:
+        for name in (name for name in ("log", "log_dict") if not hasattr(callback, name)):
+            patches.set(callback, name, getattr(module, name))
+    for inner in module.modules():
+        if isinstance(inner, Module) and inner is not module:
+            stack.callback(setattr, inner, "trainer", inner.trainer)
+            inner.trainer = trainer
 
 
 class BackwardEnd(Callback):
@@ -65,6 +86,20 @@ class BackwardEnd(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         as_lightning(trainer).end_backward()
+
+
+class StateDictForHooks(Callback):
+    """Puts the weights in `checkpoint` before the other hooks. `LightningTask` takes their edits out after them."""
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        as_lightning(trainer).lightning_state.given_weights = weights = weights_for_hooks(module)
+        checkpoint["state_dict"] = dict(weights)
+
+    def on_load_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        # One of Lightning's files comes with its weights, which are loaded afterwards.
+        if "pytorch-lightning_version" not in checkpoint:
+            apply_edits(checkpoint, weights_for_hooks(module))
+            as_lightning(trainer).lightning_state.given_weights = dict(checkpoint["state_dict"])
 
 
 class OwnClipping(Callback):

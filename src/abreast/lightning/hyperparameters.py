@@ -10,8 +10,11 @@ from typing import Any, TypeVar
 from abreast._compat.frames import caller
 from abreast.checkpoint.format import tree
 from abreast.errors import ConfigurationError, listed, suggestion, warn
+from abreast.lightning.references import unresolved_in, with_references
 
 T = TypeVar("T")
+# The key for the names of the hyperparameters that a checkpoint lacks.
+LEFT_OUT = "hyper_parameters_left_out"
 
 
 class AttributeDict(dict[str, Any]):
@@ -49,19 +52,22 @@ class HasHyperparameters:
             else:
                 raise ConfigurationError(f"__init__ has no argument {item!r} to save. {suggestion(item, given)}")
         ignored = [ignore] if isinstance(ignore, str) else ignore or ()
-        self.hparams.update({name: value for name, value in chosen.items() if name not in ignored})
+        self.hparams.update(chosen)
+        for name in ignored:
+            self.hparams.pop(name, None)
         self.logs_hyperparameters = logger
 
     def stored_hyperparameters(self, prefix: str = "") -> dict[str, Any]:
         """The entries that a checkpoint gets, with `prefix` before each key."""
-        values = {name: _plain(value) for name, value in self.hparams.items()}
+        values = {name: with_references(value) for name, value in self.hparams.items()}
         kept = {name: value for name, value in values.items() if tree.storable(value)}
-        if lost := values.keys() - kept.keys():
+        if lost := sorted(values.keys() - kept.keys()):
             warn(
-                f"Checkpoints hold no objects, and so not the hyperparameter {listed(sorted(lost))}. Pass it to "
+                f"Checkpoints hold no objects, and so not the hyperparameter {listed(lost)}. Pass it to "
                 "load_from_checkpoint, and name it in save_hyperparameters(ignore=...)."
             )
-        return {f"{prefix}hyper_parameters": kept, f"{prefix}hparams_name": self._hparams_name} if values else {}
+        entries = {"hyper_parameters": kept, "hparams_name": self._hparams_name} | ({LEFT_OUT: lost} if lost else {})
+        return {prefix + key: value for key, value in entries.items()} if values else {}
 
 
 def _arguments_of(owner: Any, frame: FrameType | None) -> dict[str, Any]:
@@ -77,15 +83,21 @@ def _arguments_of(owner: Any, frame: FrameType | None) -> dict[str, Any]:
     return found
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list) else value
-
-
 def rebuilt(cls: type[T], checkpoint: Mapping[str, Any], overrides: dict[str, Any], prefix: str = "") -> T:
     parameters = inspect.signature(cls.__init__).parameters
     saved = dict(checkpoint.get(f"{prefix}hyper_parameters", {}))
+    for name, value in saved.items():
+        if name not in overrides and (missing := unresolved_in(value)) is not None:
+            raise ConfigurationError(
+                f"The checkpoint's hyperparameter {name} is {missing.name.replace(':', '.')}, which cannot be "
+                f"imported, or could run any code. Pass {name}=... to load_from_checkpoint, or weights_only=False if "
+                "you trust the checkpoint."
+            )
+    if lost := [name for name in checkpoint.get(prefix + LEFT_OUT, ()) if name not in overrides]:
+        warn(
+            f"These hyperparameters are objects, and are left out: {listed(lost)}. {cls.__name__} gets its defaults, "
+            "and so may be another model. Pass them to load_from_checkpoint."
+        )
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     holder = parameters.get(checkpoint.get(f"{prefix}hparams_name") or "")
     if holder is not None and holder.kind is not holder.VAR_KEYWORD:

@@ -14,7 +14,7 @@ from abreast.engine.spec import mark_trained
 from abreast.errors import CheckpointError, ConfigurationError, require_choice, warn
 from abreast.lightning import logs
 from abreast.lightning.attributes import Attributes, as_lightning
-from abreast.lightning.checkpoints import read_checkpoint
+from abreast.lightning.checkpoints import read_model
 from abreast.lightning.data import TRANSFER_HOOKS, DataHooks
 from abreast.lightning.hyperparameters import HasHyperparameters, rebuilt
 from abreast.trainer.module import Module
@@ -207,7 +207,7 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
     ) -> T:
         """Build the module from an Abreast or Lightning checkpoint, on the CPU or on `map_location`.
 
-        `kwargs` replace saved hyperparameters.
+        `kwargs` replace saved hyperparameters. `weights_only=False` trusts the checkpoint to name code to run.
         """
         if "hparams_file" in kwargs or not isinstance(map_location, str | torch.device | None):
             raise ConfigurationError(
@@ -215,12 +215,19 @@ class LightningModule(DataHooks, HasHyperparameters, Module):
             )
         if hasattr(checkpoint_path, "read"):
             raise ConfigurationError("load_from_checkpoint takes a path or a URL, not an open file.")
-        saved = read_checkpoint(checkpoint_path)
+        saved, unedited = read_model(checkpoint_path, weights_only)
         module = rebuilt(cls, saved, kwargs)
         module.configure_model()
+        # A folder has what a saving hook has removed, and tells what it has added.
+        own, edited = module.state_dict().keys(), saved["state_dict"].keys() if unedited else set()
+        added, removed = edited - unedited.keys() - own, (unedited.keys() - edited) & own
         module.on_load_checkpoint(saved)
+        weights = saved["state_dict"]
+        weights |= {name: unedited[name] for name in removed - weights.keys()}
+        for name in added:
+            weights.pop(name, None)
         try:
-            module.load_state_dict(saved["state_dict"], module.strict_loading if strict is None else strict)
+            module.load_state_dict(weights, module.strict_loading if strict is None else strict)
         except RuntimeError as error:
             raise CheckpointError(f"{checkpoint_path} does not fit this model. {error}") from None
         mark_trained(module)

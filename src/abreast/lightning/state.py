@@ -21,3 +21,8 @@ class LightningState:
     follows_backward: bool = False
     in_backward: bool = False
     wants_to_stop: bool = False
+    # Whether anything listens to the checkpoint hooks, and the weights that the running ones were given.
+    follows_checkpoints: bool = False
+    given_weights: dict[str, Any] = field(default_factory=dict)
+    # False under `limit_train_batches=0`.
+    trains: bool = True

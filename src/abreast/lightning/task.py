@@ -1,6 +1,8 @@
 """The Task of a LightningModule: its transfer and backward hooks, and its forms of `configure_optimizers`."""
 
+import inspect
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +13,9 @@ from abreast.lightning.attributes import Attributes
 from abreast.lightning.data import TRANSFER_HOOKS, DataHooks, defines
 from abreast.lightning.hyperparameters import HasHyperparameters
 from abreast.lightning.module import LightningModule
+from abreast.lightning.state_dict_edits import keep_only_edits, load_edits
 from abreast.session.state import RunState, Stage
-from abreast.trainer.task import ModuleTask
+from abreast.trainer.task import STEP_NAMES, ModuleTask
 from abreast.utils.optimizers import Schedule
 
 
@@ -40,7 +43,12 @@ class LightningTask(ModuleTask):
     def step(self, stage: Stage, loader_index: int = 0) -> Callable[[Any, int], Any]:
         step, module, trainer = super().step(stage, loader_index), self.module, self._trainer
         if stage != "train":
-            return step
+            own = getattr(module, STEP_NAMES[stage])
+            purpose, session = "prediction" if stage == "predict" else stage, trainer.current_session
+            loaders = () if session is None else session.loaders.get(purpose, ())
+            # It passes its arguments on, and Lightning gives `dataloader_idx` only where there are several loaders.
+            takes_any = any(each.kind is each.VAR_POSITIONAL for each in inspect.signature(own).parameters.values())
+            return own if takes_any and len(loaders) == 1 else step
         calls_hooks, cleared_at = module.automatic_optimization and self._state.follows_backward, -1
 
         def train(batch: Any, index: int) -> Any:
@@ -64,9 +72,25 @@ class LightningTask(ModuleTask):
     def step_scheduler(self, schedule: Schedule, metric: float | None, state: RunState) -> None:
         self.module.lr_scheduler_step(schedule.scheduler, metric)
 
+    def listeners(self) -> dict[str, Callable[..., Any]]:
+        own = super().listeners()
+        after: dict[str, Callable[..., None]] = {
+            "on_save_checkpoint": keep_only_edits,
+            "on_load_checkpoint": partial(load_edits, self.module),
+        }
+
+        def edit(name: str, checkpoint: dict[str, Any]) -> None:
+            getattr(self.module, name)(checkpoint)
+            given, self._state.given_weights = self._state.given_weights, {}
+            if given:
+                after[name](checkpoint, given)
+
+        return own | {name: partial(edit, name) for name in after if self._state.follows_checkpoints}
+
     def model_arguments(self) -> dict[str, Any]:
         data = self._trainer.datamodule
         of_data = data.stored_hyperparameters("datamodule_") if isinstance(data, HasHyperparameters) else {}
+        of_data |= {} if data is None else {"datamodule_class": type(data).__qualname__}
         return self.module.stored_hyperparameters() | of_data
 
     def configure_optimizers(self) -> Any:

@@ -15,6 +15,7 @@ import abreast.callbacks
 from abreast._compat.modules import unwrap_compiled
 from abreast.checkpoint.folder import Location
 from abreast.errors import ConfigurationError, require_choice, require_count, warn
+from abreast.integrations.lightning.names import precision_named
 from abreast.lightning import arguments, callbacks, hooks, loggers
 from abreast.lightning.attributes import Attributes
 from abreast.lightning.checkpoints import followed, is_lightnings
@@ -151,12 +152,14 @@ class Trainer(Attributes):
         has_end = max_epochs is not None or max_steps not in (None, -1) or max_time is not None
         sanity = 2 * (not barebones) if num_sanity_val_steps is None else num_sanity_val_steps
         self.lightning_state = LightningState(use_distributed_sampler and replace_sampler_ddp, detect_anomaly)
+        if others.get("limit_train_batches") == 0:
+            self.lightning_state.trains, others["limit_train_batches"] = False, None
         super().__init__(
             accelerator=accelerator,
             strategy=strategy,
             devices=devices or "auto",
             num_nodes=num_nodes,
-            precision=arguments.precision_named(precision),
+            precision=precision_named(precision),
             logger=_loggers(False if barebones and logger is None else logger, default_root_dir or "."),
             callbacks=given,
             fast_dev_run=fast_dev_run,
@@ -198,9 +201,15 @@ class Trainer(Attributes):
         ckpt_path: Location | None = None,
         weights_only: bool | None = None,
     ) -> None:
-        """`weights_only` is torch.load's, and makes no difference: no checkpoint can run code here."""
+        """`weights_only` is torch.load's, for one of Lightning's files."""
+        if not self.lightning_state.trains:
+            warn("With limit_train_batches=0, fit does nothing.")
+            self.model = model
+            return
         self.lightning_state.wants_to_stop = False
-        with self._bridged(model, datamodule, ckpt_path, train=train_dataloaders, val=val_dataloaders) as (data, path):
+        with self._bridged(
+            model, datamodule, ckpt_path, weights_only, train=train_dataloaders, val=val_dataloaders
+        ) as (data, path):
             super().fit(model, data, ckpt_path=path)
 
     def validate(self, model: Any = None, dataloaders: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -221,7 +230,7 @@ class Trainer(Attributes):
         predict = super().predict
         outputs: list[Any] = self._run(
             lambda *given: predict(*given, return_predictions=return_predictions),
-            *("predict", model, dataloaders, ckpt_path, True, datamodule),
+            *("predict", model, dataloaders, ckpt_path, True, datamodule, weights_only),
         )
         # Several calls with dropout left on are a way to sample.
         self._prediction_draw += 1
@@ -252,12 +261,17 @@ class Trainer(Attributes):
         if datamodule is None and dataloaders is None and model is self.model:
             datamodule = self.datamodule
         self._shows_results = verbose
-        with self._bridged(model, datamodule, ckpt_path, **{name: dataloaders}) as (data, path):
+        with self._bridged(model, datamodule, ckpt_path, weights_only, **{name: dataloaders}) as (data, path):
             return call(model, data, path)
 
     @contextmanager
     def _bridged(
-        self, given: Any, datamodule: DataModule | None, ckpt_path: Location | None, **loaders: Any
+        self,
+        given: Any,
+        datamodule: DataModule | None,
+        ckpt_path: Location | None,
+        weights_only: bool | None,
+        **loaders: Any,
     ) -> Iterator[tuple[DataModule, Location | None]]:
         model = _lightning_module(given)
         if model.current_session is not None:
@@ -272,10 +286,10 @@ class Trainer(Attributes):
         self.datamodule, self.ckpt_path = datamodule, ckpt_path
         added = instances("configure_callbacks", model.configure_callbacks(), abreast.callbacks.Callback)
         own = [*(each for each in self.callbacks if type(each) not in map(type, added)), *added]
-        self.lightning_state.follows_backward = any(
-            defines(owner, base, name)
-            for owner, base in [(model, LightningModule), *((each, callbacks.Callback) for each in own)]
-            for name in BACKWARD_HOOKS
+        owners = [(model, LightningModule), *((each, callbacks.Callback) for each in own)]
+        self.lightning_state.follows_backward, self.lightning_state.follows_checkpoints = (
+            any(defines(owner, base, name) for owner, base in owners for name in names)
+            for names in (BACKWARD_HOOKS, ("on_save_checkpoint", "on_load_checkpoint"))
         )
         clips = self.gradient_clip_algorithm == "value" or defines(
             model, LightningModule, "configure_gradient_clipping"
@@ -286,7 +300,8 @@ class Trainer(Attributes):
         is_file = ckpt_path is not None and is_lightnings(ckpt_path)
         before = [
             hooks.Preparation(),
-            *([CkptImport(ckpt_path)] if is_file and ckpt_path is not None else []),
+            *([CkptImport(ckpt_path, weights_only)] if is_file and ckpt_path is not None else []),
+            *([hooks.StateDictForHooks()] if self.lightning_state.follows_checkpoints else []),
             *([hooks.BackwardEnd()] if self.lightning_state.follows_backward else []),
             *([hooks.OwnClipping()] if clips else []),
             *([hooks.OwnStep()] if defines(model, LightningModule, "optimizer_step") else []),
@@ -353,5 +368,5 @@ def _refuse_lightnings_own(item: object, package: str) -> None:
     if any(kind.__module__.startswith(("lightning.", "pytorch_lightning.")) for kind in type(item).__mro__):
         raise ConfigurationError(
             f"{type(item).__name__} is built on the Lightning that is installed here. Import from "
-            f"abreast.lightning.{package} instead, or uninstall Lightning, and its import paths lead there."
+            f"abreast.lightning.{package} instead, or use Lightning's own Trainer with `abreast run --replace-trainer`."
         )

@@ -43,7 +43,9 @@ def copied_state_dict(module: nn.Module, comm: Communicator, full_of: Callable[[
     return {} if comm.topology.rank else state
 
 
-def unshard_model(module: nn.Module, comm: Communicator, *, keep_partitions: bool = False, to_host: bool = False) -> None:
+def unshard_model(
+    module: nn.Module, comm: Communicator, *, keep_partitions: bool = False, to_host: bool = False
+) -> None:
     """Undo any sharding, so that another strategy can take the model. Does nothing to an unsharded model."""
     layout = layout_of(module)
     partitioned = any(map(is_partitioned, module.parameters()))

@@ -38,7 +38,9 @@ class Evaluator:
         """What the steps have logged, and the torchmetrics objects among that. All ranks call `check` now and then."""
         buffer = self.metrics.new_buffer()
         with self.metrics.logging_to(buffer):
-            _exhaust(self._rounds(stage, loader, step, EvaluationRunner(self.engine, self.metrics, loader.seeds), check))
+            _exhaust(
+                self._rounds(stage, loader, step, EvaluationRunner(self.engine, self.metrics, loader.seeds), check)
+            )
         return self.metrics.compute(buffer), list(buffer.metric_paths().values())
 
     def predict(self, loader: ShardedLoader, step: Step, *, keeps_outputs: bool = True) -> list[Any]:

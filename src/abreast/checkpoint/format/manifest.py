@@ -18,6 +18,8 @@ MANIFEST = "manifest.json"
 PARTIAL_MANIFEST = f".{MANIFEST}.partial"
 # In the folder from before its first file until its last is durable, and again while it is being removed.
 UNFINISHED = "UNFINISHED"
+# A copy for Lightning to open, which `abreast.lightning` may add to a finished checkpoint. Abreast never reads it.
+LIGHTNING_COPY = "lightning.ckpt"
 # A longer one is not read into memory.
 _MAX_BYTES = 1 << 30
 
@@ -30,7 +32,7 @@ class DamagedError(CheckpointError):
 
 def is_ours(name: str) -> bool:
     """Whether a checkpoint's file may have this name."""
-    return name in (MANIFEST, UNFINISHED, PARTIAL_MANIFEST) or TENSOR_FILE.fullmatch(name) is not None
+    return name in (MANIFEST, UNFINISHED, PARTIAL_MANIFEST, LIGHTNING_COPY) or TENSOR_FILE.fullmatch(name) is not None
 
 
 def counts(names: Iterable[str]) -> bool:

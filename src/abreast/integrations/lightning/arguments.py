@@ -1,6 +1,6 @@
 """The arguments of Lightning's Trainer that say where a run takes place, in Abreast's terms."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from abreast._compat.lightning import StrategyInternals
@@ -15,7 +15,7 @@ _DDP_TUNING = ("gradient_as_bucket_view", "static_graph", "broadcast_buffers")
 
 def placement_of(pl: Any, given: Mapping[str, Any], overridden: Mapping[str, Any]) -> dict[str, Any]:
     """`given` has the script's arguments. Those that are `overridden` are not looked at, and so never refused."""
-    readers = {
+    readers: dict[str, Callable[[Any], Any]] = {
         "accelerator": lambda value: _accelerator(pl, value),
         "devices": _devices,
         "strategy": lambda value: _strategy(pl, value),
@@ -66,7 +66,7 @@ def _accelerator(pl: Any, given: Any) -> str:
     known = {kinds.CPUAccelerator: "cpu", kinds.CUDAAccelerator: "cuda", kinds.MPSAccelerator: "mps"}
     if type(given) not in known:
         raise ConfigurationError(
-            f"Abreast cannot run on the accelerator {type(given).__name__}. Name one, as with --trainer.accelerator cpu."
+            f"Abreast cannot run on a {type(given).__name__}. Name an accelerator, as with --trainer.accelerator cpu."
         )
     return known[type(given)]
 

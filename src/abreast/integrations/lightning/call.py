@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from abreast._compat.lightning import PackageInternals, TrainerInternals
+from abreast._compat.lightning import PackageInternals, Trainer, TrainerInternals
 from abreast._compat.modules import unwrap_compiled
 from abreast.engine.spec import ModelSpec
 from abreast.errors import ConfigurationError
@@ -22,7 +22,7 @@ from abreast.utils.randomness import RandomState
 class Call:
     """It is made once the ranks are connected, and before Lightning has called any hook."""
 
-    def __init__(self, pl: Any, trainer: Any, run: Run, ranks: Ranks) -> None:
+    def __init__(self, pl: Any, trainer: Trainer, run: Run, ranks: Ranks) -> None:
         self.pl, self.trainer, self.module = pl, trainer, trainer.lightning_module
         self.package, self.internals = PackageInternals(pl), TrainerInternals(trainer)
         self.run, self.session, self.ranks = run, run.session, ranks

@@ -1,5 +1,6 @@
 """The strategy's ranks and collectives, as Lightning's callbacks and the script's hooks use them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +11,13 @@ from abreast.integrations.lightning.call import Call
 from abreast.integrations.lightning.ranks import Purpose, Ranks
 from abreast.session.run_config import RunConfig
 
-_REDUCTIONS = {"mean": torch.mean, "avg": torch.mean, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "mean": torch.mean,
+    "avg": torch.mean,
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 
 
 class Collectives:

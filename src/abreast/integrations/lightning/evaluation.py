@@ -139,7 +139,8 @@ class Evaluation:
 
         outputs = self._call.run.evaluator.predict(loader, _BatchStep(self._call, loop, lists, index, predict_batch))
         kept += [output for output in outputs if not (isinstance(output, str) and output == _NOTHING_KEPT)]
-        shares = self._session.comm.all_gather_object(indices[index] if self._session.comm.topology.reports else [])
+        read: list[Any] = indices[index] if self._session.comm.topology.reports else []
+        shares = self._session.comm.all_gather_object(read)
         if self._session.comm.topology.data_size > 1:
             shares = [share for share in shares if share]
             indices[index] = [share[n] for n in range(len(outputs)) for share in shares if n < len(share)]

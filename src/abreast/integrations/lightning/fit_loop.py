@@ -1,7 +1,7 @@
 """The training loop. It keeps Lightning's counters, so that hooks and checkpoints show what they always have."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing, nullcontext
 from typing import Any
 
@@ -75,7 +75,7 @@ class FitLoop:
         self._trainer.accumulate_grad_batches = self._script_accumulation
 
     def state_dict(self) -> dict[str, Any] | None:
-        """What an exact resume needs beyond Lightning's checkpoint. None where the run is in the middle of an update."""
+        """What an exact resume needs beyond Lightning's checkpoint. None in the middle of an update."""
         if self._session.train_state is None or self._phase is Phase.IN_UPDATE:
             return None
         loader = self._session.data.loader
@@ -197,7 +197,7 @@ class FitLoop:
         session.data.update_size = self.update_size()
         session.metric_logger.objects.find()
 
-    def _updates(self) -> Iterator[Update]:
+    def _updates(self) -> Generator[Update, None, None]:
         trainer, run, length = self._trainer, self._run, self._loop.max_batches
         limits = [None if limit == -1 else limit for limit in (trainer.max_steps, trainer.max_epochs)]
         with closing(run.rest_of_epoch(max_steps=limits[0], max_epochs=limits[1])) as batches:
@@ -253,7 +253,9 @@ class FitLoop:
         if self._run.is_alone:
             return
         call, steps = self._call, self._epoch_loop.manual_optimization.optim_step_progress
-        rates = [float(group["lr"]) for each in self._trainer.optimizers for group in each.param_groups if "lr" in group]
+        rates = [
+            float(group["lr"]) for each in self._trainer.optimizers for group in each.param_groups if "lr" in group
+        ]
         own = rates, steps.state_dict() if self.step.is_manual else None, self._checkpoints.take_requests()
         reports, extras = call.exchange(own)
         for place, records in call.metrics.batches_in_order(reports).items():

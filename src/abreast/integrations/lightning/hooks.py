@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from abreast._compat.lightning import ModuleInternals
+from abreast._compat.lightning import ModuleInternals, Trainer
 
 
 class Hooks:
-    def __init__(self, pl: Any, trainer: Any) -> None:
+    def __init__(self, pl: Any, trainer: Trainer) -> None:
         self._pl, self._trainer, self._module = pl, trainer, trainer.lightning_module
         self._internals = ModuleInternals(self._module)
 

@@ -4,13 +4,13 @@ Each rank records what its batches log. All ranks then pass all records to Light
 Lightning's own reduction gives each of them the figures of one process, bit for bit.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from abreast._compat.lightning import ResultInternals, TrainerInternals
+from abreast._compat.lightning import ResultInternals, Trainer, TrainerInternals
 from abreast.errors import warn
 from abreast.session import SessionCore
 
@@ -21,7 +21,12 @@ def _unchanged(value: Any, **options: Any) -> Any:
 
 # With these, Lightning reduces nothing over the ranks, and does not advise that it should.
 _ALREADY_GLOBAL = {"sync_dist": True, "sync_dist_fn": _unchanged, "sync_dist_group": None, "rank_zero_only": False}
-_REDUCTIONS = {"mean": torch.mean, "sum": torch.sum, "max": torch.amax, "min": torch.amin}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "mean": torch.mean,
+    "sum": torch.sum,
+    "max": torch.amax,
+    "min": torch.amin,
+}
 _SAVED_OPTIONS = ("prog_bar", "logger", "on_step", "on_epoch", "add_dataloader_idx", "metric_attribute")
 
 
@@ -44,7 +49,7 @@ class Report(NamedTuple):
 
 
 class Metrics:
-    def __init__(self, pl: Any, trainer: Any, session: SessionCore) -> None:
+    def __init__(self, pl: Any, trainer: Trainer, session: SessionCore) -> None:
         self._pl, self._session, self._module = pl, session, trainer.lightning_module
         self._trainer = TrainerInternals(trainer)
         # Lightning's own, from under the patch that leads here.
@@ -125,7 +130,9 @@ class Metrics:
             options = {name: getattr(meta, name) for name in _SAVED_OPTIONS}
             sums = {name: getattr(entry, name) for name in entry.metric_state}
             step_value = ResultInternals(entry).step_value
-            entries.append((meta.fx, meta.name, options | {"reduce_fx": _reduction_of(meta.reduce_fx)}, sums, step_value))
+            entries.append(
+                (meta.fx, meta.name, options | {"reduce_fx": _reduction_of(meta.reduce_fx)}, sums, step_value)
+            )
         latest = {name: value for name, value in self._trainer.callback_metrics.items() if type(value) is Tensor}
         return {"entries": entries, "latest": latest}
 

@@ -60,7 +60,9 @@ class Optimization:
         loop, optimizer = trainer.fit_loop.epoch_loop, self._call.internals.wrapped_optimizers[0]
         progress = loop.automatic_optimization.optim_progress.optimizer.step
         progress.increment_ready()
-        self._hooks.of_module("optimizer_step", trainer.current_epoch, loop.batch_idx, optimizer, self._closure_for_module)
+        self._hooks.of_module(
+            "optimizer_step", trainer.current_epoch, loop.batch_idx, optimizer, self._closure_for_module
+        )
         progress.increment_completed()
         self._run.count_update()
 
@@ -68,7 +70,9 @@ class Optimization:
         """What `LightningOptimizer.step` leads to."""
         if self._step.is_manual or self._update is None:
             return optimizer.step(closure=partial(self._with_hooks, optimizer, closure), **options)
-        self._clips_later = not self._hooks.is_defined("configure_gradient_clipping") and not _may_use_closure(optimizer)
+        self._clips_later = not self._hooks.is_defined("configure_gradient_clipping") and not _may_use_closure(
+            optimizer
+        )
         loss = self._with_hooks(optimizer, closure)
         max_norm, self._max_norm, self._clips_later = self._max_norm, None, False
         self._closure, self._calls_by_optimizer = partial(self._with_hooks, optimizer, closure), 0

@@ -11,7 +11,7 @@ from importlib import import_module
 from operator import attrgetter
 from typing import Any
 
-from abreast._compat.lightning import TESTED_VERSION, WRAPPED, PackageInternals
+from abreast._compat.lightning import TESTED_VERSION, WRAPPED, PackageInternals, Trainer
 from abreast.errors import ConfigurationError
 from abreast.integrations.imports import warn_of_untested, wrap
 from abreast.integrations.lightning import arguments
@@ -62,7 +62,7 @@ def _if_replaced(around: Callable[..., Any], trainer_of: Callable[[Any], Any]) -
     return choose
 
 
-def _init(pl: Any, stock: Stock, trainer: Any, *args: Any, **given: Any) -> None:
+def _init(pl: Any, stock: Stock, trainer: Trainer, *args: Any, **given: Any) -> None:
     if (replacement := Replacement.current) is None:
         return stock(trainer, *args, **given)  # type: ignore[no-any-return]
     warn_of_untested(pl.__name__.partition(".")[0].replace("_", "-"), pl.__version__, TESTED_VERSION)
@@ -88,14 +88,14 @@ def _init(pl: Any, stock: Stock, trainer: Any, *args: Any, **given: Any) -> None
     return None
 
 
-def _device_ids(strategy: AbreastStrategy, stock: Stock, trainer: Any) -> list[int]:
+def _device_ids(strategy: AbreastStrategy, stock: Stock, trainer: Trainer) -> list[int]:
     return [place if device.index is None else device.index for place, device in enumerate(strategy.devices)]
 
 
 def _save_checkpoint(
     strategy: AbreastStrategy,
     stock: Stock,
-    trainer: Any,
+    trainer: Trainer,
     filepath: Any,
     weights_only: bool | None = None,
     storage_options: Any = None,
@@ -103,7 +103,7 @@ def _save_checkpoint(
     strategy.request_save(trainer, Request(filepath, weights_only), storage_options)
 
 
-def _count_updates(strategy: AbreastStrategy, stock: Stock, trainer: Any) -> float:
+def _count_updates(strategy: AbreastStrategy, stock: Stock, trainer: Trainer) -> float:
     """Lightning's sum, with the micro-batches of all ranks in an update."""
     accumulation = trainer.accumulate_grad_batches
     count: float = stock(trainer)
@@ -120,7 +120,7 @@ def _count_updates(strategy: AbreastStrategy, stock: Stock, trainer: Any) -> flo
         trainer.accumulate_grad_batches = accumulation
 
 
-def _configure_model(strategy: AbreastStrategy, stock: Stock, trainer: Any) -> None:
+def _configure_model(strategy: AbreastStrategy, stock: Stock, trainer: Trainer) -> None:
     assert strategy.call is not None
     strategy.call.build_model()
 
@@ -169,7 +169,7 @@ def _nothing(strategy: AbreastStrategy, stock: Stock, owner: Any) -> None:
     """The Session handles signals."""
 
 
-def _no_fetcher(strategy: AbreastStrategy, stock: Stock, trainer: Any, stage: Any) -> NoFetcher:
+def _no_fetcher(strategy: AbreastStrategy, stock: Stock, trainer: Trainer, stage: Any) -> NoFetcher:
     return NoFetcher()
 
 
@@ -209,7 +209,9 @@ def _clip_by_value(stock: Stock, plugin: Any, optimizer: Any, clip_val: float) -
 # By the keys of `WRAPPED`: the functions that take a Trainer first, and the methods of its loops and connectors.
 _BY_TRAINER: dict[str, Callable[..., Any]] = {
     "configure_model": _configure_model,
-    **dict.fromkeys(("training_fetcher", "evaluation_fetcher", "prediction_fetcher"), _no_fetcher),
+    "training_fetcher": _no_fetcher,
+    "evaluation_fetcher": _no_fetcher,
+    "prediction_fetcher": _no_fetcher,
 }
 _BY_PART: dict[str, Callable[..., Any]] = {
     "fit_loop": _fit,

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from abreast._compat.lightning import TrainerInternals
+from abreast._compat.lightning import Trainer, TrainerInternals
 from abreast.integrations.remote import Shared, call_on_new_ranks
 from abreast.launch.launcher import Launcher
 
 
-def call_elsewhere(launcher: Launcher, trainer: Any, work: Callable[[], Any]) -> Any:
+def call_elsewhere(launcher: Launcher, trainer: Trainer, work: Callable[[], Any]) -> Any:
     """The module, the callbacks, the loggers, the counters and the metrics come back as rank 0 has left them."""
     strategy, module = trainer.strategy, trainer.lightning_module
     shared = Shared(module, [*trainer.callbacks, *trainer.loggers], [trainer, strategy])
@@ -24,6 +24,6 @@ def call_elsewhere(launcher: Launcher, trainer: Any, work: Callable[[], Any]) ->
     return result
 
 
-def _work(trainer: Any, work: Callable[[], Any]) -> tuple[Any, ...]:
+def _work(trainer: Trainer, work: Callable[[], Any]) -> tuple[Any, ...]:
     result = work()
     return result, trainer.state, trainer.fit_loop.state_dict(), (trainer.callback_metrics, trainer.logged_metrics)

@@ -51,14 +51,16 @@ class TrainingStep(Step):
         self.lists = call.growing_lists()
         # Whether this rank has more micro-batches to run before the optimizer steps.
         self.is_accumulating = False
-        # Whether `on_train_batch_start` has returned -1, and whether an optimizer's closure is running the passes again.
+        # Whether `on_train_batch_start` has returned -1, and whether a closure is running the passes again.
         self.has_ended_epoch = self.is_repeating = False
 
     def start_update(self, update: Update) -> None:
         self._update, self.has_ended_epoch, self.is_repeating = update, False, False
         own = update.batch.micro_batches
         self._first, self._last = (own[0].index, own[-1].index) if own else (-1, -1)
-        self._batch = self._outputs = self._loss = None
+        self._batch: Any = None
+        self._outputs: Any = None
+        self._loss: Tensor | None = None
         if update.batch.donor_rank is not None:
             padding = filled(update.batch, self._call.session.comm)[0]
             if not own:
@@ -204,7 +206,7 @@ class TrainingStep(Step):
         progress.optimizer.zero_grad.increment_completed()
 
     def _after_backward(self) -> None:
-        """The engine has run backward. A module's own `backward` gets a stand-in for the loss, and must only call it."""
+        """The engine has run backward. A module's own `backward` gets a copy of the loss, and must only call it."""
         assert self._loss is not None
         loss, self._loss = self._loss, None
         if self._hooks.is_defined("backward"):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from abreast._compat.lightning import PackageInternals, TrainerInternals
+from abreast._compat.lightning import PackageInternals, Trainer, TrainerInternals
 from abreast.checkpoint.in_memory import InMemoryCheckpoint
 from abreast.integrations.lightning.call import Call
 from abreast.integrations.lightning.checkpoints import KEY, Checkpoints, Request
@@ -77,7 +77,7 @@ class AbreastStrategy(Collectives):
         state = {name: value for name, value in self._lightnings.__getstate__().items() if name not in _NOT_PICKLED}
         return _blank, (self.pl.__name__,), state
 
-    def launch(self, function: Callable[..., Any], *args: Any, trainer: Any, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         self.config.locate()
         self.run_state = RunState(self.config.settings.seed)
         work = functools.partial(self._run_call, trainer, functools.partial(function, *args, **kwargs))
@@ -91,7 +91,7 @@ class AbreastStrategy(Collectives):
         torch.default_generator.manual_seed(int(torch.randint(1 << 32, ())))
         return result
 
-    def _run_call(self, trainer: Any, function: Callable[[], Any]) -> Any:
+    def _run_call(self, trainer: Trainer, function: Callable[[], Any]) -> Any:
         """The Tuner ends a call with an exception on every rank. That is no failure, so it is returned."""
         is_fit = trainer.state.fn == "fit"
         run = Run(self.replacement, self.config, self.run_state, trainer.state.fn.value, type(trainer))
@@ -104,7 +104,7 @@ class AbreastStrategy(Collectives):
                 return end
 
     @contextmanager
-    def _in_call(self, trainer: Any, run: Run, *, is_fit: bool) -> Iterator[None]:
+    def _in_call(self, trainer: Trainer, run: Run, *, is_fit: bool) -> Iterator[None]:
         session = run.session
 
         def rejoin() -> None:
@@ -137,7 +137,7 @@ class AbreastStrategy(Collectives):
             self.checkpoints.loop_state = self.fit_loop.state_dict
         return self.fit_loop
 
-    def setup(self, trainer: Any) -> None:
+    def setup(self, trainer: Trainer) -> None:
         assert self.call is not None
         trainer.accelerator.setup(trainer)
         self.call.use_model()
@@ -146,7 +146,7 @@ class AbreastStrategy(Collectives):
         else:
             self.setup_optimizers(trainer)
 
-    def setup_optimizers(self, trainer: Any) -> None:
+    def setup_optimizers(self, trainer: Trainer) -> None:
         has_engine = self.call is not None and self.call.session.has_model
         with self.call.session.engine.optimizer_construction() if self.call and has_engine else nullcontext():
             self._lightnings.setup_optimizers(trainer)
@@ -167,12 +167,14 @@ class AbreastStrategy(Collectives):
             self._trained, self._final_state = self.call.session.train_state, self.checkpoints.state_dict()
         self.call.run.release_model(self.lightning_module, to_host=True)
 
-    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **options: Any) -> Any:
+    def optimizer_step(
+        self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **options: Any
+    ) -> Any:
         if self.fit_loop is None:
             return optimizer.step(closure=closure, **options)
         return self.fit_loop.optimization.step(optimizer, closure, **options)
 
-    def request_save(self, trainer: Any, request: Request, storage_options: Any) -> None:
+    def request_save(self, trainer: Trainer, request: Request, storage_options: Any) -> None:
         """What `Trainer.save_checkpoint` leads to, on any of the ranks."""
         self._storage_options = storage_options
         if self.ranks is None or self.world_size == 1:
@@ -182,7 +184,7 @@ class AbreastStrategy(Collectives):
         else:
             self.ranks.meet(Purpose.SAVE, request)
 
-    def _save_together(self, trainer: Any, request: Request) -> None:
+    def _save_together(self, trainer: Trainer, request: Request) -> None:
         options, self._storage_options = getattr(self, "_storage_options", None), None
         self.pl.Trainer.save_checkpoint.__wrapped__(trainer, request.path, request.weights_only, options)
 
@@ -207,7 +209,7 @@ class AbreastStrategy(Collectives):
             state = self.checkpoints.state_dict() if self.checkpoints and is_training else self._final_state
             checkpoint = checkpoint if state is None else checkpoint | {KEY: state}
         self._lightnings.save_checkpoint(checkpoint, filepath, storage_options)
-        if self.checkpoints is not None and KEY in checkpoint and self.is_global_zero:
+        if self.checkpoints is not None and KEY in checkpoint and self.global_rank == 0:
             self.checkpoints.record.note(str(filepath), is_leaving=self.checkpoints.is_leaving)
 
     def load_checkpoint(self, checkpoint_path: str, weights_only: bool | None = None) -> dict[str, Any]:
@@ -231,7 +233,7 @@ class AbreastStrategy(Collectives):
         else:
             self.checkpoints.keep_optimizer_states(checkpoint["optimizer_states"])
 
-    def attach(self, trainer: Any) -> None:
+    def attach(self, trainer: Trainer) -> None:
         """After the Trainer's `__init__`, which was told of one device."""
         internals = TrainerInternals(trainer)
         internals.launcher, internals.replaces_samplers = self, False

@@ -1,5 +1,7 @@
 """`TrainingArguments` under a replaced trainer: the options that win over them, and where the run takes place."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +30,8 @@ _SWITCHES = {
 _OTHER_STRATEGY = "Name one of Abreast's strategies in its place, as with --trainer.strategy {}."
 # The attribute that keeps what `fsdp` asked for, since the library must not act on it.
 _STRATEGY = "abreast_strategy"
+# The attribute that keeps the K from which the library has derived other sizes.
+UPDATE_SIZE = "abreast_update_size"
 
 
 @dataclass
@@ -36,8 +40,8 @@ class Placement:
 
     replacement: Replacement
     config: RunConfig
-    # Whether its Trainer is training, and so is to see one process.
-    is_training: bool = False
+    # Whether the library is to see one process, as it does while it trains.
+    is_one_process: bool = False
 
 
 _placements = WeakIdKeyDictionary()
@@ -48,7 +52,7 @@ def placement_of(args: Any) -> Placement | None:
     if args not in _placements and (replacement := Replacement.current) is not None and hasattr(args, _STRATEGY):
         # A copy of ones that were.
         place(args, replacement)
-    return _placements.get(args)
+    return _placements.get(args)  # type: ignore[no-any-return]
 
 
 def place(args: Any, replacement: Replacement, config: RunConfig | None = None) -> Placement:
@@ -59,7 +63,7 @@ def place(args: Any, replacement: Replacement, config: RunConfig | None = None) 
     return placement
 
 
-def adopt(args: Any, replacement: Replacement) -> None:
+def adopt(args: Any, replacement: Replacement) -> Placement:
     """Before the library checks them."""
     options = replacement.for_the_library("transformers", {*_FIELDS, *_SWITCHES})
     for name, value in options.items():
@@ -74,10 +78,29 @@ def adopt(args: Any, replacement: Replacement) -> None:
     args.logging_strategy = "steps" if "log_every_n_steps" in options else args.logging_strategy
     args.seed = replacement.options.get("seed", args.seed)
     _take_over_distribution(args, has_strategy="strategy" in replacement.options)
-    config = place(args, replacement).config
+    config = (placement := place(args, replacement)).config
     args.fp16, args.bf16 = (config.settings.precision == name for name in ("16-mixed", "bf16-mixed"))
     args.use_cpu = config.settings.accelerator == "cpu"
-    _spread_fixed_batch(args, config)
+    return placement
+
+
+@contextmanager
+def as_one_process(args: Any, placement: Placement) -> Iterator[None]:
+    """While the library checks them and derives sizes, as TRL does for a generation."""
+    settings, config, own = placement.config.settings, placement.config, args.gradient_accumulation_steps
+    ranks = config.strategy.topology(config.job).data_size
+    is_fixed = settings.global_batch_size or settings.micro_batches_per_step
+    size = settings.micro_batches_per_update(args.per_device_train_batch_size, ranks) if is_fixed else own * ranks
+    if getattr(args, "steps_per_generation", None):
+        # Keep how many updates one generation serves.
+        args.steps_per_generation = max(1, args.steps_per_generation * size // own)
+    args.gradient_accumulation_steps = vars(args)[UPDATE_SIZE] = size
+    placement.is_one_process = True
+    try:
+        yield
+    finally:
+        # That of one rank, since scripts multiply it by `world_size`.
+        args.gradient_accumulation_steps, placement.is_one_process = max(1, size // ranks), False
 
 
 def refuse_unsupported(args: Any) -> None:
@@ -109,17 +132,3 @@ def _take_over_distribution(args: Any, *, has_strategy: bool) -> None:
     strategy = "auto" if not args.fsdp else "hsdp" if "hybrid" in asked else "fsdp"
     vars(args).setdefault(_STRATEGY, strategy)
     args.fsdp = args.fsdp_config = args.ddp_backend = None
-
-
-def _spread_fixed_batch(args: Any, config: RunConfig) -> None:
-    """Under `global_batch_size`, make the accumulation that of one rank, since scripts multiply it by `world_size`."""
-    settings, ranks = config.settings, config.strategy.topology(config.job).data_size
-    if not (settings.global_batch_size or settings.micro_batches_per_step):
-        return
-    batch_size, before = args.per_device_train_batch_size, args.gradient_accumulation_steps
-    size = settings.micro_batches_per_update(batch_size, ranks)
-    args.gradient_accumulation_steps = max(1, size // ranks)
-    if hasattr(args, "steps_per_generation") and args.generation_batch_size is None:
-        # TRL would count these on each device. Keep how many updates one generation serves.
-        batches = (args.steps_per_generation or before) * size // before
-        args.generation_batch_size, args.steps_per_generation = max(1, batches) * batch_size, None

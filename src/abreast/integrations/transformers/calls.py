@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from abreast._compat.huggingface_trainer import SET_UP_DEVICES, WRAPPED, TrainerInternals
+from abreast._compat.huggingface_trainer import SET_UP_DEVICES, WRAPPED, Trainer, TrainerInternals
 from abreast.config import Job
 from abreast.distributed.store import job_store
 from abreast.errors import ConfigurationError, TrainingError
@@ -61,11 +61,11 @@ def wait_for_everyone(stock: Stock, accelerator: Any) -> None:
         past.placement.config.connect().reduce_values([0])
 
 
-def _training_of(trainer: Any) -> Training | None:
+def _training_of(trainer: Trainer) -> Training | None:
     return _pasts[trainer.accelerator].training if trainer.accelerator in _pasts else None
 
 
-def _train(placement: Placement, stock: Stock, trainer: Any, **given: Any) -> Any:
+def _train(placement: Placement, stock: Stock, trainer: Trainer, **given: Any) -> Any:
     record = ResumeRecord(trainer.args.output_dir, placement.replacement)
     given["resume_from_checkpoint"] = checkpoints.choose(
         record, given.get("resume_from_checkpoint"), trainer.args.output_dir
@@ -74,7 +74,7 @@ def _train(placement: Placement, stock: Stock, trainer: Any, **given: Any) -> An
     return stock(trainer, **given)
 
 
-def _loop(placement: Placement, stock: Stock, trainer: Any, **given: Any) -> Any:
+def _loop(placement: Placement, stock: Stock, trainer: Trainer, **given: Any) -> Any:
     config, state = placement.config, RunState(placement.config.settings.seed)
     config.locate()
     record = _pasts[trainer.accelerator].record
@@ -98,7 +98,7 @@ def _is_the_scripts(callback: object) -> bool:
 
 
 def _train_on_new_rank(
-    sent: Placement, trainer: Any, record: ResumeRecord, state: RunState, given: dict[str, Any]
+    sent: Placement, trainer: Trainer, record: ResumeRecord, state: RunState, given: dict[str, Any]
 ) -> tuple[Any, Any]:
     sent.replacement.activate()
     placement = place(trainer.args, sent.replacement, sent.config)
@@ -109,7 +109,7 @@ def _train_on_new_rank(
 
 
 def _train_here(
-    placement: Placement, trainer: Any, record: ResumeRecord, state: RunState, given: dict[str, Any]
+    placement: Placement, trainer: Trainer, record: ResumeRecord, state: RunState, given: dict[str, Any]
 ) -> Any:
     past, resumed = _pasts.setdefault(trainer.accelerator, _Past(placement)), given.get("resume_from_checkpoint")
     if trainer.optimizer is not None and trainer.optimizer is past.spent_optimizer:
@@ -121,18 +121,20 @@ def _train_here(
         trainer.optimizer = None
     run = Run(placement.replacement, placement.config, state, "train", type(trainer))
     with run.opened(trains=True), closing(Patches()) as patches:
-        patches.set(placement, "is_training", True)
+        patches.set(placement, "is_one_process", True)
         patches.set(past, "training", Training(trainer, run, record, resumed, patches))
         return getattr(type(trainer), WRAPPED["loop"]).__wrapped__(trainer, **given)
 
 
-def _prepare(placement: Placement, stock: Stock, trainer: Any, max_steps: int, train_dataloader: Any, **_: Any) -> Any:
+def _prepare(
+    placement: Placement, stock: Stock, trainer: Trainer, max_steps: int, train_dataloader: Any, **_: Any
+) -> Any:
     training = _training_of(trainer)
     assert training is not None
     return training.prepare(max_steps, train_dataloader)
 
 
-def _epoch(placement: Placement, stock: Stock, trainer: Any, **given: Any) -> None:
+def _epoch(placement: Placement, stock: Stock, trainer: Trainer, **given: Any) -> None:
     training, internals = _training_of(trainer), TrainerInternals(trainer)
     assert training is not None
     rest = [given[name] for name in ("model", "trial", "epoch", "ignore_keys_for_eval", "start_time")]
@@ -143,7 +145,7 @@ def _epoch(placement: Placement, stock: Stock, trainer: Any, **given: Any) -> No
     training.train_epoch(given["epoch"], given["steps_in_epoch"], after_update)
 
 
-def _finalize(placement: Placement, stock: Stock, trainer: Any, **given: Any) -> Any:
+def _finalize(placement: Placement, stock: Stock, trainer: Trainer, **given: Any) -> Any:
     past = _pasts[trainer.accelerator]
     training = past.training
     assert training is not None
@@ -157,7 +159,7 @@ def _finalize(placement: Placement, stock: Stock, trainer: Any, **given: Any) ->
     return output
 
 
-def _release_model(trainer: Any, run: Run) -> None:
+def _release_model(trainer: Trainer, run: Run) -> None:
     """The whole model stays on the device, as the script expects, unless it would not leave room there."""
     device = run.session.comm.device
     size = sum(parameter.numel() * parameter.element_size() for parameter in trainer.model.parameters())
@@ -165,12 +167,12 @@ def _release_model(trainer: Any, run: Run) -> None:
     run.release_model(trainer.model, to_host=is_too_large)
 
 
-def _evaluation_loop(placement: Placement, stock: Stock, trainer: Any, dataloader: Any, **given: Any) -> Any:
+def _evaluation_loop(placement: Placement, stock: Stock, trainer: Trainer, dataloader: Any, **given: Any) -> Any:
     if (training := _training_of(trainer)) is not None:
         check = None if trainer.control.should_training_stop else training.check_for_signal
         return evaluate(trainer, training.run, stock, dataloader, check if training.has_started else None, **given)
     placement.config.locate()
-    if placement.config.remote_launcher() is not None or placement.is_training:
+    if placement.config.remote_launcher() is not None or placement.is_one_process:
         # There are no ranks, or they have let go of the model. One process gives the same figures.
         return stock(trainer, dataloader, **given)
     if trainer.args.fp16_full_eval or trainer.args.bf16_full_eval:
@@ -185,7 +187,7 @@ def _evaluation_loop(placement: Placement, stock: Stock, trainer: Any, dataloade
     return output
 
 
-def _save_checkpoint(placement: Placement, stock: Stock, trainer: Any, **given: Any) -> None:
+def _save_checkpoint(placement: Placement, stock: Stock, trainer: Trainer, **given: Any) -> None:
     if (training := _training_of(trainer)) is None:
         stock(trainer, **given)
     else:
@@ -193,7 +195,7 @@ def _save_checkpoint(placement: Placement, stock: Stock, trainer: Any, **given: 
 
 
 def _save_model(
-    placement: Placement, stock: Stock, trainer: Any, output_dir: str | None = None, state_dict: Any = None
+    placement: Placement, stock: Stock, trainer: Trainer, output_dir: str | None = None, state_dict: Any = None
 ) -> None:
     if (training := _training_of(trainer)) is None:
         with _seen_by_all_ranks(trainer, os.path.abspath(output_dir or trainer.args.output_dir)):
@@ -209,7 +211,7 @@ def _save_model(
 
 
 @contextmanager
-def _seen_by_all_ranks(trainer: Any, folder: str) -> Iterator[None]:
+def _seen_by_all_ranks(trainer: Trainer, folder: str) -> Iterator[None]:
     """The script may load the model next. Rank 0 does not wait, since scripts also save on that rank alone."""
     yield
     past = _pasts.get(trainer.accelerator)
@@ -225,14 +227,14 @@ def _seen_by_all_ranks(trainer: Any, folder: str) -> Iterator[None]:
         time.sleep(0.02)
 
 
-def _save_optimizer(placement: Placement, stock: Stock, trainer: Any, output_dir: str) -> None:
+def _save_optimizer(placement: Placement, stock: Stock, trainer: Trainer, output_dir: str) -> None:
     if (training := _training_of(trainer)) is None:
         stock(trainer, output_dir)
     else:
         training.save_optimizer(partial(stock, trainer, output_dir))
 
 
-def _save_random_state(placement: Placement, stock: Stock, trainer: Any, output_dir: str) -> None:
+def _save_random_state(placement: Placement, stock: Stock, trainer: Trainer, output_dir: str) -> None:
     if trainer.args.should_save:
         stock(trainer, output_dir)
     if (training := _training_of(trainer)) is not None:

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ def choose(record: ResumeRecord, asked: Any, output_dir: str) -> Any:
     if chosen != "last" and (chosen is not None or not asked):
         return chosen
     names = os.listdir(output_dir) if os.path.isdir(output_dir) else []
-    steps = [int(step) for name in names if (step := name.removeprefix("checkpoint-")).isdecimal() and step != name]
+    steps = [int(found[1]) for name in names if (found := re.fullmatch(r"checkpoint-(\d+)", name))]
     for step in sorted(steps, reverse=True):
         if os.path.isfile(os.path.join(folder := os.path.join(output_dir, f"checkpoint-{step}"), _TRAINER_STATE)):
             return folder
@@ -38,7 +39,9 @@ def read_state(folder: str) -> dict[str, Any] | None:
     try:
         state: dict[str, Any] = torch.load(path, "cpu", weights_only=True)
     except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise CheckpointError(f"{path} is damaged. Without that file, the run resumes by its count of steps.") from error
+        raise CheckpointError(
+            f"{path} is damaged. Without that file, the run resumes by its count of steps."
+        ) from error
     return state
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from abreast._compat.huggingface_trainer import TrainerInternals
+from abreast._compat.huggingface_trainer import Trainer, TrainerInternals
 from abreast.data.inspection import length_of
 from abreast.data.loaders import batch_size_of, shard_loader
 from abreast.integrations.run import Run
@@ -25,7 +25,12 @@ def plain(loader: Iterable[Any]) -> Iterable[Any]:
 
 
 def evaluate(
-    trainer: Any, run: Run, loop: Callable[..., Any], loader: Iterable[Any], check: Callable[[], None] | None, **given: Any
+    trainer: Trainer,
+    run: Run,
+    loop: Callable[..., Any],
+    loader: Iterable[Any],
+    check: Callable[[], None] | None,
+    **given: Any,
 ) -> Any:
     """`loop` is the library's `evaluation_loop`, and `given` has its other arguments."""
     session, side_metrics = run.session, SideMetrics(trainer)
@@ -34,17 +39,21 @@ def evaluate(
     step = _EvaluationStep(trainer, side_metrics, only_loss, given.get("ignore_keys"))
     session.engine.settle()
     sharded = shard_loader(plain(loader), "evaluation", session.comm, session.seeds("evaluation"))
-    with closing(sharded), closing(Patches()) as patches, evaluating(trainer.model), torch.no_grad():
-        with closing(run.evaluator.stream(sharded, step, check)) as outputs:
-            replay = _Replay(trainer, loader, outputs, side_metrics, patches)
-            result = loop(trainer, replay, **given)
+    with (
+        closing(sharded),
+        closing(Patches()) as patches,
+        evaluating(trainer.model),
+        torch.no_grad(),
+        closing(run.evaluator.stream(sharded, step, check)) as outputs,
+    ):
+        result = loop(trainer, _Replay(trainer, loader, outputs, side_metrics, patches), **given)
     # The library logs by the model's mode, and goes back to training at the next step.
     trainer.model.eval()
     return result
 
 
 class _EvaluationStep(Step):
-    def __init__(self, trainer: Any, side_metrics: SideMetrics, only_loss: bool, ignore_keys: Any) -> None:
+    def __init__(self, trainer: Trainer, side_metrics: SideMetrics, only_loss: bool, ignore_keys: Any) -> None:
         super().__init__(self._run, lambda batch: 1)
         self._trainer, self._side_metrics = trainer, side_metrics
         self._predict, self._preprocess = trainer.prediction_step, trainer.preprocess_logits_for_metrics
@@ -70,7 +79,7 @@ class _Replay:
     """To the library it is a prepared loader, whose batches `prediction_step` has the outputs of."""
 
     def __init__(
-        self, trainer: Any, loader: Any, outputs: Iterator[Any], side_metrics: SideMetrics, patches: Patches
+        self, trainer: Trainer, loader: Any, outputs: Iterator[Any], side_metrics: SideMetrics, patches: Patches
     ) -> None:
         self._trainer, self._loader, self._outputs, self._side_metrics = trainer, loader, outputs, side_metrics
         self._current: Any = None

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._compat.huggingface_trainer import GENERATE, PREPARE_INPUTS, SCORE, TRLInternals
+from abreast._compat.huggingface_trainer import GENERATE, PREPARE_INPUTS, SCORE, Trainer, TRLInternals
 from abreast.data.batch import GlobalBatch
 from abreast.errors import ConfigurationError
 from abreast.integrations.run import Run
+from abreast.integrations.transformers.arguments import UPDATE_SIZE
 from abreast.utils.nested import moved, on_host
 from abreast.utils.patching import Patches
 from abreast.utils.randomness import preserved_random_state
@@ -23,12 +24,12 @@ from abreast.utils.randomness import preserved_random_state
 _FOR_ONE_RANK = ("use_vllm", "use_transformers_continuous_batching", "use_adaptive_entropy", "rollout_func", "tools")
 
 
-def generates(trainer: Any) -> bool:
+def generates(trainer: Trainer) -> bool:
     return hasattr(TRLInternals(trainer), "buffered_inputs")
 
 
 class Generation:
-    def __init__(self, trainer: Any, run: Run, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, run: Run, patches: Patches) -> None:
         self._trainer, self._trl, self._run, self._comm = trainer, TRLInternals(trainer), run, run.session.comm
         for name in (name for name in _FOR_ONE_RANK if getattr(trainer, name, None) and not run.is_alone):
             raise ConfigurationError(
@@ -39,7 +40,10 @@ class Generation:
             raise ConfigurationError(f"strategy='dp' cannot cut up {type(trainer).__name__}'s batches. Use 'ddp'.")
         args = trainer.args
         if getattr(args, "generation_batch_size", None):
-            patches.set(args, "steps_per_generation", args.generation_batch_size // args.per_device_train_batch_size)
+            # A resumed run keeps its K, on however many ranks.
+            steps = max(1, args.steps_per_generation * args.gradient_accumulation_steps // getattr(args, UPDATE_SIZE))
+            patches.set(args, "steps_per_generation", steps)
+            patches.set(args, "generation_batch_size", steps * args.per_device_train_batch_size)
         self._prepare_inputs = self._trl.prepare_inputs
         patches.wrap(trainer, PREPARE_INPUTS, self._inputs_of_step)
         # For each micro-batch of the update: the count of those before it in the run, and its inputs.

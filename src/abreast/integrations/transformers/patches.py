@@ -1,7 +1,8 @@
-"""Where the classes of transformers and Accelerate lead to Abreast. They are changed in place, so subclasses have it."""
+"""Where the classes of transformers and Accelerate lead to Abreast. They are changed in place, for subclasses too."""
 
 import functools
 import inspect
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from abreast._compat.huggingface_trainer import (
     TESTED_VERSIONS,
     WRAPPED,
     ArgumentsInternals,
+    Trainer,
 )
 from abreast.errors import ConfigurationError
 from abreast.integrations.imports import warn_of_untested, wrap
@@ -40,7 +42,9 @@ def _patch_arguments(kind: Any) -> None:
     accelerate = import_module("accelerate")
     alone = None, accelerate.DistributedType.NO
     wrap(accelerate.PartialState, CHOOSE_BACKEND, lambda stock, *args: alone if Replacement.current else stock(*args))
-    wrap(kind, "__post_init__", _check_arguments)
+    _patch_checks(kind)
+    kind.__init_subclass__ = classmethod(_patch_checks)
+    logging.getLogger(kind.__module__).addFilter(_is_not_about_the_process_group)
     for name, around in (
         (SET_UP_DEVICES, _set_up_devices),
         ("main_process_first", _main_process_first),
@@ -49,6 +53,18 @@ def _patch_arguments(kind: Any) -> None:
         ("world_size", _world_size),
     ):
         wrap(kind, name, _if_placed(around))
+
+
+def _patch_checks(kind: Any) -> None:
+    if "__post_init__" in vars(kind):
+        wrap(kind, "__post_init__", _check_arguments)
+    for subclass in kind.__subclasses__():
+        _patch_checks(subclass)
+
+
+def _is_not_about_the_process_group(record: logging.LogRecord) -> bool:
+    """The library warns of one that it has not made."""
+    return Replacement.current is None or "process group is initialized" not in record.getMessage()
 
 
 def _patch_trainer(kind: Any) -> None:
@@ -77,7 +93,7 @@ def _if_placed(around: Callable[..., Any]) -> Callable[..., Any]:
     return choose
 
 
-def _if_replaced(around: Callable[..., Any], stock: Stock, trainer: Any, *args: Any, **options: Any) -> Any:
+def _if_replaced(around: Callable[..., Any], stock: Stock, trainer: Trainer, *args: Any, **options: Any) -> Any:
     if (placement := arguments.placement_of(trainer.args)) is None:
         return stock(trainer, *args, **options)
     named = inspect.signature(stock).bind(trainer, *args, **options).arguments if args else options
@@ -85,12 +101,16 @@ def _if_replaced(around: Callable[..., Any], stock: Stock, trainer: Any, *args: 
 
 
 def _check_arguments(stock: Stock, args: Any) -> None:
-    if Replacement.current is not None:
-        arguments.adopt(args, Replacement.current)
-    stock(args)
+    placement = arguments.placement_of(args)
+    if Replacement.current is None or (placement is not None and placement.is_one_process):
+        # Or a subclass's has called this one.
+        stock(args)
+        return
+    with arguments.as_one_process(args, arguments.adopt(args, Replacement.current)):
+        stock(args)
 
 
-def _make_trainer(stock: Stock, trainer: Any, *args: Any, **options: Any) -> None:
+def _make_trainer(stock: Stock, trainer: Trainer, *args: Any, **options: Any) -> None:
     if Replacement.current is not None:
         given = inspect.signature(stock).bind(trainer, *args, **options).arguments.get("args")
         if given is not None and arguments.placement_of(given) is None:
@@ -103,7 +123,7 @@ def _make_trainer(stock: Stock, trainer: Any, *args: Any, **options: Any) -> Non
         _refuse_own_loop(trainer)
 
 
-def _refuse_own_loop(trainer: Any) -> None:
+def _refuse_own_loop(trainer: Trainer) -> None:
     """A subclass whose loop never leads to the library's would train on every rank by itself."""
     base = import_module("transformers").Trainer
     for name in WRAPPED["loop"], WRAPPED["epoch"]:
@@ -127,7 +147,7 @@ def _set_up_devices(placement: arguments.Placement, stock: Stock, args: Any) -> 
 
 def _world_size(placement: arguments.Placement, stock: Stock, args: Any) -> int:
     config = placement.config
-    return 1 if placement.is_training else config.strategy.topology(config.job).data_size
+    return 1 if placement.is_one_process else config.strategy.topology(config.job).data_size
 
 
 @contextmanager

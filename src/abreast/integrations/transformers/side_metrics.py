@@ -1,11 +1,11 @@
 """The figures that TRL's trainers note beside the loss, such as the reward margin or the token accuracy."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from abreast._compat.huggingface_trainer import TRLInternals
+from abreast._compat.huggingface_trainer import Trainer, TRLInternals
 
 # This list holds one running total, where the others hold a value for each batch.
 _TOTAL = "num_tokens"
@@ -14,12 +14,12 @@ _TOTAL = "num_tokens"
 class SideMetrics:
     """Each batch's are kept apart, and then all ranks add all batches' in order. For other trainers it does nothing."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trl = TRLInternals(trainer)
         self._has_any = isinstance(getattr(self._trl, "metrics", None), dict) and "train" in self._trl.metrics
         self._counts_tokens = hasattr(self._trl, "token_count")
         # Called with a micro-batch's index before its step.
-        self.before_batch = lambda index: None
+        self.before_batch: Callable[[int], None] = lambda index: None
 
     @contextmanager
     def of_batch(self, index: int | None = None) -> Iterator[dict[str, Any]]:

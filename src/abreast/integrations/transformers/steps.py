@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from abreast._compat.huggingface_trainer import TrainerInternals
+from abreast._compat.huggingface_trainer import Trainer, TrainerInternals
 from abreast.data.batch import GlobalBatch
 from abreast.errors import ConfigurationError
 from abreast.integrations.run import Run
@@ -32,7 +32,7 @@ class TrainingStep(Step):
 
     name = "training_step"
 
-    def __init__(self, trainer: Any, run: Run, side_metrics: SideMetrics) -> None:
+    def __init__(self, trainer: Trainer, run: Run, side_metrics: SideMetrics) -> None:
         super().__init__(self._run, lambda batch: 1)
         self._trainer, self._session, self._side_metrics = trainer, run.session, side_metrics
         self._internals, self._no_gradients = TrainerInternals(trainer), _GradientsNotYetThere(trainer)
@@ -96,7 +96,7 @@ class TrainingStep(Step):
 class _GradientsNotYetThere(TorchFunctionMode):
     """For the rest of a `training_step` after its call of backward."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         super().__init__()
         self._name = type(trainer).__name__
 

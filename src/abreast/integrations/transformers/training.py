@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
-from abreast._compat.huggingface_trainer import TrainerInternals
+from abreast._compat.huggingface_trainer import Trainer, TrainerInternals
 from abreast.data.batch import GlobalBatch
 from abreast.engine.base import Status
 from abreast.engine.spec import ModelSpec
@@ -35,7 +35,7 @@ class Signalled(Exception):
     """Leaves an evaluation, which a resumed run does again."""
 
 
-def use_model(trainer: Any, run: Run) -> Models:
+def use_model(trainer: Trainer, run: Run) -> Models:
     """Hand the Trainer's model to the strategy."""
     session, args = run.session, trainer.args
     # It puts autocast around the model's forward. Any compiled model that it returns is left aside.
@@ -50,7 +50,7 @@ def use_model(trainer: Any, run: Run) -> Models:
 
 
 class Training:
-    def __init__(self, trainer: Any, run: Run, record: ResumeRecord, resumed: str | None, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, run: Run, record: ResumeRecord, resumed: str | None, patches: Patches) -> None:
         self._trainer, self._internals, self.run, self._record = trainer, TrainerInternals(trainer), run, record
         self._session, self._args, self._resumed = run.session, trainer.args, resumed
         self._saved = None if resumed is None or trainer.args.ignore_data_skip else checkpoints.read_state(resumed)

@@ -11,11 +11,22 @@ from typing import Any, Literal
 import torch
 
 from abreast import callbacks as core
+from abreast.checkpoint.folder import Folder
+from abreast.checkpoint.format.manifest import LIGHTNING_COPY, read_manifest
+from abreast.checkpoint.reader import Checkpoint
 from abreast.errors import ConfigurationError, inform, warn
+from abreast.lightning.aliases import IS_LIGHTNING_INSTALLED
 from abreast.lightning.attributes import as_lightning
 from abreast.lightning.callbacks.base import Callback
+from abreast.lightning.ckpt_export import write_ckpt
+from abreast.loggers.base import Span
+from abreast.parallel.layout import is_sharded
+from abreast.session.checkpointing.policy import Boundary
 from abreast.session.checkpointing.ranking import Ranking
 from abreast.trainer import Trainer
+
+# Lightning can monitor these though nothing logs them.
+_COUNTERS = "step", "epoch"
 
 
 class ModelCheckpoint(Callback, core.ModelCheckpoint):
@@ -89,6 +100,8 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
             enable_version_counter,
         )
         self._trainer: Trainer | None = None
+        self._is_off = every_n_epochs == 0 and not every_n_train_steps and train_time_interval is None
+        self._writes_copies = False
 
     def forget_all(self) -> None:
         super().forget_all()
@@ -124,16 +137,13 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
 
     @property
     def best_model_path(self) -> str:
-        path = super().best_model_path
+        path = _as_lightning_opens(super().best_model_path)
         return next((self._links.get(each.step, path) for each in self._ranking.first(1 if self._shown else 0)), path)
 
     @property
     def last_model_path(self) -> str:
-        return (
-            self._links.get("last", super().last_model_path)
-            if self.monitor or self.save_last
-            else super().last_model_path
-        )
+        path = _as_lightning_opens(super().last_model_path)
+        return self._links.get("last", path) if self.monitor or self.save_last else path
 
     @property
     def best_model_score(self) -> Any:
@@ -142,20 +152,38 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
     @property
     def best_k_models(self) -> dict[str, Any]:
         scored = self._best.first(self._shown)
-        return {self._links.get(each.step, each.path): torch.tensor(each.scores[self.identity]) for each in scored}
+        return {
+            self._links.get(each.step) or _as_lightning_opens(each.path): torch.tensor(each.scores[self.identity])
+            for each in scored
+        }
+
+    def is_due(self, boundary: Boundary, step: int, epochs: int) -> bool:
+        if self.monitor in _COUNTERS:
+            # Every step has a new value, and only those at the intervals count.
+            at_epoch = boundary == "epoch" and self.every_n_epochs is not None and epochs % self.every_n_epochs == 0
+            self._value = (step, self._counters(step)[self.monitor]) if at_epoch or self.is_due_at_step(step) else None
+        return not self._is_off and super().is_due(boundary, step, epochs)
+
+    def time_is_up(self) -> bool:
+        return not self._is_off and super().time_is_up()
+
+    def on_report(self, trainer: Trainer, module: Any, span: Span, metrics: Mapping[str, float]) -> None:
+        if self.monitor not in _COUNTERS:
+            super().on_report(trainer, module, span, metrics)
 
     def claim(self, step: int) -> dict[str, Any]:
         trainer = as_lightning(self._trainer)
-        if (self.dirpath or self.filename or self.save_last) and isinstance(trainer.run_dir, Path):
+        is_local = isinstance(trainer.run_dir, Path)
+        # The copy is made on one rank, which a sharded model may not fit.
+        self._writes_copies = IS_LIGHTNING_INSTALLED and is_local and not is_sharded(trainer.lightning_module)
+        if (self.dirpath or self.filename or self.save_last) and is_local:
             if self._shown != -1:
                 named = {"last", *(each.step for each in self._ranking.first(self._shown))}
                 self._links = {key: link for key, link in self._links.items() if key in named}
                 self._taken = set(self._links.values())
             self._claimed = step
-            folder = Path(self.dirpath or trainer.run_dir)
-            # An epoch's checkpoint is saved once the next one has been counted.
-            epoch = trainer.current_epoch - (not trainer.require_session().position.in_epoch)
-            names = {step: self._format(trainer.run_state.metrics | {"epoch": epoch, "step": step})}
+            folder = Path(str(self.dirpath or trainer.run_dir))
+            names = {step: self._format(trainer.run_state.metrics | self._counters(step))}
             for key, name in (names | ({"last": "last"} if self.save_last else {})).items():
                 self._links[key] = self._links.get(key) or self._free(folder, name)
                 self._taken.add(self._links[key])
@@ -164,6 +192,9 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
         return super().claim(step)
 
     def saved_one(self) -> None:
+        for each in self._newest.first(1) if self._writes_copies else ():
+            if _as_lightning_opens(each.path) == each.path:
+                write_ckpt(Checkpoint(folder := Folder.at(each.path), read_manifest(folder)), folder / LIGHTNING_COPY)
         # Where all are kept, the links of earlier saves are in place and stay so.
         only_new = self._shown == -1 and self._has_linked
         named = filter(None, [self._ranking.get(self._claimed)]) if only_new else self._ranking.first(self._shown)
@@ -176,15 +207,22 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
             if link not in wanted and os.path.islink(link):
                 os.unlink(link)
         for link, target in wanted.items():
-            os.makedirs(folder := os.path.dirname(link), exist_ok=True)
+            os.makedirs(parent := os.path.dirname(link), exist_ok=True)
             Path(partial := f"{link}.partial").unlink(missing_ok=True)
-            os.symlink(os.path.relpath(os.path.realpath(target), os.path.realpath(folder)), partial)
+            os.symlink(
+                os.path.relpath(os.path.realpath(_as_lightning_opens(target)), os.path.realpath(parent)), partial
+            )
             os.replace(partial, link)
 
     @property
     def _ranking(self) -> Ranking:
         """The checkpoints from best to worst. The first `_shown` have a link."""
         return self._newest if self.monitor is None else self._best
+
+    def _counters(self, step: int) -> dict[str, float]:
+        trainer = as_lightning(self._trainer)
+        # An epoch's checkpoint is saved once the next one has been counted.
+        return {"epoch": trainer.current_epoch - (not trainer.require_session().position.in_epoch), "step": step}
 
     def _take_link(self, key: int | str, state: Mapping[str, Any]) -> None:
         links = state.get("links") if isinstance(state, Mapping) else None
@@ -214,3 +252,8 @@ class ModelCheckpoint(Callback, core.ModelCheckpoint):
         if self._shown == -1:
             self._versions[name] = version
         return path
+
+
+def _as_lightning_opens(folder: str) -> str:
+    """The checkpoint's copy for Lightning, if it has one."""
+    return copy if folder and os.path.isfile(copy := os.path.join(folder, LIGHTNING_COPY)) else folder

@@ -25,6 +25,8 @@ from abreast.session.checkpointing.snapshot import TrainState
 from abreast.session.exact import platform_of
 from abreast.utils.nested import on_host
 
+_WAY_OUT = "Build the optimizer as that run did, or load the weights alone."
+
 
 def position_of(training: TrainState) -> dict[str, Any]:
     """All but the weights, optimizers and schedulers: those parts of a manifest, and their tensors."""
@@ -56,7 +58,7 @@ def optimizer_state_of(optimizer: Optimizer, training: TrainState) -> dict[str, 
         for group in packed.get("param_groups", ()):
             if group.get("fused"):
                 group["fused"] = optimizer.defaults.get("fused")
-        return packed
+        return dict(packed)
     engine, comm, complaints = training.engine, training.comm, list[str]()
     encoder = tree.Encoder(engine.state.held)
     entry = SavedOptimizer(optimizer).encode(engine.state, training.names, encoder, "optimizer", complaints)
@@ -85,10 +87,15 @@ def numbered(entry: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str,
 def load_optimizer_state(
     optimizer: Optimizer, saved: Mapping[str, Any], engine: Engine, path: Location, added: Sequence[list[str]] = ()
 ) -> None:
-    """Load a one-process `state_dict`, on any layout. `added` names the parameters of groups that are yet to be added."""
+    """Load a one-process `state_dict`, on any layout. `added` names the parameters of groups yet to be added."""
     if is_replicated(engine) and not added:
         kernels = [{key: group[key] for key in ("fused",) if key in group} for group in optimizer.param_groups]
-        optimizer.load_state_dict(dict(saved))
+        try:
+            optimizer.load_state_dict(dict(saved))
+        except ValueError as error:
+            raise CheckpointError(
+                f"In {path}, an optimizer has other groups of parameters than here. {_WAY_OUT}"
+            ) from error
         for group, own in zip(optimizer.param_groups, kernels, strict=False):
             group.update(own)
         return
@@ -98,7 +105,7 @@ def load_optimizer_state(
     if sizes != list(map(len, groups)) or not all(map(all, groups)):
         raise CheckpointError(
             f"In {path}, an optimizer has groups of {sizes} parameters. Here they have {list(map(len, groups))}, all "
-            "of which must be the model's. Build the optimizer as that run did, or load the weights alone."
+            f"of which must be the model's. {_WAY_OUT}"
         )
     entry: dict[str, Any] = {"class": type(optimizer).__name__, "groups": [], "state": {}, "outside": {}}
     for own_names, group in zip(groups, saved["param_groups"], strict=True):
