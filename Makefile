@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
+.PHONY: environments system demo docs test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -33,17 +33,29 @@ QUICK := $(foreach name,arguments loop data metrics manual reduction batchnorm s
 
 engine_tests = $(patsubst %,tests/engines/test_%.py,$(1))
 
-test-engines: .venv/installed
+# Each takes minutes on a fresh machine and uses about one core, so `make -j` builds them side by side.
+environments: system environment-xla environment-deepspeed-horovod environment-peers environment-clusters
+
+system:
 	engines/system.sh
-	echo deepspeed-horovod xla peers clusters | xargs -n 1 -P 4 engines/environment.sh
+
+environment-xla:
+	engines/environment.sh xla
+
+environment-%: .venv/installed system
+	engines/environment.sh $*
+
+test-engines: .venv/installed
+	$(MAKE) -j 4 environments
 	engines/test.sh clusters -n 2 --dist loadfile $(call engine_tests,ray hosts slurm notebook mpi)
-	engines/test.sh peers -n 2 --dist worksteal $(call engine_tests,lightning_parity services browser)
+	engines/test.sh peers -n 2 --dist worksteal $(call engine_tests,replace_lightning replace_transformers lightning_parity services browser)
 	engines/test.sh deepspeed-horovod -n 2 --dist worksteal $(call engine_tests,deepspeed deepspeed_finetune horovod)
 	engines/test.sh xla -n 2 --dist worksteal $(call engine_tests,xla s3) $(QUICK)
 
 # The test that is left out needs Lightning not to be installed.
 test-ecosystem: .venv/installed
-	engines/test.sh ecosystem -n 2 --dist worksteal tests/ecosystem
+	engines/test.sh ecosystem -n 2 --dist worksteal tests/ecosystem --ignore tests/ecosystem/test_lightning_libraries.py
+	engines/test.sh libraries -n 2 --dist worksteal tests/ecosystem/test_lightning_libraries.py
 	engines/test.sh ecosystem -n 2 --dist worksteal tests -m 'not extended and not gpu' \
 		--deselect tests/test_lightning/test_lightning.py::test_a_script_with_one_changed_line_runs_on_two_ranks
 	engines/test.sh oldest -n 2 --dist worksteal tests/test_recipes/test_finetune.py tests/test_recipes/test_finetune_files.py

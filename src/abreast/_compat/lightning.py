@@ -33,6 +33,7 @@ class PackageInternals(View):
     without_gradients = private("loops.utilities._no_grad_context")
     set_sampler_epoch = private("loops.fit_loop._set_sampler_epoch")
     TunerExit = private("utilities.exceptions._TunerExitException")
+    RateFinderCallback = private("tuner.lr_finder._LRCallback")
     ClosureResult = private("loops.optimization.automatic.ClosureResult")
 
 
@@ -90,6 +91,12 @@ class ResultInternals(View):
 
     step_value = private("_forward_cache")
     epoch_value = private("_computed")
+
+
+class FinderInternals(View):
+    """Of `LearningRateFinder` and `BatchSizeFinder`."""
+
+    ends_the_call = private("_early_exit")
 
 
 class StrategyInternals(View):

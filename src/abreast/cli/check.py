@@ -6,14 +6,25 @@ import io
 import os
 import runpy
 import sys
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout, suppress
+from types import ModuleType
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 from abreast.cli.parser import Parser, count
+from abreast.cli.run import split_trainer_flags
 from abreast.errors import ConfigurationError
+from abreast.integrations.check.comparison import check_script
+from abreast.integrations.imports import after_import
+from abreast.integrations.replacement import Replacement
+from abreast.integrations.script import replacement_from
 from abreast.tools.check.comparison import run_comparisons
 from abreast.tools.check.runs import Fit
 from abreast.trainer.trainer import Trainer
+
+_CONFIG_FLAGS = "-c", "--config", "--model"
+_OTHER_TRAINERS = "lightning.pytorch", "pytorch_lightning", "transformers.trainer"
 
 
 class _Reached(BaseException):
@@ -26,15 +37,26 @@ def run_check(summary: str, arguments: list[str]) -> NoReturn:
     parser.add_argument("--devices", type=count, default=2, help="The CPU processes to compare with one (2).")
     parser.add_argument("--strategy", help="By default, the job's own.")
     parser.add_argument("--steps", type=count, default=6, help="The updates in each run (6).")
+    parser.add_argument(*_CONFIG_FLAGS, dest="flags", nargs=argparse.REMAINDER, help="As for `abreast fit`.")
     parser.add_argument(
-        "-c", "--config", "--model", dest="flags", nargs=argparse.REMAINDER, help="As for `abreast fit`."
+        "--replace-trainer",
+        action="store_true",
+        help="As for `abreast run`. It is implied if the script makes a "
+        "Trainer of Lightning, transformers or TRL, and by -m or --trainer.NAME before the script.",
     )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="The script is a module, as in `python -m`.")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="It runs up to its first fit.")
-    options = parser.parse_args(arguments)
+    for_replacing, rest = split_trainer_flags(parser, arguments, until=_CONFIG_FLAGS)
+    options = parser.parse_args(rest)
     flags = None if options.flags is None else arguments[-len(options.flags) - 1 :]
-    if flags is None and not (options.script and os.path.isfile(options.script[0])):
+    if flags is None and not (options.script and (options.is_module or os.path.isfile(options.script[0]))):
         raise ConfigurationError("Name the script to check, or give --config FILE.yaml. See `abreast check --help`.")
-    (trainer, fit), again = _run_up_to_fit(options.script, flags, options.devices), None
+    is_replaced = options.replace_trainer or options.is_module or for_replacing
+    if is_replaced and flags is not None:
+        raise ConfigurationError("With --config, put the Trainer's options after it, and leave --replace-trainer out.")
+    if is_replaced or (found := _run_up_to_fit(options.script, flags, options.devices)) is None:
+        _check_replaced(options, for_replacing)
+    (trainer, fit), again = found, None
     if flags is None:
         # Build the job again, as a second rank would. Some scripts cannot run twice in one process.
         with suppress(Exception, SystemExit), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
@@ -44,7 +66,38 @@ def run_check(summary: str, arguments: list[str]) -> NoReturn:
     sys.exit(0 if verdicts.passed else 1)
 
 
-def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> tuple[Trainer, Fit]:
+def _check_replaced(options: argparse.Namespace, flags: list[str]) -> NoReturn:
+    replacement_from(flags).check()
+    print(f"Rehearsing {options.steps} steps on the CPU, in four runs of the script.", flush=True)
+    command = [*(["-m"] if options.is_module else []), *options.script]
+    print(verdicts := check_script(flags, command, options.devices, options.strategy, options.steps))
+    sys.exit(0 if verdicts.passed else 1)
+
+
+@contextmanager
+def _leaving_at_other_trainers() -> Iterator[None]:
+    patches, is_open = ExitStack(), True
+
+    def leave(*_: Any, **__: Any) -> None:
+        raise _Reached
+
+    def watch(module: ModuleType) -> None:
+        # Where Lightning is not installed, its import paths may lead to `abreast.lightning`.
+        if is_open and module.__name__ in _OTHER_TRAINERS:
+            patches.enter_context(patch.object(module.Trainer, "__init__", leave))
+
+    for name in _OTHER_TRAINERS:
+        after_import(name, watch)
+    patches.enter_context(patch.object(Replacement, "activate", leave))
+    try:
+        yield
+    finally:
+        is_open = False
+        patches.close()
+
+
+def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> tuple[Trainer, Fit] | None:
+    """None for a script that is written for another trainer."""
     build, fit = Trainer.__init__, Trainer.fit
 
     def on_the_cpu(self: Trainer, **options: Any) -> None:
@@ -71,9 +124,10 @@ def _run_up_to_fit(script: list[str], flags: list[str] | None, devices: int) -> 
             sys.argv = list(script)
             sys.path.insert(0, os.path.dirname(os.path.abspath(script[0])))
             # Run it as the main module, so that its classes are pickled by value for the ranks.
-            runpy.run_path(script[0], run_name="__main__")
+            with _leaving_at_other_trainers():
+                runpy.run_path(script[0], run_name="__main__")
     except _Reached as reached:
-        return reached.args
+        return reached.args or None
     finally:
         Trainer.__init__, Trainer.fit = build, fit  # type: ignore[method-assign]
     raise ConfigurationError("The script has ended without calling fit, so there is nothing to check.")

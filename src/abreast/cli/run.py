@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+from collections.abc import Container
 from typing import TYPE_CHECKING, NoReturn
 
 from abreast.cli.parser import Parser, count
@@ -44,7 +45,9 @@ def run_script(summary: str, arguments: list[str]) -> NoReturn:
     _launch(options, _replacing(flags, command) if options.replace_trainer else command)
 
 
-def split_trainer_flags(parser: Parser, arguments: list[str]) -> tuple[list[str], list[str]]:
+def split_trainer_flags(
+    parser: Parser, arguments: list[str], until: Container[str] = ()
+) -> tuple[list[str], list[str]]:
     """The options for `replace_trainer` that come before the script, as `--name=value`, and all other arguments."""
     flags, rest, remaining = [], [], iter(arguments)
     for argument in remaining:
@@ -53,7 +56,7 @@ def split_trainer_flags(parser: Parser, arguments: list[str]) -> tuple[list[str]
             if not equals and (value := next(remaining, "--")).startswith("--"):
                 raise ConfigurationError(f"{name} needs a value.")
             flags.append(f"{name}={value}")
-        elif argument.startswith("-"):
+        elif argument.startswith("-") and name not in until:
             rest += [argument, *itertools.islice(remaining, int(parser.takes_value(argument)))]
         else:
             rest += [argument, *remaining]
@@ -61,12 +64,10 @@ def split_trainer_flags(parser: Parser, arguments: list[str]) -> tuple[list[str]
 
 
 def _replacing(flags: list[str], command: list[str]) -> list[str]:
-    from abreast.integrations.replacement import Replacement
-    from abreast.integrations.script import command_for, parse_options
+    from abreast.integrations.script import command_for, replacement_from
 
     # Here, so that a mistake is reported once, and before the script has loaded its data.
-    options = parse_options(flags)
-    Replacement({name: value for name, value in options.items() if name != "ckpt_path"}).check()
+    replacement_from(flags).check()
     return command_for(flags, command)
 
 

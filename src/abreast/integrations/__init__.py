@@ -35,12 +35,14 @@ def replace_trainer(*, ckpt_path: str | os.PathLike[str] | None = None, **option
         >>> with abreast.replace_trainer(devices=1, max_steps=100):
         ...     pass  # Make a lightning.Trainer or a transformers.Trainer here, and train with it.
     """
-    replacement = Replacement(options, None if ckpt_path is None else os.fspath(ckpt_path))
+    return start_replacing(Replacement(options, None if ckpt_path is None else os.fspath(ckpt_path)))
+
+
+def start_replacing(replacement: Replacement) -> Replacement:
     replacement.check()
-    replacement.activate()
     for name in _ADAPTERS:
         after_import(name, patch_library)
-    return replacement
+    return replacement.activate()
 
 
 def patch_library(module: ModuleType) -> None:

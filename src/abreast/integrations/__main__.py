@@ -2,7 +2,7 @@
 
 import sys
 
-from abreast.integrations.script import parse_options, run_script
+from abreast.integrations.script import replacement_from, run_script
 
 end = sys.argv.index("--")
-run_script(parse_options(sys.argv[1:end]), sys.argv[end + 1 :])
+run_script(replacement_from(sys.argv[1:end]), sys.argv[end + 1 :])

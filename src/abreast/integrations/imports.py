@@ -14,22 +14,23 @@ from abreast.errors import warn
 
 class _AfterImport(MetaPathFinder):
     def __init__(self) -> None:
-        self.actions: dict[str, Callable[[ModuleType], None]] = {}
+        self.actions: dict[str, list[Callable[[ModuleType], None]]] = {}
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         # Out of the table, so that the search below passes this finder by.
-        if (action := self.actions.pop(name, None)) is None:
+        if (actions := self.actions.pop(name, None)) is None:
             return None
         try:
             spec = find_spec(name)
         finally:
-            self.actions[name] = action
+            self.actions[name] = actions
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                action(module)
+                for action in dict.fromkeys(actions):
+                    action(module)
 
             vars(spec.loader)["exec_module"] = execute_and_patch
         return spec
@@ -42,7 +43,7 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
     if name in sys.modules:
         action(sys.modules[name])
         return
-    _finder.actions[name] = action
+    _finder.actions.setdefault(name, []).append(action)
     if _finder not in sys.meta_path:
         sys.meta_path.insert(0, _finder)
 

@@ -1,8 +1,9 @@
 """The options that `replace_trainer` was given, for as long as they apply."""
 
+import copy
 import inspect
 import itertools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -38,8 +39,8 @@ class Replacement:
                 raise ConfigurationError(f"A replaced trainer runs its own library's {name}. Set that in the script.")
         self.options = {name: value for name, value in options.items() if value is not None and name != "callbacks"}
         self.ckpt_path = ckpt_path
-        # All ranks call them before the first update of a fit, and after each update.
-        self.observers: list[Callable[[Run], None]] = []
+        # Whether these options come from the command line, and so win over a `replace_trainer` in the script.
+        self.is_final = False
         self._fits = itertools.count()
         self._outer: Replacement | None = None
 
@@ -50,8 +51,23 @@ class Replacement:
         read_devices(self.options.get("devices", "auto"))
         registry.resolve(self.options.get("strategy", "auto"), self.options.get("accelerator", "auto"))
 
-    def activate(self) -> None:
-        self._outer, Replacement.current = Replacement.current, self
+    def activate(self) -> "Replacement":
+        """Gives the replacement that is now in force."""
+        active, outer = self, Replacement.current
+        if outer is not None and outer.is_final:
+            active = copy.copy(outer)
+            active.options, active.ckpt_path = self.options | outer.options, outer.ckpt_path or self.ckpt_path
+        active._outer, Replacement.current = outer, active  # noqa: SLF001 (of this class)
+        return active
+
+    def on_fit_start(self, run: "Run") -> None:
+        """All ranks call it before the first update. Like the next two, it is for `abreast check`."""
+
+    def on_update_end(self, run: "Run") -> None:
+        pass
+
+    def on_fit_end(self) -> None:
+        pass
 
     def __enter__(self) -> "Replacement":
         return self

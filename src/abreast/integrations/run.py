@@ -54,6 +54,8 @@ class Run:
         self.session = SessionCore(config, state, call)
         # The loader's batches that this epoch has trained on, over all ranks.
         self.batches_done = 0
+        # Whether this fit only looks for a learning rate or a batch size.
+        self.is_search = False
         self._passes: StepResult | None = None
         self._accumulation = 1
         self._position: InMemoryCheckpoint | None = None
@@ -72,6 +74,8 @@ class Run:
             session.close(error, error.__traceback__)
             raise
         session.close()
+        if trains and not self.is_search:
+            self.replacement.on_fit_end()
 
     @property
     def is_alone(self) -> bool:
@@ -180,9 +184,12 @@ class Run:
                 )
                 layout = session.config.strategy, session.comm.topology
                 plan = describe_plan(*layout, limits, data.batch_size, data.update_size, steps).partition(" ")[2]
-                name = f"{self._replaced.__module__.partition('.')[0]}.{self._replaced.__name__}".removeprefix("__main__.")
+                name = f"{self._replaced.__module__.partition('.')[0]}.{self._replaced.__name__}".removeprefix(
+                    "__main__."
+                )
                 inform(f"abreast: replacing the loop of {name} | {plan}")
-                self.notify()
+                if not self.is_search:
+                    self.replacement.on_fit_start(self)
 
         with closing(data.rest_of_epoch(started)) as batches:
             yield from batches
@@ -239,8 +246,8 @@ class Run:
             session.training_metrics.guard.catch_up()
 
     def notify(self) -> None:
-        for observer in self.replacement.observers:
-            observer(self)
+        if not self.is_search:
+            self.replacement.on_update_end(self)
 
     def is_signalled(self, *, ask: bool = False) -> bool:
         """Signals travel with the gradients. `ask` sends a message for those that have come since."""

@@ -3,13 +3,13 @@
 import os
 import runpy
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser
 
 from abreast.errors import ConfigurationError, require_choice
-from abreast.integrations import replace_trainer
+from abreast.integrations import start_replacing
 from abreast.integrations.replacement import Replacement
 from abreast.trainer.trainer import Trainer
 
@@ -36,16 +36,18 @@ def parse_options(flags: Sequence[str]) -> dict[str, Any]:
     return options | {"ckpt_path": built.get("ckpt_path")}
 
 
-def run_script(
-    options: Mapping[str, Any], command: Sequence[str], prepare: Callable[[Replacement], None] | None = None
-) -> None:
+def replacement_from(flags: Sequence[str]) -> Replacement:
+    options = parse_options(flags)
+    return Replacement(options, options.pop("ckpt_path"))
+
+
+def run_script(replacement: Replacement, command: Sequence[str]) -> None:
     """As `python` would run `command`."""
-    with replace_trainer(**options) as replacement:
-        if prepare is not None:
-            prepare(replacement)
-        if command[0] == "-m":
-            sys.argv = list(command[1:])
-            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
-        else:
-            sys.argv, sys.path[0] = list(command), os.path.dirname(os.path.abspath(command[0]))
-            runpy.run_path(command[0], run_name="__main__")
+    replacement.is_final = True
+    start_replacing(replacement)
+    if command[0] == "-m":
+        sys.argv = list(command[1:])
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv, sys.path[0] = list(command), os.path.dirname(os.path.abspath(command[0]))
+        runpy.run_path(command[0], run_name="__main__")

@@ -26,6 +26,8 @@ class Optimization:
         self._loss: Tensor | float | None = None
         # How often the closure has been called in this update, by the module and by the optimizer.
         self._passes = self._calls_by_optimizer = 0
+        # The gradients, until the closure is called.
+        self._hidden: dict[Tensor, Tensor | None] = {}
         self._closure: Callable[[], Any] = lambda: None
         # The limit for the engine to clip to, where no hook could tell that it has not been done yet.
         self._max_norm: float | None = None
@@ -46,7 +48,7 @@ class Optimization:
 
     def run_passes(self, update: Update) -> None:
         """Under manual optimization, that includes the optimizer steps."""
-        self._update, self._passes = update, 0
+        self._update, self._passes, self._hidden = update, 0, {}
         self._step.start_update(update)
         if self._step.is_manual:
             self._call.session.stepper.train_step(update.batch, self._step)
@@ -59,6 +61,10 @@ class Optimization:
         trainer = self._call.trainer
         loop, optimizer = trainer.fit_loop.epoch_loop, self._call.internals.wrapped_optimizers[0]
         progress = loop.automatic_optimization.optim_progress.optimizer.step
+        if self._hooks.is_defined("optimizer_step"):
+            # It may clear the gradients first, since Lightning makes them in the closure.
+            for parameter in parameters_of(optimizer):
+                self._hidden[parameter], parameter.grad = parameter.grad, None
         progress.increment_ready()
         self._hooks.of_module(
             "optimizer_step", trainer.current_epoch, loop.batch_idx, optimizer, self._closure_for_module
@@ -117,6 +123,8 @@ class Optimization:
             with torch.enable_grad():
                 self._loss = self._run.forward_backward(self._update.batch, self._step, repeat=self._passes).loss
             self._call.metrics.place = None
+        for parameter in list(self._hidden):
+            parameter.grad = self._hidden.pop(parameter)
         self._passes += 1
         return self._loss_as_tensor()
 

@@ -84,6 +84,11 @@ class TrainingStep(Step):
     def end_update(self) -> None:
         """This rank's last `on_train_batch_end`."""
         objects, has_batch = self._call.session.metric_logger.objects, bool(self._update.batch.micro_batches)
+        finder = self._call.package.RateFinderCallback
+        if not self._is_alone and any(isinstance(each, finder) for each in self._trainer.callbacks):
+            # It judges a rate by the loss of the update's last micro-batch.
+            losses = self._call.session.comm.all_gather_object((self._last, has_batch, on_host(self._outputs)))
+            self._outputs = max(losses, key=lambda each: each[:2])[2]
         objects.next_pass()
         objects.in_step = True
         with nullcontext() if has_batch else self._without_trace():
@@ -126,7 +131,7 @@ class TrainingStep(Step):
 
     def _start_hooks(self, batch: Any, index: int) -> None:
         progress, update = self._loop.batch_progress, self._update
-        if (of_other_ranks := index - progress.current.ready) > 0:
+        if (of_other_ranks := min(self._index_for_hooks(index), update.end - 1) - progress.current.ready) > 0:
             progress.increment_by(of_other_ranks)
         # The ranks of a manual update run side by side, and must branch alike.
         progress.is_last_batch = update.is_last and (self.is_manual or index == update.end - 1)
@@ -134,7 +139,9 @@ class TrainingStep(Step):
         self._call.internals.logs.on_batch_start(batch)
         self._batch, self._outputs = batch, None
         if batch is not None:
-            self.has_ended_epoch = self._hooks("on_train_batch_start", batch, self._batch_index(index)) == -1
+            self.has_ended_epoch = (
+                self._hooks("on_train_batch_start", batch, self._batch_index(self._index_for_hooks(index))) == -1
+            )
         if not self.has_ended_epoch:
             progress.increment_started()
 
@@ -142,11 +149,24 @@ class TrainingStep(Step):
         if self._batch is not None or self._outputs is None:
             callbacks = [each for each in self._trainer.callbacks if not isinstance(each, self._once_an_update)]
             self._call.metrics.place = self._index
-            arguments = self._outputs, self._batch, self._batch_index(self._index)
+            arguments = self._outputs, self._batch, self._batch_index(self._index_for_hooks(self._index))
             self._hooks("on_train_batch_end", *arguments, callbacks=callbacks)
             self._call.metrics.place = None
         if not self._is_alone and self._update.batch.micro_batches:
             self.lists.end_batch(self._index)
+
+    def _index_for_hooks(self, index: int) -> int:
+        """As if each rank had consecutive micro-batches of the update.
+
+        Hooks find an update's end by `(batch_idx + 1) % accumulate_grad_batches == 0`, once on each rank.
+        """
+        data, ranks = self._call.session.data, self._call.session.comm.topology.data_size
+        each, rest = divmod(data.update_size, ranks)
+        if ranks == 1 or rest or data.loader.split:
+            return index
+        start = self._update.end - self._update.size
+        slot, rank = divmod(index - start, ranks)
+        return start + rank * each + slot
 
     def _batch_index(self, index: int) -> int:
         data = self._call.session.data

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from abreast._compat.lightning import PackageInternals, Trainer, TrainerInternals
+from abreast._compat.lightning import FinderInternals, PackageInternals, Trainer, TrainerInternals
 from abreast.checkpoint.in_memory import InMemoryCheckpoint
 from abreast.integrations.lightning.call import Call
 from abreast.integrations.lightning.checkpoints import KEY, Checkpoints, Request
@@ -95,6 +95,7 @@ class AbreastStrategy(Collectives):
         """The Tuner ends a call with an exception on every rank. That is no failure, so it is returned."""
         is_fit = trainer.state.fn == "fit"
         run = Run(self.replacement, self.config, self.run_state, trainer.state.fn.value, type(trainer))
+        run.is_search = any(getattr(FinderInternals(each), "ends_the_call", False) for each in trainer.callbacks)
         self.pl.utilities.rank_zero_only.rank = self.global_rank
         with run.opened(trains=is_fit), self._in_call(trainer, run, is_fit=is_fit):
             try:

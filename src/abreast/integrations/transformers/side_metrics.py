@@ -45,7 +45,7 @@ class SideMetrics:
         for mode, lists in noted["lists"].items():
             for name, values in lists.items():
                 if name == _TOTAL:
-                    self._trl.metrics[mode][name] = [self._token_count] if self._counts_tokens else values
+                    self._trl.metrics[mode][name] = [self._token_count] if noted["tokens"] else values
                 else:
                     self._trl.metrics[mode][name] += values
 

@@ -53,12 +53,12 @@ def restore_position(position: InMemoryCheckpoint, training: TrainState) -> None
 def optimizer_state_of(optimizer: Optimizer, training: TrainState) -> dict[str, Any]:
     """On rank 0, the `state_dict` that the optimizer would have in one process."""
     if is_replicated(training.engine):
-        packed = optimizer.state_dict()
+        packed: dict[str, Any] = optimizer.state_dict()
         # The engine may have chosen a fused kernel, which is no choice of the script's.
         for group in packed.get("param_groups", ()):
             if group.get("fused"):
                 group["fused"] = optimizer.defaults.get("fused")
-        return dict(packed)
+        return packed
     engine, comm, complaints = training.engine, training.comm, list[str]()
     encoder = tree.Encoder(engine.state.held)
     entry = SavedOptimizer(optimizer).encode(engine.state, training.names, encoder, "optimizer", complaints)
@@ -81,7 +81,7 @@ def numbered(entry: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str,
     kernels = {key: defaults[key] for key in NOT_RESTORED if key in defaults}
     groups = [kernels | g["options"] | {"params": [numbers[name] for name in g["parameters"]]} for g in entry["groups"]]
     state = {numbers[name]: entry["state"][name] for name in names if name in entry["state"]}
-    return rest | {"state": rest.get("state", {}) | state, "param_groups": groups}
+    return dict(rest) | {"state": rest.get("state", {}) | state, "param_groups": groups}
 
 
 def load_optimizer_state(
@@ -99,7 +99,7 @@ def load_optimizer_state(
         for group, own in zip(optimizer.param_groups, kernels, strict=False):
             group.update(own)
         return
-    checkpoint, names = InMemoryCheckpoint(path, {}, {}), engine.state.names()
+    checkpoint, names = InMemoryCheckpoint.of_weights(path, {}), engine.state.names()
     groups = [*([names.get(p, "") for p in group["params"]] for group in optimizer.param_groups), *added]
     sizes = [len(group["params"]) for group in saved["param_groups"]]
     if sizes != list(map(len, groups)) or not all(map(all, groups)):

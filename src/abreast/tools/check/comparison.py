@@ -17,14 +17,13 @@ from abreast.strategies import Strategy, registry
 from abreast.tools.check import causes
 from abreast.tools.check.batch_order import BatchOrderProbe
 from abreast.tools.check.probes import LossLinearityProbe, OptimizerProbe
-from abreast.tools.check.runs import Difference, Fit, OnCopies, Runs
+from abreast.tools.check.runs import TOLERANCE, Difference, Fit, OnCopies, Runs
 from abreast.tools.check.verdicts import Verdict, Verdicts
 from abreast.tools.variant import without_notices
 from abreast.trainer.module import Module
 from abreast.trainer.trainer import Trainer
 from abreast.utils.randomness import CPU
 
-_TOLERANCE = 1e-5
 _STEPS_IN_A_SHORT_EPOCH = 2
 
 
@@ -159,7 +158,7 @@ class _Comparisons:
         settings = next(iter(self.runs.checkpoints("several").values())).manifest["settings"]
         self._update_size, strategy = settings["update_size"], settings["strategy"]
         one = self._watched("one", 1)
-        found = self.runs.difference("one", "several", 0 if self.runs.is_exact else _TOLERANCE)
+        found = self.runs.difference("one", "several", 0 if self.runs.is_exact else TOLERANCE)
         explain = functools.partial(causes.between_layouts, one, strategy=strategy, repeats=self._repeats)
         return _verdict(self._layouts(strategy), found, one, several, explain, exact=self.runs.is_exact)
 

@@ -26,6 +26,7 @@ from abreast.tools.variant import variant_of
 from abreast.trainer.module import Module
 from abreast.trainer.trainer import Trainer
 
+TOLERANCE = 1e-5
 # Adam scales up even a gradient that is only rounding noise, such as that of attention's key bias.
 _NOISE = 1e-6
 _VALIDATION_BATCHES = 5
@@ -133,7 +134,7 @@ class Runs:
                 return found[1], (step, found[0])
             for name, node in () if self.is_exact else own.manifest["model"].items():
                 if tree.key_of(node) is not None:
-                    gaps = _gaps(own.decode(node), other.decode(other.manifest["model"][name]))
+                    gaps = gaps_between(own.decode(node), other.decode(other.manifest["model"][name]))
                     gaps = gaps * (_has_a_real_gradient(own, name) if tolerance else 1)
                     gap = float(gaps.max()) if gaps.numel() else 0.0
                     if gap > tolerance:
@@ -155,7 +156,7 @@ def _first_unequal_bits(first: Checkpoint, second: Checkpoint) -> tuple[str, flo
         one, other = first.decode(own[name]), second.decode(others[name])
         as_bytes = (each.contiguous().view(-1).view(torch.uint8) for each in (one, other))
         if one.shape != other.shape or not torch.equal(*as_bytes):
-            return name, float(_gaps(one, other).max())
+            return name, float(gaps_between(one, other).max())
     return None
 
 
@@ -167,7 +168,7 @@ def _tensor_nodes(checkpoint: Checkpoint) -> dict[str, Any]:
     return {name: node for name, node in nodes.items() if tree.key_of(node) is not None}
 
 
-def _gaps(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+def gaps_between(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     if first.shape != second.shape:
         return torch.tensor(torch.inf)
     wide = torch.complex128 if first.is_complex() else torch.float64
@@ -183,5 +184,9 @@ def _has_a_real_gradient(checkpoint: Checkpoint, name: str) -> Any:
     # Other optimizers use these names for factored or quantised state.
     if not (isinstance(squares, torch.Tensor) and squares.is_floating_point() and squares.shape == weight.shape):
         return 1
-    # Early on, Adam's mean of squares is about a thousandth of them for each step.
-    return squares * 1000 / max(1.0, float(checkpoint.decode(state["step"]))) > _NOISE**2
+    return is_above_noise(squares, float(checkpoint.decode(state["step"])))
+
+
+def is_above_noise(squares: torch.Tensor, step: float) -> torch.Tensor:
+    """Early on, Adam's mean of squares is about a thousandth of them for each step."""
+    return squares * 1000 / max(1.0, step) > _NOISE**2
