@@ -313,6 +313,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(arguments, name):
     assert name in error_of(train, {}, **arguments)
 
 
+def with_a_sampled_dropout():
+    return error_of(train, {}, Net(0.1 * torch.distributed.get_rank()))
+
+
+def test_a_value_that_each_rank_has_chosen_for_itself_is_refused():
+    assert "hparams.dropout is 0.0 on rank 0 and 0.1 on rank 1" in run_ranks(with_a_sampled_dropout, 2)[0]
+
+
 def test_another_version_gets_a_warning(monkeypatch):
     monkeypatch.setattr(L, "__version__", "2.4.0")
     warn_of_untested.cache_clear()

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, cast
 
+import cloudpickle
 import torch
 from torch import Tensor
 
@@ -16,6 +17,20 @@ from abreast.utils.spans import span
 
 T = TypeVar("T")
 Reduction = Literal["sum", "min", "max"]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        # Libraries make the class of a step's output inside a function, where no other rank can import it.
+        if isinstance(value, type) and "<locals>" in value.__qualname__:
+            return pickle.loads, (cloudpickle.dumps(value),)
+        return NotImplemented
+
+
+def pickled(value: Any) -> bytes:
+    """What `Communicator.unpickle` reads."""
+    _Pickler(buffer := io.BytesIO()).dump(value)
+    return buffer.getvalue()
 
 
 class _Unpickler(pickle.Unpickler):

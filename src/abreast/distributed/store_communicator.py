@@ -1,7 +1,6 @@
 """Collectives among some of the ranks, through the key-value store. They are slow, but need no process group."""
 
 import functools
-import pickle
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from abreast.distributed.communicator import Communicator, Reduction, T
+from abreast.distributed.communicator import Communicator, Reduction, T, pickled
 from abreast.distributed.store import StoreBackedCommunicator
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.spans import span
@@ -68,7 +67,7 @@ class SubsetCommunicator(Communicator):
         values: list[Any] = [None] * self.topology.world_size
         values[self.topology.rank] = value
         if others := [rank for rank in self._members if rank != self.topology.rank]:
-            keys = self._send(pickle.dumps(value))
+            keys = self._send(pickled(value))
             for rank in others:
                 values[rank] = self.unpickle(self._receive(rank))
             # Every member has sent this message, and so has read the previous one.

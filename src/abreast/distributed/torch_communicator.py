@@ -1,6 +1,5 @@
 """The communicator on `torch.distributed`."""
 
-import pickle
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from abreast.config import Topology
 from abreast.distributed import groups
-from abreast.distributed.communicator import Reduction, T
+from abreast.distributed.communicator import Reduction, T, pickled
 from abreast.distributed.store import StoreBackedCommunicator
 from abreast.errors import RankLostError
 from abreast.utils.heartbeat import heartbeat
@@ -91,22 +90,22 @@ class DistributedCommunicator(StoreBackedCommunicator):
     def all_gather_object(self, value: T) -> list[T]:
         payloads: list[Any] = [None] * self.topology.world_size
         # Pickled out here, so that a value that cannot be is not mistaken for a lost rank.
-        self._checked(dist.all_gather_object, payloads, pickle.dumps(value), self._group(None))
+        self._checked(dist.all_gather_object, payloads, pickled(value), self._group(None))
         return [self.unpickle(payload) for payload in payloads]
 
     def broadcast_object(self, value: T, source: int = 0) -> T:
-        payloads = [pickle.dumps(value if self.topology.rank == source else None)]
+        payloads = [pickled(value if self.topology.rank == source else None)]
         self._checked(dist.broadcast_object_list, payloads, group=self._host(), group_src=source)
         return value if self.topology.rank == source else cast(T, self.unpickle(payloads[0]))
 
     def gather_object(self, value: T) -> list[T]:
         payloads: list[Any] = [None] * self.topology.world_size if self.topology.rank == 0 else []
-        self._checked(dist.gather_object, pickle.dumps(value), payloads or None, group=self._group(None), group_dst=0)
+        self._checked(dist.gather_object, pickled(value), payloads or None, group=self._group(None), group_dst=0)
         return [self.unpickle(payload) for payload in payloads]
 
     def scatter_object(self, values: list[T]) -> T:
         own: list[Any] = [None]
-        payloads = [pickle.dumps(value) for value in values] if self.topology.rank == 0 else None
+        payloads = [pickled(value) for value in values] if self.topology.rank == 0 else None
         self._checked(dist.scatter_object_list, own, payloads, group=self._group(None), group_src=0)
         return cast(T, self.unpickle(own[0]))
 

@@ -16,6 +16,7 @@ from abreast.engine.base import Status, StepResult
 from abreast.engine.reduce.base import scale_gradients
 from abreast.engine.torch_engine import TorchEngine
 from abreast.errors import CheckpointError, ConfigurationError, inform, warn
+from abreast.integrations.agreement import require_same_hyperparameters
 from abreast.integrations.replacement import Replacement
 from abreast.parallel.full_state import unshard_model
 from abreast.session import SessionCore, Step
@@ -130,6 +131,7 @@ class Run:
         """Start training, or go on with other optimizers. The library steps its schedulers itself."""
         session = self.session
         if session.train_state is None:
+            require_same_hyperparameters(session.engine.module, optimizers, session.comm)
             session.use_optimizers(Optimization(list(optimizers)))
             session.start_training(LoopState())
         elif list(optimizers) != session.optimization.optimizers:

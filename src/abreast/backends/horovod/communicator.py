@@ -1,6 +1,5 @@
 """The communicator on Horovod's own collectives."""
 
-import pickle
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from horovod.common.exceptions import HorovodInternalError
 from torch import Tensor
 
 from abreast.config import Topology
-from abreast.distributed.communicator import Reduction, T
+from abreast.distributed.communicator import Reduction, T, pickled
 from abreast.distributed.store import StoreBackedCommunicator
 from abreast.utils.heartbeat import heartbeat
 from abreast.utils.spans import span
@@ -42,7 +41,7 @@ class HorovodCommunicator(StoreBackedCommunicator):
         self._in_place(hvd.broadcast_async_, f"from {source}", tensor, root_rank=source)()
 
     def all_gather_object(self, value: T) -> list[T]:
-        payload = pickle.dumps(value)
+        payload = pickled(value)
         own = torch.frombuffer(bytearray(len(payload).to_bytes(8, "little") + payload), dtype=torch.uint8)
         rest = memoryview(self._wait(hvd.allgather_async(own, name=f"abreast/{self.call}/objects")).numpy())
         values = []

@@ -19,6 +19,11 @@ from abreast.integrations.run import Run
 from abreast.utils.randomness import RandomState
 
 
+def is_pruning(error: BaseException) -> bool:
+    """Optuna ends a trial with an exception, after which the script goes on. So all ranks must raise it."""
+    return any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)
+
+
 class Call:
     """It is made once the ranks are connected, and before Lightning has called any hook."""
 
@@ -82,9 +87,15 @@ class Call:
     @contextmanager
     def together(self, purpose: str) -> Iterator[None]:
         """For hooks that all ranks run. Afterwards they have the same metrics and the same `should_stop`."""
+        pruning = None
         with self.run.on_all_ranks(purpose, self.trainer.current_epoch):
-            yield
-        self.exchange()
+            try:
+                yield
+            except Exception as error:
+                if not is_pruning(pruning := error):
+                    raise
+        for each in filter(None, self.exchange(pruning)[1]):
+            raise each
 
     def exchange(self, extra: Any = None) -> tuple[list[Report], list[Any]]:
         """Each rank's logged values and its `extra`. Those that batches have logged are still to be replayed."""

@@ -26,6 +26,8 @@ class Collectives:
     config: RunConfig
     call: Call | None = None
     ranks: Ranks | None = None
+    # Whether the ranks were started for this call, and whether `on_fit_start` is running.
+    is_spawned = is_starting_fit = False
 
     @property
     def global_rank(self) -> int:
@@ -53,7 +55,8 @@ class Collectives:
 
     @property
     def is_distributed(self) -> bool:
-        return self.world_size > 1
+        """Optuna asks in `on_fit_start`. Ranks that each run the script have a study each, as one process has."""
+        return self.world_size > 1 and (self.is_spawned or not self.is_starting_fit)
 
     @property
     def root_device(self) -> torch.device:

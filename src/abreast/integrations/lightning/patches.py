@@ -134,6 +134,7 @@ def _choose_checkpoint(
 
 
 def _fit(strategy: AbreastStrategy, stock: Stock, loop: Any) -> None:
+    strategy.is_starting_fit = False
     strategy.loop_for_fit().run()
 
 

@@ -25,5 +25,6 @@ def call_elsewhere(launcher: Launcher, trainer: Trainer, work: Callable[[], Any]
 
 
 def _work(trainer: Trainer, work: Callable[[], Any]) -> tuple[Any, ...]:
+    trainer.strategy.is_spawned = True
     result = work()
     return result, trainer.state, trainer.fit_loop.state_dict(), (trainer.callback_metrics, trainer.logged_metrics)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from abreast._compat.lightning import FinderInternals, PackageInternals, Trainer, TrainerInternals
 from abreast.checkpoint.in_memory import InMemoryCheckpoint
-from abreast.integrations.lightning.call import Call
+from abreast.integrations.lightning.call import Call, is_pruning
 from abreast.integrations.lightning.checkpoints import KEY, Checkpoints, Request
 from abreast.integrations.lightning.collectives import Collectives
 from abreast.integrations.lightning.evaluation import Evaluation
@@ -92,7 +92,7 @@ class AbreastStrategy(Collectives):
         return result
 
     def _run_call(self, trainer: Trainer, function: Callable[[], Any]) -> Any:
-        """The Tuner ends a call with an exception on every rank. That is no failure, so it is returned."""
+        """The Tuner and Optuna end a call with an exception on every rank. That is no failure, so it is returned."""
         is_fit = trainer.state.fn == "fit"
         run = Run(self.replacement, self.config, self.run_state, trainer.state.fn.value, type(trainer))
         run.is_search = any(getattr(FinderInternals(each), "ends_the_call", False) for each in trainer.callbacks)
@@ -100,7 +100,9 @@ class AbreastStrategy(Collectives):
         with run.opened(trains=is_fit), self._in_call(trainer, run, is_fit=is_fit):
             try:
                 return function()
-            except PackageInternals(self.pl).TunerExit as end:
+            except Exception as end:
+                if not (isinstance(end, PackageInternals(self.pl).TunerExit) or is_pruning(end)):
+                    raise
                 self._release_model()
                 return end
 
@@ -127,6 +129,7 @@ class AbreastStrategy(Collectives):
             raise
         finally:
             running.pop()
+            self.is_starting_fit = False
             if self.fit_loop is not None:
                 self.fit_loop.close()
             self.call = self.evaluation = self.fit_loop = self.checkpoints = None
@@ -146,6 +149,7 @@ class AbreastStrategy(Collectives):
             self.call.session.engine.start_evaluating()
         else:
             self.setup_optimizers(trainer)
+            self.is_starting_fit = True
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         has_engine = self.call is not None and self.call.session.has_model
