@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: environments system demo docs test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-scale bench-tokenise bench-memory bench-checkpoint
+.PHONY: environments system demo docs test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-same-run bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -79,6 +79,9 @@ bench: .venv/installed
 
 bench-checkpoint: .venv/installed
 	$(BIN)/python benchmarks/checkpoint.py
+
+bench-same-run: .venv/installed
+	PYTHONPATH=$$PWD/src "$$(engines/environment.sh peers)/bin/python" benchmarks/same_run.py
 
 bench-scale: .venv/installed
 	$(BIN)/python benchmarks/scale.py

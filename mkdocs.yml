@@ -74,6 +74,7 @@ nav:
           - Fine-tuning: guides/fine-tuning.md
       - Running:
           - guides/launching.md
+          - guides/replacing-a-trainer.md
           - Notebooks: guides/notebooks.md
           - guides/clusters.md
           - guides/exact-runs.md

@@ -13,9 +13,19 @@ TOKENS = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": 1, "eos_t
 SIZES = TOKENS | {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 # 9 rows make 5 batches, and so 3 updates in an epoch, of which the last is short.
 USUAL = {
-    "output_dir": "out", "use_cpu": True, "bf16": False, "report_to": [], "disable_tqdm": True,
-    "per_device_train_batch_size": 2, "per_device_eval_batch_size": 2, "gradient_accumulation_steps": 2,
-    "max_steps": 5, "learning_rate": 0.1, "optim": "sgd", "logging_steps": 2, "save_strategy": "no",
+    "output_dir": "out",
+    "use_cpu": True,
+    "bf16": False,
+    "report_to": [],
+    "disable_tqdm": True,
+    "per_device_train_batch_size": 2,
+    "per_device_eval_batch_size": 2,
+    "gradient_accumulation_steps": 2,
+    "max_steps": 5,
+    "learning_rate": 0.1,
+    "optim": "sgd",
+    "logging_steps": 2,
+    "save_strategy": "no",
     "train_sampling_strategy": "sequential",
 }
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 1}

@@ -87,14 +87,15 @@ def own_loop(model, batches, device, strategy="auto"):
         return run.full_state_dict()
 
 
-def lightning(model, batches, device):
+def lightning(model, batches, device, is_replaced=False):
     import lightning
 
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     options = {"precision": "bf16-mixed"} if device == "cuda" else {}
     logger = lightning.pytorch.loggers.CSVLogger(".")
     trainer = lightning.Trainer(accelerator=device, devices=RANKS, max_epochs=1, logger=logger, **options)
-    trainer.fit(steps_of(lightning.LightningModule, model), own_share(batches, device))
+    loader = DataLoader(batches, batch_size=None) if is_replaced else own_share(batches, device)
+    trainer.fit(steps_of(lightning.LightningModule, model), loader)
 
 
 def hugging_face(model, batches, device):
@@ -121,6 +122,13 @@ def hugging_face(model, batches, device):
         remove_unused_columns=False,
     )
     Trainer(model, settings, train_dataset=batches, data_collator=lambda one: one[0]).train()
+
+
+def replaced(train, *arguments, **options):
+    import abreast
+
+    with abreast.replace_trainer():
+        train(*arguments, **options)
 
 
 def accelerate(model, batches, device):
@@ -225,6 +233,8 @@ LOOPS = {"plain": plain, "tuned loop": partial(plain, tuned=True), "Abreast": ou
 FIELDS = {
     "all": LOOPS | PEERS,
     "loops": LOOPS,
+    "replacing Lightning": {"its own loop": lightning, "replaced": partial(replaced, lightning, is_replaced=True)},
+    "replacing transformers": {"its own loop": hugging_face, "replaced": partial(replaced, hugging_face)},
     "session": {"Trainer": ours, "Session": own_loop},
     "session, fsdp": {"Trainer": partial(ours, strategy="fsdp"), "Session": partial(own_loop, strategy="fsdp")},
     **{

@@ -16,6 +16,12 @@ RACES = {
         *((work, "session", ranks, None) for work in ("mlp", "transformer") for ranks in (1, 2)),
         ("transformer, briefly", "session, fsdp", 2, None),
     ],
+    "replaced": [
+        (work, f"replacing {library}", ranks, "peers")
+        for library in ("Lightning", "transformers")
+        for work in ("mlp", "transformer")
+        for ranks in (1, 2)
+    ],
     "exact": [
         (work, f"exact, {strategy}, {count} a rank", ranks, None)
         for strategy, ranks in (("single", 1), ("ddp", 2), ("ddp_sharded", 2), ("fsdp", 2))

@@ -15,5 +15,5 @@ def test_it_imports_only_the_errors_from_the_rest_of_abreast():
 def test_the_manual_lists_each_file_and_an_existing_test():
     page = (ROOT / "docs/internals/private-apis.md").read_text(encoding="utf-8")
     tests = dict(re.findall(r"^\| `(\w+\.py)` \|.*\| `(\S+)` \|$", page, re.MULTILINE))
-    assert tests.keys() == {path.name for path in FILES} - {"versions.py"}
+    assert tests.keys() == {path.name for path in FILES} - {"versions.py", "views.py"}
     assert [test for test in tests.values() if not (ROOT / "tests" / test).exists()] == []

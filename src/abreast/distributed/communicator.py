@@ -17,6 +17,7 @@ from abreast.utils.spans import span
 
 T = TypeVar("T")
 Reduction = Literal["sum", "min", "max"]
+_SCALARS = torch.float32, torch.float64, torch.bfloat16, torch.int64
 
 
 class _Pickler(pickle.Pickler):
@@ -24,7 +25,19 @@ class _Pickler(pickle.Pickler):
         # Libraries make the class of a step's output inside a function, where no other rank can import it.
         if isinstance(value, type) and "<locals>" in value.__qualname__:
             return pickle.loads, (cloudpickle.dumps(value),)
+        # torch would write a whole file for it, which takes longer than the message.
+        if (
+            type(value) is Tensor
+            and value.is_cpu
+            and value.dtype in _SCALARS
+            and not (value.ndim or value.requires_grad)
+        ):
+            return _scalar, (value.item(), value.dtype)
         return NotImplemented
+
+
+def _scalar(value: complex, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
 
 
 def pickled(value: Any) -> bytes:

@@ -74,7 +74,7 @@ def _accelerator(pl: Any, given: Any) -> str:
 def _strategy(pl: Any, given: Any) -> str | Strategy:
     kinds = pl.strategies
     if isinstance(given, str | None):
-        return strategy_named(given or "auto")
+        return strategy_named((given or "auto").lower())
     if isinstance(given, Strategy):
         return given
     if type(given) is kinds.SingleDeviceStrategy:

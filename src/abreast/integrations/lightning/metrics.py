@@ -64,6 +64,8 @@ class Metrics:
         self._before_hooks: dict[str, dict[str, Any] | None] = {}
         # Each name's step value for each micro-batch of the current update.
         self._step_values: dict[str, dict[Any, Tensor]] = {}
+        # For each name, its entry and its options at the last call.
+        self._last_calls: dict[str, tuple[Any, Any]] = {}
         self._restored: set[str] = set()
         self._warned: set[str] = set()
 
@@ -177,6 +179,8 @@ class Metrics:
         self._pass_on(results, record.hook, record.name, value, record.options)
 
     def _pass_on(self, results: Any, hook: str, name: str, value: Any, options: dict[str, Any]) -> None:
+        if self._add_again(results, hook, name, value, options):
+            return
         try:
             self._log(results, hook, name, value, **options | _ALREADY_GLOBAL)
         except self._pl.utilities.exceptions.MisconfigurationException:
@@ -186,6 +190,22 @@ class Metrics:
             self._restored.remove(key)
             del results[key]
             self._log(results, hook, name, value, **options | _ALREADY_GLOBAL)
+
+    def _add_again(self, results: Any, hook: str, name: str, value: Any, options: dict[str, Any]) -> bool:
+        """Skip Lightning's checks for a call like the last one. They cost more than the sum, for each rank's value."""
+        is_numbered = options.get("add_dataloader_idx") and results.dataloader_idx is not None
+        key = f"{hook}.{name}.{results.dataloader_idx}" if is_numbered else f"{hook}.{name}"
+        entry, size = results.get(key), options.get("batch_size")
+        call = entry, [options.get(each) for each in (*_SAVED_OPTIONS, "reduce_fx", "enable_graph")]
+        last, self._last_calls[key] = self._last_calls.get(key, (None, None)), call
+        if entry is None or last[0] is not entry or last[1] != call[1] or options.get("enable_graph"):
+            return False
+        if not (isinstance(value, Tensor) and entry.is_tensor and entry.value.device == value.device):
+            return False
+        if size is None and options["on_epoch"]:
+            return False
+        results.update_metrics(key, value.detach(), 1 if size is None else size)
+        return True
 
     def _note_step_value(self, results: Any, hook: str, name: str) -> None:
         if self.place is not None and results.training:

@@ -10,6 +10,7 @@ from typing import Any
 
 from abreast.distributed.communicator import Communicator
 from abreast.errors import TrainingError
+from abreast.integrations.messages import exchange
 
 
 class Purpose(IntEnum):
@@ -37,7 +38,7 @@ class Ranks:
         """The values of the ranks that have come with this purpose, by rank."""
         while True:
             self._rejoin()
-            everyones = self._comm.all_gather_object((int(purpose), value))
+            everyones = exchange(self._comm, (int(purpose), value))
             first = min(each for each, _ in everyones)
             values = {rank: theirs for rank, (each, theirs) in enumerate(everyones) if each == first}
             if first == Purpose.SAVE:

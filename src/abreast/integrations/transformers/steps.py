@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from abreast._compat.huggingface_trainer import Trainer, TrainerInternals
 from abreast.data.batch import GlobalBatch
 from abreast.errors import ConfigurationError
+from abreast.integrations.messages import exchange
 from abreast.integrations.run import Run
 from abreast.integrations.transformers.side_metrics import SideMetrics
 from abreast.session import Step
@@ -56,7 +57,7 @@ class TrainingStep(Step):
     def end_update(self) -> list[Tally]:
         """A collective. Those of all ranks, in order."""
         own, self._tallies, comm = self._tallies, [], self._session.comm
-        shares = comm.all_gather_object(own if comm.topology.reports else [])
+        shares = exchange(comm, own if comm.topology.reports else [])
         return sorted((tally for share in shares for tally in share), key=lambda tally: tally.place)
 
     def transfer(self, batch: Any, index: int, to_device: Callable[[Any], Any]) -> Any:
