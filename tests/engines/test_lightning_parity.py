@@ -10,6 +10,7 @@ from lightning_scripts import SCRIPTS, classifier, fit, gan, language_model, pac
 from support import ROOT, assert_close, error_of
 
 import abreast.lightning as L
+from abreast.cli import main
 from abreast.lightning.arguments import REFUSED
 from abreast.testing import run_ranks
 
@@ -90,6 +91,33 @@ def test_load_from_checkpoint_and_test_read_lightnings_file():
     assert_close(loaded.state_dict(), model.state_dict(), 0)
     (result,) = L.Trainer(logger=False).validate(fresh, ckpt_path="a.ckpt", **data)
     assert result["val_loss"] == pytest.approx(theirs.callback_metrics["val_loss"].item())
+
+
+@pytest.mark.parametrize("script", [classifier, language_model])
+def test_lightning_loads_and_resumes_our_checkpoints(tmp_path, script):
+    _, whole = fit(BOTH[0], script)
+    policy = L.callbacks.ModelCheckpoint(tmp_path / "ours", "{epoch}", save_top_k=-1)
+    fit(BOTH[1], script, callbacks=lambda _: [policy])
+    assert_close(type(whole).load_from_checkpoint(policy.best_model_path).state_dict(), whole.state_dict(), 1e-6)
+    main(["export", "ours/epoch=0.ckpt", "exported.ckpt"])
+    for name, path in (BOTH[0], "ours/epoch=0.ckpt"), (BOTH[0], "exported.ckpt"), (BOTH[1], "exported.ckpt"):
+        assert_close(fit(name, script, ckpt_path=path)[1].state_dict(), whole.state_dict(), 1e-6)
+
+
+def with_a_class(package):
+    class Net(package.LightningModule):
+        def __init__(self, activation=torch.nn.Tanh):
+            super().__init__()
+            self.save_hyperparameters()
+            self.activation = activation()
+
+    return Net
+
+
+def test_a_class_among_lightnings_hyperparameters_is_kept():
+    torch.save({"state_dict": {}, "hyper_parameters": with_a_class(lightning)(torch.nn.ReLU).hparams}, "a.ckpt")
+    for trust in None, False:
+        assert type(with_a_class(L).load_from_checkpoint("a.ckpt", weights_only=trust).activation) is torch.nn.ReLU
 
 
 def test_checkpoints_get_the_same_names(tmp_path):

@@ -395,7 +395,7 @@ FORGETFUL = """
 
     saving = L.pytorch.callbacks.ModelCheckpoint("saved", every_n_train_steps=1)
     trainer = L.Trainer(accelerator="gpu", devices=8, precision="16-mixed", max_epochs=9, callbacks=[saving])
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.arange(64.0).view(16, 4).sin(), 4, shuffle=True))
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(16, 4), 4, shuffle=True))
     open("result", "w").close()
 """
 

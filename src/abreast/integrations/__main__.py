@@ -5,4 +5,4 @@ import sys
 from abreast.integrations.script import replacement_from, run_script
 
 end = sys.argv.index("--")
-run_script(replacement_from(sys.argv[1:end]), sys.argv[end + 1 :])
+run_script(replacement_from(sys.argv[2:end]), sys.argv[end + 1 :], seed=int(sys.argv[1]))

@@ -1,11 +1,16 @@
 """Running a script, or a module, with its trainer replaced."""
 
 import os
+import random
 import runpy
+import secrets
 import sys
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from jsonargparse import ArgumentError, ArgumentParser
 
 from abreast.errors import ConfigurationError, require_choice
@@ -16,7 +21,9 @@ from abreast.trainer.trainer import Trainer
 
 def command_for(flags: Sequence[str], script: Sequence[str]) -> list[str]:
     """Python's arguments. `flags` are like `--trainer.devices=2`, and `script` may begin with "-m"."""
-    return ["-m", __package__, *flags, "--", *script]
+    # With "last", the same command is the same run, and must draw the same split of its data.
+    seed = zlib.crc32(repr(list(script)).encode()) if "--ckpt_path=last" in flags else secrets.randbits(32)
+    return ["-m", __package__, str(seed), *flags, "--", *script]
 
 
 def parse_options(flags: Sequence[str]) -> dict[str, Any]:
@@ -41,8 +48,10 @@ def replacement_from(flags: Sequence[str]) -> Replacement:
     return Replacement(options, options.pop("ckpt_path"))
 
 
-def run_script(replacement: Replacement, command: Sequence[str]) -> None:
-    """As `python` would run `command`."""
+def run_script(replacement: Replacement, command: Sequence[str], seed: int) -> None:
+    """As `python` would run `command`. If it sets no seed, its ranks and its restarts still draw the same numbers."""
+    for set_seed in random.seed, np.random.seed, torch.manual_seed:
+        set_seed(replacement.options.get("seed", seed) % 2**32)
     replacement.is_final = True
     start_replacing(replacement)
     if command[0] == "-m":

@@ -1,14 +1,11 @@
 """The replacement in one run of a check. It saves the weights after each update, and ends the script with its fit."""
 
-import os
-import random
 import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 
 from abreast._compat.lightning import Trainer
@@ -35,9 +32,6 @@ class Trial(Replacement):
         options = {**options, **imposed, "accelerator": "cpu", "num_nodes": 1, "launcher": "auto", "logger": False}
         super().__init__(options, options.pop("ckpt_path"))
         self._folder, self._updates, self._first_step = Path(folder), updates, 0
-        # Each rank has a state of its own, as in a script that sets no seed.
-        for seed in random.seed, np.random.seed, torch.manual_seed:
-            seed(int(os.environ.get("RANK", 0)))
         for name in "lightning.pytorch", "pytorch_lightning":
             after_import(name, self._redirect_output)
 

@@ -54,6 +54,14 @@ class Collectives:
         """Lightning's own count is always 1."""
 
     @property
+    def num_processes(self) -> int:
+        return self.config.job.ranks_here
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    @property
     def is_distributed(self) -> bool:
         """Optuna asks in `on_fit_start`. Ranks that each run the script have a study each, as one process has."""
         return self.world_size > 1 and (self.is_spawned or not self.is_starting_fit)
