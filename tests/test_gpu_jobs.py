@@ -1,6 +1,7 @@
 """Jobs on CUDA: which GPU a rank and a tensor get, what is asked of NCCL and of the host, and a GPU that is stuck."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 import simulated_cuda
@@ -24,6 +25,7 @@ from test_engine.test_reduction import Deep
 from test_gpu import on_gpus
 from test_launch.test_clusters import LOOPBACK, PODS
 
+import abreast
 from abreast.checkpoint.staging import Stage
 from abreast.distributed import groups
 from abreast.errors import RankLostError
@@ -218,3 +220,27 @@ def test_fine_tuning_needs_no_kernels_from_the_hub(tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}
     code, output = run(write(tmp_path / "tune.py", FINETUNE), cwd=tmp_path, gpus=True, env=offline)
     assert code == 0, output
+
+
+def with_transformers(options):
+    """With `options=None`, on the library's own loop and on the CPU."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 9, "n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0))
+    data = [{"input_ids": ids, "labels": ids} for ids in torch.randint(9, (10, 5))]
+    plan = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "train_sampling_strategy": "sequential"}
+    with nullcontext() if options is None else abreast.replace_trainer(global_batch_size=4, **options):
+        arguments = transformers.TrainingArguments("out", **plan, optim="sgd", learning_rate=0.1, use_cpu=not options)
+        (job := transformers.Trainer(model, arguments, train_dataset=data)).train()
+        loss = job.evaluate(data)["eval_loss"]
+    return model.device.type, loss, {name: value.cpu() for name, value in model.state_dict().items()}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(("strategy", "ranks"), [("single", 1), ("fsdp", 2)])
+def test_a_replaced_trainer_of_transformers(strategy, ranks):
+    device, *result = on_gpus(with_transformers, ranks, {"strategy": strategy})[0]
+    assert device == "cuda"
+    assert_close(result, list(with_transformers(None)[1:]))

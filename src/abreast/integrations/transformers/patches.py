@@ -24,6 +24,7 @@ from abreast.integrations.transformers import arguments
 from abreast.launch import local_job
 from abreast.session.collectives import in_two_turns
 from abreast.strategies.devices import claim_device
+from abreast.utils.environment import environment
 
 Stock = Callable[..., Any]
 
@@ -42,6 +43,7 @@ def _patch_arguments(kind: Any) -> None:
     accelerate = import_module("accelerate")
     alone = None, accelerate.DistributedType.NO
     wrap(accelerate.PartialState, CHOOSE_BACKEND, lambda stock, *args: alone if Replacement.current else stock(*args))
+    wrap(accelerate.PartialState, "__init__", _set_up_accelerate)
     _patch_checks(kind)
     kind.__init_subclass__ = classmethod(_patch_checks)
     logging.getLogger(kind.__module__).addFilter(_is_not_about_the_process_group)
@@ -53,6 +55,12 @@ def _patch_arguments(kind: Any) -> None:
         ("world_size", _world_size),
     ):
         wrap(kind, name, _if_placed(around))
+
+
+def _set_up_accelerate(stock: Stock, state: Any, *args: Any, **options: Any) -> None:
+    """With a local rank and a GPU, it would make a process group of its own."""
+    with environment({"LOCAL_RANK": "-1"} if Replacement.current else {}):
+        stock(state, *args, **options)
 
 
 def _patch_checks(kind: Any) -> None:
