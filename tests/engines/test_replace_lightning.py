@@ -39,11 +39,23 @@ class Net(L.LightningModule):
             torch.manual_seed(0)
             self.net = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Dropout(dropout), nn.Linear(8, 3))
         self.accuracy, self.outputs = torchmetrics.Accuracy("multiclass", num_classes=3), []
+        self.losses = [[]]
 
     def training_step(self, batch, batch_idx):
         loss = F.cross_entropy(self.net(batch[0]), batch[1])
         self.log("loss", loss, on_step=False, on_epoch=True)
+        self.losses[0].append(loss.detach())
         return loss
+
+    def on_before_optimizer_step(self, optimizer):
+        self.log(
+            "norm", L.utilities.grad_norm(self, 2)["grad_2.0_norm_total"], on_step=False, on_epoch=True, batch_size=1
+        )
+
+    def on_train_epoch_end(self):
+        self.log("second loss", self.losses[0][1])
+        self.log("losses", float(len(self.losses[0])), reduce_fx="sum", sync_dist=True)
+        self.losses[0].clear()
 
     def validation_step(self, batch, batch_idx):
         self.accuracy(logits := self.net(batch[0]), batch[1])
@@ -77,7 +89,7 @@ def train(options, model=None, data=None, ckpt_path=None, **arguments):
     L.seed_everything(0, verbose=False)
     with replaced(options):
         trainer = L.Trainer(**QUIET | {"max_epochs": 2, "logger": False, "enable_checkpointing": False} | arguments)
-    model = model or Net()
+    model = Net() if model is None else model
     trainer.fit(model, loader(38) if data is None else data, loader(18, 1), ckpt_path=ckpt_path)
     return SimpleNamespace(weights=model.state_dict(), metrics=trainer.callback_metrics, step=trainer.global_step)
 
@@ -206,6 +218,71 @@ def test_checkpoints_go_both_ways(tmp_path):
     assert_same_run(run_ranks(train, 2, {"strategy": "fsdp"}, None, None, path)[0], whole, 2e-6)
 
 
+def saved_on_one_rank(path):
+    with abreast.replace_trainer(strategy="fsdp"):
+        trainer = L.Trainer(**QUIET, max_epochs=1, logger=False, enable_checkpointing=False)
+    trainer.fit(model := Net(), loader(38))
+    if trainer.is_global_zero:
+        trainer.save_checkpoint(path)
+    trainer.validate(model, loader(8), verbose=False)
+
+
+def test_rank_0_alone_can_save_after_a_sharded_fit(tmp_path):
+    run_ranks(saved_on_one_rank, 2, tmp_path / "a.ckpt")
+    assert_same_run(train({}, ckpt_path="a.ckpt"), train(None, accumulate_grad_batches=2), 2e-6)
+
+
+def test_a_fit_that_had_ended_gives_its_metrics_again(tmp_path):
+    whole = saving_each_epoch({}, tmp_path)
+    assert_same_run(train({}, ckpt_path="epoch=1-step=20.ckpt"), whole, 0)
+
+
+def test_a_fit_that_max_steps_ends_validates_as_under_lightning():
+    plan = {"max_steps": 4, "val_check_interval": 3, "accumulate_grad_batches": 2}
+    assert_close(*(train(options, **plan).metrics["val_loss"] for options in ({}, None)))
+
+
+def test_a_compiled_module_trains():
+    assert_close(train({}, torch.compile(model := Net(), backend="eager"), max_epochs=1).step, 10)
+    assert_close(model.state_dict(), train(None, max_epochs=1).weights, 1e-6)
+
+
+class Gathering(L.Callback):
+    def on_validation_batch_start(self, trainer, module, batch, batch_idx):
+        self.sizes.append(len(batch[0]))
+
+    def on_validation_epoch_start(self, trainer, module):
+        self.sizes = []
+
+    def on_validation_epoch_end(self, trainer, module):
+        torch.distributed.all_gather_object(everyones := [None] * trainer.world_size, self.sizes)
+        self.log("gathered", float(sum(map(sum, everyones))))
+
+
+class Counting(Net):
+    rows = 0
+
+    def validation_step(self, batch, batch_idx):
+        self.rows += len(batch[0])
+
+    def on_validation_epoch_end(self):
+        self.log("rows", float(self.rows), reduce_fx="sum", sync_dist=True)
+        self.rows = 0
+
+
+def counted_and_averaged():
+    with recorded_warnings() as messages:
+        metrics = train({}, Counting(), callbacks=[Gathering()]).metrics
+    return metrics, messages, error_of(train, {"strategy": "fsdp"}, callbacks=[L.callbacks.EMAWeightAveraging()])
+
+
+def test_what_stays_on_one_rank_is_named():
+    metrics, messages, refusal = run_ranks(counted_and_averaged, 2)[0]
+    assert metrics["rows"] == metrics["gathered"] == 18
+    assert any("Steps change Counting.rows" in message for message in messages)
+    assert "EMAWeightAveraging needs whole weights" in refusal
+
+
 class Average(L.Callback):
     """The usual way to keep an average of the weights."""
 
@@ -270,7 +347,7 @@ def test_the_tuner_finds_one_rate_on_any_layout():
 
 
 def test_a_notebook_gets_the_trained_model_and_the_metrics_back():
-    assert_same_run(train({"devices": 2, "launcher": "spawn"}), train(None, accumulate_grad_batches=2), 2e-6)
+    assert_same_run(noisy({"devices": 2, "launcher": "spawn"}), noisy({}), 2e-6)
 
 
 def test_a_trainer_outside_the_block_is_lightnings_own():

@@ -19,6 +19,7 @@ WRAPPED = {
     "evaluation_fetcher": ("loops.evaluation_loop", "_select_data_fetcher"),
     "prediction_fetcher": ("loops.prediction_loop", "_select_data_fetcher"),
     "configure_model": ("trainer.call", "_call_configure_model"),
+    "check_compiled": ("trainer.trainer", "_verify_strategy_supports_compile"),
     "signal_handlers": ("trainer.connectors.signal_connector._SignalConnector", "register_signal_handlers"),
     "choose_checkpoint": ("trainer.connectors.checkpoint_connector._CheckpointConnector", "_select_ckpt_path"),
     "log": ("trainer.connectors.logger_connector.result._ResultCollection", "log"),

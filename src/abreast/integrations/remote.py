@@ -15,6 +15,7 @@ from abreast.session.remote_call import RemoteCall, call_remotely
 from abreast.session.run_config import RunConfig
 from abreast.session.state import RunState
 from abreast.trainer.worker_result import WorkerResult
+from abreast.utils.randomness import CPU, RandomState
 
 
 class Shared(NamedTuple):
@@ -39,7 +40,12 @@ def call_on_new_ranks(
         for name, value in vars(owner).items()
         if not name.startswith("_")
     }
-    call = RemoteCall(config, state, partial(_work, library, config, work), partial(_collect, config, shared))
+    call = RemoteCall(
+        config,
+        state,
+        partial(_work, library, config, RandomState(CPU).state_dict(CPU), work),
+        partial(_collect, config, shared),
+    )
 
     def stays(value: object) -> bool:
         return id(value) in own or isinstance(value, Dataset | DataLoader)
@@ -47,9 +53,11 @@ def call_on_new_ranks(
     return call_remotely(launcher, call, parts, stays, lambda result: result.apply_to(module))
 
 
-def _work(library: str, config: RunConfig, work: Callable[[], Any]) -> Any:
+def _work(library: str, config: RunConfig, generators: dict[str, Any], work: Callable[[], Any]) -> Any:
     patch_library(import_module(library))
     config.locate()
+    # The script's hooks may draw, as for a `random_split`.
+    RandomState.load(generators, CPU)
     return work()
 
 

@@ -16,6 +16,7 @@ from abreast.integrations.lightning.metrics import Metrics, Report
 from abreast.integrations.lightning.ranks import Purpose, Ranks
 from abreast.integrations.lists import GrowingLists
 from abreast.integrations.run import Run
+from abreast.parallel.layout import is_sharded
 from abreast.utils.randomness import RandomState
 
 
@@ -32,8 +33,6 @@ class Call:
         self.package, self.internals = PackageInternals(pl), TrainerInternals(trainer)
         self.run, self.session, self.ranks = run, run.session, ranks
         self.hooks, self.metrics = Hooks(pl, trainer), Metrics(pl, trainer, run.session)
-        # Whether the hooks that are running have been given whole lists, and numbers that are each rank's own.
-        self.has_counters = False
         self._share_random_state()
 
     def build_model(self) -> None:
@@ -56,6 +55,15 @@ class Call:
             self.trainer.precision_plugin.convert_module(module)
         self.session.use_model(module, spec)
 
+    def refuse_callbacks_for_whole_weights(self) -> None:
+        kinds = self.pl.callbacks
+        for callback in self.trainer.callbacks if is_sharded(self.module) else ():
+            if isinstance(callback, kinds.StochasticWeightAveraging | kinds.WeightAveraging | kinds.ModelPruning):
+                raise ConfigurationError(
+                    f"{type(callback).__name__} needs whole weights on every rank, and this strategy shards them. Use "
+                    "'ddp', or 'ddp_sharded', which shards only the optimizer's state."
+                )
+
     def refuse_iterator_step(self, name: str) -> None:
         has_parameter = self.pl.utilities.signature_utils.is_param_in_hook_signature
         if has_parameter(getattr(self.module, name), "dataloader_iter", explicit=True):
@@ -64,25 +72,25 @@ class Call:
                 "step reads, to share them out and to resume. Let it take (batch, batch_idx)."
             )
 
-    def growing_lists(self) -> GrowingLists:
+    def growing_lists(self, stage: str) -> GrowingLists:
         """Those of the module and of the script's own callbacks."""
         own = self.pl.__name__
 
         def owners() -> list[object]:
             return [self.module, *(c for c in self.trainer.callbacks if not type(c).__module__.startswith(own))]
 
-        return GrowingLists(owners, self.session.comm)
+        return GrowingLists(owners, f"on_{stage}_epoch_end", self.session.comm)
 
     @contextmanager
     def with_whole(self, lists: GrowingLists) -> Iterator[list[object]]:
         """For the hooks at the end of an epoch. Gives the owners of the lists that were joined."""
-        joined = [] if self.run.is_alone else lists.join()
-        outer = self.metrics.has_whole_lists, self.has_counters
-        self.metrics.has_whole_lists, self.has_counters = bool(joined), lists.has_counters
+        joined = lists.join()
+        outer = self.metrics.has_whole_lists, self.metrics.has_counters
+        self.metrics.has_whole_lists, self.metrics.has_counters = bool(joined), lists.has_counters
         try:
             yield joined
         finally:
-            self.metrics.has_whole_lists, self.has_counters = outer
+            self.metrics.has_whole_lists, self.metrics.has_counters = outer
 
     @contextmanager
     def together(self, purpose: str) -> Iterator[None]:

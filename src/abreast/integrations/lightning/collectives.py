@@ -129,7 +129,7 @@ class Collectives:
     def _are_one_value(self, parts: list[Tensor]) -> bool:
         """A hook that gathers what it has made of a whole list must not get each row several times."""
         call = self.call
-        if call is None or not call.metrics.has_whole_lists or (call.has_counters and parts[0].numel() == 1):
+        if call is None or not call.metrics.has_whole_lists or (call.metrics.has_counters and parts[0].numel() == 1):
             return False
         return all(part.shape == parts[0].shape and part.allclose(parts[0], 0, 0, equal_nan=True) for part in parts)
 

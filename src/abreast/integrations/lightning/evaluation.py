@@ -74,7 +74,7 @@ class Evaluation:
         is_split = call.trainer.strategy.is_data_split
         parts = own.loader.flattened if own.is_sequential else [as_one_loader(own.loader, is_split=False)]
         loaders = self._open(stage, own.loader, [declared(part, is_split=is_split) for part in parts])
-        state, lists = self._session.train_state, call.growing_lists()
+        state, lists = self._session.train_state, call.growing_lists(stage)
         self._session.engine.settle()
         with nullcontext() if state is None else state.modes_kept():
             with call.together(f"on_{stage}_start"):
@@ -96,7 +96,7 @@ class Evaluation:
         call.refuse_iterator_step("predict_step")
         loop.reset()
         parts = [declared(part, is_split=trainer.strategy.is_data_split) for part in own.loader.flattened]
-        lists = call.growing_lists()
+        lists = call.growing_lists("predict")
         with call.together("on_predict_start"):
             loop.on_run_start()
         for index, loader in enumerate(self._open("prediction", own.loader, parts)):
@@ -127,6 +127,7 @@ class Evaluation:
                 if not is_sanity_check:
                     logs.update_eval_step_metrics(seen + place[1])
             own.batches_seen[index], own.has_run = seen + sum(counts), not is_sanity_check
+            self._fill_progress_bar(stage, sum(counts), index)
         own.end_loader()
 
     def _predict_loader(self, loop: Any, loader: ShardedLoader, index: int, lists: GrowingLists) -> None:
@@ -142,8 +143,14 @@ class Evaluation:
         read: list[Any] = indices[index] if self._session.comm.topology.reports else []
         shares = self._session.comm.all_gather_object(read)
         if self._session.comm.topology.data_size > 1:
+            self._fill_progress_bar("predict", len(outputs), index)
             shares = [share for share in shares if share]
             indices[index] = [share[n] for n in range(len(outputs)) for share in shares if n < len(share)]
+
+    def _fill_progress_bar(self, stage: str, batches: int, loader: int) -> None:
+        """It has seen only rank 0's batches."""
+        if batches and (bar := self._call.trainer.progress_bar_callback) and self._call.trainer.is_global_zero:
+            self._call.hooks.of_callbacks(f"on_{stage}_batch_end", None, None, batches - 1, loader, callbacks=[bar])
 
     def _open(self, purpose: str, combined: Any, parts: list[Iterable[Any]]) -> list[ShardedLoader]:
         if self._opened.get(purpose) is not combined:

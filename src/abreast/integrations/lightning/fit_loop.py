@@ -38,10 +38,13 @@ class FitLoop:
         # Whether the next global batch has been read already.
         self._is_ahead = False
         self._phase = Phase.BETWEEN_EPOCHS
+        self._lists_to_restore: dict[Any, Any] = {}
 
     def run(self) -> None:
         call, loop = self._call, self._loop
         saved = self._checkpoints.start_resuming()
+        # Also where the run had ended, and the script only reads them.
+        self._internals.callback_metrics.update({} if saved is None else saved["metrics"]["latest"])
         loop.setup_data()
         if loop.skip:
             return
@@ -82,7 +85,11 @@ class FitLoop:
         with loader.without_latest_batch() if self._is_ahead else nullcontext():
             state = self._run.state_dict()
         own = {"phase": self._phase.value, "loop": self._loop.state_dict(), "metrics": self._call.metrics.state_dict()}
-        return state | own | {"scheduled_accumulation": self._trainer.accumulate_grad_batches}
+        return (
+            state
+            | own
+            | {"scheduled_accumulation": self._trainer.accumulate_grad_batches, "lists": self.step.lists.state_dict()}
+        )
 
     def note_validated(self) -> None:
         """Before `on_validation_end`, in which checkpoints are saved."""
@@ -102,6 +109,7 @@ class FitLoop:
         if saved is not None and self._run.restore_position():
             self._phase = Phase(saved["phase"])
             call.metrics.load_state_dict(saved["metrics"])
+            self._lists_to_restore = saved["lists"]
             inform(f"abreast: resuming at step {trainer.global_step} from {trainer.ckpt_path}")
         else:
             self._find_place_by_counts()
@@ -181,7 +189,8 @@ class FitLoop:
             # What the hooks set up is needed again, and what they do to the saved state has been done.
             with call.together("on_train_epoch_start"), effects_undone(call):
                 call.hooks("on_train_epoch_start")
-            self._internals.is_first_batch = False
+            self.step.lists.load_state_dict(self._lists_to_restore)
+            self._internals.is_first_batch, self._lists_to_restore = False, {}
         else:
             loop.epoch_progress.increment_ready()
             with call.together("on_train_epoch_start"):
@@ -295,6 +304,8 @@ class FitLoop:
             return bool(self._session.comm.broadcast_object(internals.validates_now(None)))
         if internals.validates_now(None):
             return True
+        if self._epoch_loop.done:
+            return False
         # Where Lightning would validate in the middle of the next update, it sees the weights as they are now.
         done, size = progress.current.ready, self._batches_shown(self._session.data.update_size)
         offset = progress.total.ready - done if trainer.check_val_every_n_epoch is None else 0

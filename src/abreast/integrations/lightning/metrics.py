@@ -59,6 +59,8 @@ class Metrics:
         self.place: Any = None
         # Whether hooks have been given all ranks' outputs, so that equal values are one value and not several.
         self.has_whole_lists = False
+        # Whether they can also read numbers that are each rank's own.
+        self.has_counters = False
         self._report = Report([], [])
         # The entries that hooks have changed since the last exchange, as they were before.
         self._before_hooks: dict[str, dict[str, Any] | None] = {}
@@ -148,7 +150,6 @@ class Metrics:
                 self._restored.add(f"{hook}.{name}")
                 vars(entry := results[f"{hook}.{name}"]).update({key: each.to(device) for key, each in sums.items()})
                 ResultInternals(entry).step_value = step_value
-        self._trainer.callback_metrics.update(state["latest"])
 
     def _record(self, results: Any, hook: str, name: str, value: Any, options: dict[str, Any]) -> None:
         if isinstance(value, Tensor):
@@ -219,7 +220,7 @@ class Metrics:
         if first.path is not None or options["rank_zero_only"]:
             return first
         stacked, reduction = torch.stack(values), _reduction_of(options["reduce_fx"])
-        adds_up = options["sync_dist"] and reduction == "sum" and not self.has_whole_lists
+        adds_up = options["sync_dist"] and reduction == "sum" and self.has_counters and not self.has_whole_lists
         if not adds_up and bool(((stacked == stacked[0]) | (stacked.isnan() & stacked[0].isnan())).all()):
             return first
         sizes = [record.options["batch_size"] for record in records]

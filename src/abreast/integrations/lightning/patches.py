@@ -6,11 +6,13 @@ A Trainer that was not made under `replace_trainer` has a strategy of Lightning'
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
+from abreast._compat.dtensor import is_distributed
 from abreast._compat.lightning import TESTED_VERSION, WRAPPED, PackageInternals, Trainer
 from abreast.errors import ConfigurationError
 from abreast.integrations.imports import warn_of_untested, wrap
@@ -45,6 +47,9 @@ def install(package: str) -> None:
     for key, around in _BY_PART.items():
         wrap(*owners[key], _if_replaced(around, attrgetter("trainer")))
     wrap(*owners["log"], _log)
+    wrap(*owners["check_compiled"], _check_compiled)
+    for module in pl.utilities, pl.utilities.grads:
+        wrap(module, "grad_norm", _gradient_norms)
     wrap(pl.LightningModule, "backward", _backward)
     wrap(pl.plugins.Precision, "clip_grad_by_norm", _clip_by_norm)
     wrap(pl.plugins.Precision, "clip_grad_by_value", _clip_by_value)
@@ -180,6 +185,24 @@ def _log(stock: Stock, results: Any, *args: Any, **options: Any) -> None:
         call.metrics.log(results, *args, **options)
     else:
         stock(results, *args, **options)
+
+
+def _check_compiled(stock: Stock, module: Any, strategy: Any) -> None:
+    if not isinstance(strategy, AbreastStrategy):
+        stock(module, strategy)
+
+
+def _gradient_norms(stock: Stock, module: Any, *args: Any, **options: Any) -> Any:
+    """Lightning's `grad_norm`, given one whole gradient at a time. With sharded gradients it is a collective."""
+
+    def whole() -> Iterator[tuple[str, Any]]:
+        for name, parameter in module.named_parameters():
+            yield (
+                name,
+                SimpleNamespace(grad=parameter.grad.full_tensor()) if is_distributed(parameter.grad) else parameter,
+            )
+
+    return stock(SimpleNamespace(named_parameters=whole), *args, **options)
 
 
 def _backward(stock: Stock, module: Any, loss: Any, *args: Any, **options: Any) -> None:

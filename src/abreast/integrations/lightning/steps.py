@@ -46,9 +46,13 @@ class TrainingStep(Step):
         super().__init__(self._run, module.batch_weight if self._own_weights else lambda batch: 1)
         self._call, self._hooks, self._trainer, self._is_alone = call, call.hooks, call.trainer, call.run.is_alone
         self._loop, self._module = call.trainer.fit_loop.epoch_loop, ModuleInternals(module)
-        # These make collectives, or save, so all ranks call them once for each update.
-        self._once_an_update = callbacks.Checkpoint, callbacks.Timer
-        self.lists = call.growing_lists()
+        # These make collectives, save or count all batches, so all ranks call them once for each update.
+        self._once_an_update = (
+            callbacks.Checkpoint,
+            callbacks.Timer,
+            *([] if self._is_alone else [callbacks.ProgressBar]),
+        )
+        self.lists = call.growing_lists("train")
         # Whether this rank has more micro-batches to run before the optimizer steps.
         self.is_accumulating = False
         # Whether `on_train_batch_start` has returned -1, and whether a closure is running the passes again.
@@ -111,8 +115,7 @@ class TrainingStep(Step):
     def on_start(self, batch: Any, index: int) -> None:
         self._index, self.is_accumulating = index, index != self._last
         if not self.is_repeating and not self.has_ended_epoch:
-            if not self._is_alone:
-                self.lists.start_batch()
+            self.lists.start_batch()
             self._start_hooks(batch, index)
 
     def on_end(self, output: Any, batch: Any, index: int) -> None:
@@ -152,7 +155,7 @@ class TrainingStep(Step):
             arguments = self._outputs, self._batch, self._batch_index(self._index_for_hooks(self._index))
             self._hooks("on_train_batch_end", *arguments, callbacks=callbacks)
             self._call.metrics.place = None
-        if not self._is_alone and self._update.batch.micro_batches:
+        if self._update.batch.micro_batches:
             self.lists.end_batch(self._index)
 
     def _index_for_hooks(self, index: int) -> int:

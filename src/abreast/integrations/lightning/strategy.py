@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from importlib import import_module
 from typing import Any
 
@@ -18,16 +18,17 @@ from abreast.integrations.lightning.evaluation import Evaluation
 from abreast.integrations.lightning.fit_loop import FitLoop
 from abreast.integrations.lightning.ranks import Purpose, Ranks
 from abreast.integrations.lightning.spawning import call_elsewhere
+from abreast.integrations.messages import wait_for_save
 from abreast.integrations.replacement import Replacement
 from abreast.integrations.run import Run
 from abreast.parallel.layout import is_sharded
 from abreast.session.checkpointing import portable
-from abreast.session.checkpointing.snapshot import TrainState
 from abreast.session.checkpointing.weights import load_weights
 from abreast.session.run_config import RunConfig
 from abreast.session.state import RunState
+from abreast.utils.patching import Patches
 
-_NOT_PICKLED = ("call", "evaluation", "fit_loop", "checkpoints", "ranks", "_trained", "_final_state")
+_NOT_PICKLED = ("call", "evaluation", "fit_loop", "checkpoints", "ranks", "_optimizer_states", "_final_state")
 # The strategies whose calls are running, innermost last, for the objects of Lightning that do not know their Trainer.
 running: list["AbreastStrategy"] = []
 
@@ -57,7 +58,7 @@ class AbreastStrategy(Collectives):
     fit_loop: FitLoop | None = None
     checkpoints: Checkpoints | None = None
     # What the latest fit has left, for a `save_checkpoint` after it.
-    _trained: TrainState | None = None
+    _optimizer_states: dict[Optimizer, dict[str, Any]] | None = None
     _final_state: dict[str, Any] | None = None
 
     def __init__(self, replacement: Replacement, config: RunConfig, *, is_data_split: bool) -> None:
@@ -119,7 +120,7 @@ class AbreastStrategy(Collectives):
         call = self.call = Call(self.pl, trainer, run, self.ranks)
         self.evaluation = Evaluation(call)
         if is_fit:
-            self.checkpoints, self._trained, self._final_state = Checkpoints(call, save), None, None
+            self.checkpoints, self._optimizer_states, self._final_state = Checkpoints(call, save), None, None
         running.append(self)
         try:
             yield
@@ -148,6 +149,7 @@ class AbreastStrategy(Collectives):
         if self.checkpoints is None:
             self.call.session.engine.start_evaluating()
         else:
+            self.call.refuse_callbacks_for_whole_weights()
             self.setup_optimizers(trainer)
             self.is_starting_fit = True
 
@@ -169,7 +171,10 @@ class AbreastStrategy(Collectives):
     def _release_model(self) -> None:
         assert self.call is not None
         if self.checkpoints is not None and self.call.session.has_model:
-            self._trained, self._final_state = self.call.session.train_state, self.checkpoints.state_dict()
+            self._final_state = self.checkpoints.state_dict()
+            if not portable.is_replicated(self.call.session.engine):
+                # Now, since the script may save on one rank alone.
+                self._optimizer_states = {each: self.optimizer_state(each) for each in self.optimizers}
         self.call.run.release_model(self.lightning_module, to_host=True)
 
     def optimizer_step(
@@ -184,6 +189,11 @@ class AbreastStrategy(Collectives):
         self._storage_options = storage_options
         if self.ranks is None or self.world_size == 1:
             self._save_together(trainer, request)
+        elif self.call is None:
+            with closing(Patches()) as patches:
+                patches.set(self, "ranks", None)
+                self._save_together(trainer, request)
+            wait_for_save(self.config, str(request.path))
         elif self.checkpoints is not None and self.is_in_step:
             self.checkpoints.request(request)
         else:
@@ -202,9 +212,9 @@ class AbreastStrategy(Collectives):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         has_engine = self.call is not None and self.checkpoints is not None and self.call.session.has_model
-        training = self.call.session.train_state if self.call and has_engine else self._trained
+        training = self.call.session.train_state if self.call and has_engine else None
         if training is None or optimizer not in training.optimization.optimizers:
-            return optimizer.state_dict()
+            return (self._optimizer_states or {}).get(optimizer) or portable.own_state_of(optimizer)
         return portable.optimizer_state_of(optimizer, training)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str, storage_options: Any = None) -> None:

@@ -1,11 +1,8 @@
 """What runs in place of the Trainer's methods. Each function gets the library's own, and its arguments by name."""
 
-import os
-import time
 import weakref
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,8 +11,8 @@ import torch
 
 from abreast._compat.huggingface_trainer import SET_UP_DEVICES, WRAPPED, Trainer, TrainerInternals
 from abreast.config import Job
-from abreast.distributed.store import job_store
-from abreast.errors import ConfigurationError, TrainingError
+from abreast.errors import ConfigurationError
+from abreast.integrations.messages import wait_for_save
 from abreast.integrations.remote import Shared, call_on_new_ranks
 from abreast.integrations.resume_record import ResumeRecord
 from abreast.integrations.run import Run
@@ -45,8 +42,6 @@ class _Past:
 
 
 _pasts: weakref.WeakKeyDictionary[Any, _Past] = weakref.WeakKeyDictionary()
-# How often each folder has been saved to, outside training.
-_saves: Counter[str] = Counter()
 
 
 def job_of(accelerator: Any) -> Job:
@@ -198,8 +193,9 @@ def _save_model(
     placement: Placement, stock: Stock, trainer: Trainer, output_dir: str | None = None, state_dict: Any = None
 ) -> None:
     if (training := _training_of(trainer)) is None:
-        with _seen_by_all_ranks(trainer, os.path.abspath(output_dir or trainer.args.output_dir)):
-            stock(trainer, output_dir, state_dict)
+        stock(trainer, output_dir, state_dict)
+        if trainer.accelerator in _pasts:
+            wait_for_save(placement.config, output_dir or trainer.args.output_dir)
         return
     session = training.run.session
     if is_sharded(trainer.model):
@@ -208,23 +204,6 @@ def _save_model(
     if training.is_saving:
         # The library goes on by which folders it finds.
         session.comm.reduce_values([0])
-
-
-@contextmanager
-def _seen_by_all_ranks(trainer: Trainer, folder: str) -> Iterator[None]:
-    """The script may load the model next. Rank 0 does not wait, since scripts also save on that rank alone."""
-    yield
-    past = _pasts.get(trainer.accelerator)
-    if past is None or (config := past.placement.config).job.world_size == 1 or config.remote_launcher() is not None:
-        return
-    _saves[folder] += 1
-    key, deadline = f"saved/{folder}/{_saves[folder]}", time.monotonic() + config.settings.hang_timeout
-    if config.job.rank == 0:
-        job_store().set(key, "")
-    while not job_store().check([key]):
-        if time.monotonic() > deadline:
-            raise TrainingError(f"Rank {config.job.rank} has called save_model for {folder}, and rank 0 has not.")
-        time.sleep(0.02)
 
 
 def _save_optimizer(placement: Placement, stock: Stock, trainer: Trainer, output_dir: str) -> None:

@@ -53,12 +53,7 @@ def restore_position(position: InMemoryCheckpoint, training: TrainState) -> None
 def optimizer_state_of(optimizer: Optimizer, training: TrainState) -> dict[str, Any]:
     """On rank 0, the `state_dict` that the optimizer would have in one process."""
     if is_replicated(training.engine):
-        packed: dict[str, Any] = optimizer.state_dict()
-        # The engine may have chosen a fused kernel, which is no choice of the script's.
-        for group in packed.get("param_groups", ()):
-            if group.get("fused"):
-                group["fused"] = optimizer.defaults.get("fused")
-        return packed
+        return own_state_of(optimizer)
     engine, comm, complaints = training.engine, training.comm, list[str]()
     encoder = tree.Encoder(engine.state.held)
     entry = SavedOptimizer(optimizer).encode(engine.state, training.names, encoder, "optimizer", complaints)
@@ -69,6 +64,15 @@ def optimizer_state_of(optimizer: Optimizer, training: TrainState) -> dict[str, 
         return {"state": {}, "param_groups": []}
     entry["state"] = {name: node for each in reversed(states) for name, node in each.items()}
     return numbered(tree.decode(entry, tensors), optimizer.defaults)
+
+
+def own_state_of(optimizer: Optimizer) -> dict[str, Any]:
+    """The engine may have chosen a fused kernel, which is no choice of the script's."""
+    packed: dict[str, Any] = optimizer.state_dict()
+    for group in packed.get("param_groups", ()):
+        if group.get("fused"):
+            group["fused"] = optimizer.defaults.get("fused")
+    return packed
 
 
 def numbered(entry: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
