@@ -114,6 +114,19 @@ def noisy(base, **more):
     return with_adam(base, dropout=0.2, train_sampling_strategy="random", **more)
 
 
+def streamed(base, **more):
+    trainer = language_model(base, **more)
+    trainer.train_dataset = trainer.train_dataset.to_iterable_dataset(num_shards=2).shuffle(seed=1, buffer_size=4)
+    return trainer
+
+
+def masked(base):
+    trainer, encode = language_model(base), tokenizer()
+    encode.mask_token = "<s>"
+    trainer.data_collator = transformers.DataCollatorForLanguageModeling(encode, mlm_probability=0.7, seed=3)
+    return trainer
+
+
 def seq2seq(base):
     encode = tokenizer()
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}

@@ -1,22 +1,24 @@
 """The real transformers and TRL under `replace_trainer`, against their own loop in one process."""
 
+import collections
 import os
 import signal
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 import transformers_jobs as jobs
-from support import assert_close, error_of, run
+from support import ROOT, assert_close, error_of, recorded_warnings, run
 
 import abreast
 from abreast.testing import preload, run_ranks
 
 preload("transformers_jobs")
 DETERMINISTIC = jobs.subclass, jobs.language_model, jobs.seq2seq, jobs.sft, jobs.dpo, jobs.reward
-RANDOM = jobs.noisy, jobs.grpo, jobs.grpo_at_each_step
+RANDOM = jobs.noisy, jobs.masked, jobs.grpo, jobs.grpo_at_each_step
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -77,7 +79,9 @@ def saved_or_resumed(base, job, options, folder, steps=(None,)):
     return [train(base, job, options, step and f"{folder}/checkpoint-{step}", **arguments) for step in steps]
 
 
-@pytest.mark.parametrize(("job", "exact"), [(jobs.noisy, True), (jobs.grpo_with_a_long_buffer, False)])
+@pytest.mark.parametrize(
+    ("job", "exact"), [(jobs.noisy, True), (jobs.grpo_with_a_long_buffer, False), (jobs.streamed, False)]
+)
 def test_a_resume_is_the_unbroken_run_on_any_layout(tmp_path, job, exact):
     alone, tolerance = {"global_batch_size": 4, "exact": exact}, 0 if exact else 1e-6
     sharded = alone | {"strategy": "fsdp"}
@@ -87,6 +91,12 @@ def test_a_resume_is_the_unbroken_run_on_any_layout(tmp_path, job, exact):
     resumed = saved_or_resumed(BASE, job, alone, tmp_path / "two", (1, 3))
     for each in resumed + run_ranks(saved_or_resumed, 2, BASE, job, sharded, tmp_path / "one", (1, 3))[0]:
         assert_same_run(each, whole, tolerance)
+
+
+def test_a_checkpoint_of_version_1_resumes():
+    """The folder is never written again."""
+    options, folder = {"global_batch_size": 4}, str(ROOT / "tests/fixtures/replaced-v1/checkpoint-1")
+    assert_same_run(train(BASE, jobs.noisy, options, folder), train(BASE, jobs.noisy, options))
 
 
 def test_checkpoints_go_both_ways(tmp_path):
@@ -119,6 +129,64 @@ def test_the_best_model_is_kept_saved_and_predicts_each_row_once():
     for own in run_ranks(best_model_and_predictions, 2, BASE, {"global_batch_size": 4, "strategy": "fsdp"}):
         assert own[0] == names
         assert_close(own[1], figures, 1e-6)
+
+
+def evaluation_losses(base, options):
+    with replaced(options):
+        trainers = [
+            jobs.language_model(base, per_device_eval_batch_size=4, dataloader_drop_last=d) for d in (False, True)
+        ]
+        rows = trainers[0].train_dataset
+        return [each.evaluate(data)["eval_loss"] for each in trainers for data in (rows, rows.to_iterable_dataset())]
+
+
+def test_a_short_or_dropped_last_batch_counts_as_in_the_library():
+    assert_close(run_ranks(evaluation_losses, 2, BASE, {})[0], evaluation_losses(BASE, None), 1e-6)
+
+
+class Noting(transformers.Trainer):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.noted = {"train": collections.defaultdict(list)}
+
+    def compute_loss(self, model, inputs, **options):
+        self.log({"width": inputs["labels"].shape[1]})
+        self.noted["train"]["rows"].append(len(inputs["labels"]))
+        return super().compute_loss(model, inputs, **options)
+
+    def log(self, logs, start_time=None):
+        super().log(logs | ({"rows": sum(self.noted["train"].pop("rows"))} if "loss" in logs else {}), start_time)
+
+
+def test_a_subclass_logs_and_collects_for_all_ranks():
+    (actual, _) = run_ranks(train, 2, BASE, partial(jobs.language_model, kind=Noting), {"global_batch_size": 4})
+    assert_same_run(actual, train(BASE, jobs.language_model, None, kind=Noting))
+
+
+class OnOneRank(transformers.TrainerCallback):
+    def on_log(self, args, state, control, model, **_):
+        if state.is_world_process_zero and state.global_step == 4:
+            model.generate(torch.ones(1, 1, dtype=torch.long), max_new_tokens=2, do_sample=False)
+            model.save_pretrained("by the model")
+            self.trainer.save_model("by the trainer")
+
+    def on_pre_optimizer_step(self, args, state, control, model, **_):
+        model.lm_head.weight.grad.norm().item()
+
+
+def saved_by_a_callback(base, options):
+    with replaced(options), recorded_warnings() as messages:
+        trainer = jobs.language_model(base)
+        trainer.add_callback(callback := OnOneRank())
+        callback.trainer = trainer
+        trainer.train()
+    return [jobs.llama(name).state_dict() for name in ("by the model", "by the trainer")], messages
+
+
+def test_a_callback_uses_a_sharded_model_on_one_rank():
+    weights, messages = run_ranks(saved_by_a_callback, 2, BASE, {"strategy": "fsdp", "global_batch_size": 4})[0]
+    assert_close(weights, saved_by_a_callback(BASE, None)[0], 1e-6)
+    assert any("covers only this rank's part" in message for message in messages)
 
 
 def test_mixed_precision_is_the_librarys():

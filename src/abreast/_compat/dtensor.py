@@ -8,6 +8,11 @@ def is_distributed(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
+def is_partial(tensor: Tensor) -> bool:
+    """Whether a DTensor's value is still to be reduced over the ranks, as the norm of a sharded one is."""
+    return any(placement.is_partial() for placement in tensor.placements)  # type: ignore[attr-defined]
+
+
 def local(tensor: Tensor) -> Tensor:
     """The part of a tensor that this rank holds."""
     return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[attr-defined]

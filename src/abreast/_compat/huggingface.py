@@ -30,3 +30,13 @@ def model_from_config(model_class: Any, config: Any, **options: Any) -> Any:
 def dataset_fingerprint(dataset: Any) -> str:
     """A hash that `datasets` changes with the rows."""
     return str(dataset._fingerprint)
+
+
+def has_shuffle_buffer(stream: Any) -> bool:
+    """Whether it is a stream of `datasets` whose `state_dict` leaves out rows that it has read."""
+
+    def shuffles(part: Any) -> bool:
+        inner = [*getattr(part, "ex_iterables", ()), *filter(None, [getattr(part, "ex_iterable", None)])]
+        return type(part).__name__ == "BufferShuffledExamplesIterable" or any(map(shuffles, inner))
+
+    return shuffles(getattr(stream, "_ex_iterable", None))

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from abreast._compat.huggingface import has_shuffle_buffer
 from abreast.utils.attributes import Attributes, is_small_and_plain
 from abreast.utils.generators import get_state, is_generator, is_packed, set_state
 from abreast.utils.randomness import Seeds
@@ -16,6 +17,8 @@ _MOST_VALUES = 10_000
 
 def is_stateful(source: Any) -> bool:
     if not (callable(getattr(source, "state_dict", None)) and callable(getattr(source, "load_state_dict", None))):
+        return False
+    if has_shuffle_buffer(source):
         return False
     # A wrapper such as Accelerate's has both methods, whether or not the loader inside it has.
     return source.__class__ is type(source) or hasattr(source.__class__, "state_dict")

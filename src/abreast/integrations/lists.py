@@ -1,5 +1,6 @@
 """The lists in which steps collect their outputs for the end of an epoch, made whole on every rank."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -12,7 +13,7 @@ from abreast.integrations.own_values import gathers_by_itself, summaries, warn_o
 from abreast.launch.payload import obstacle_to
 from abreast.utils.nested import map_leaves, moved, on_host
 
-# The owner's place, the attribute's name and, if that holds lists, the key or the index.
+# The owner's place, the attribute's name and, if that holds lists, the keys or the index.
 Path = tuple[Any, ...]
 # A longer list of lists is one that steps append to, and not one with a list for each loader.
 _MOST_INNER_LISTS = 64
@@ -125,8 +126,18 @@ class GrowingLists:
                         yield from (((place, name, n), each) for n, each in enumerate(value) if type(each) is list)
                 elif type(value) in (int, float, Tensor):
                     numbers[place, name] = value
-                elif isinstance(value, dict) and type(next(iter(value.values()), None)) is list:
-                    yield from (((place, name, key), each) for key, each in value.items() if type(each) is list)
+                elif isinstance(value, dict):
+                    yield from _lists_in(value, (place, name))
+
+
+def _lists_in(holder: dict[Any, Any], path: Path) -> Iterator[tuple[Path, list[Any]]]:
+    """In a dict of lists, or in a small dict of those."""
+    first = next(iter(holder.values()), None)
+    if type(first) is list:
+        yield from (((*path, key), each) for key, each in holder.items() if type(each) is list)
+    elif isinstance(first, dict) and len(path) == 2 and len(holder) <= _MOST_INNER_LISTS:
+        for key, inner in holder.items():
+            yield from _lists_in(inner, (*path, key)) if isinstance(inner, dict) else ()
 
 
 def _split(items: list[Any], added: list[tuple[Any, int]]) -> list[tuple[Any, list[Any]]] | None:
@@ -158,6 +169,8 @@ def _detached(leaf: Any) -> Any:
 
 def _new_list(owner: object, path: Path) -> list[Any]:
     """On a rank whose batches never made it."""
-    holder = vars(owner) if len(path) == 2 else vars(owner).setdefault(path[1], {})
+    holder = vars(owner)
+    for key in path[1:-1]:
+        holder = holder[key] if isinstance(holder, defaultdict) else holder.setdefault(key, {})
     items: list[Any] = holder.setdefault(path[-1], [])
     return items

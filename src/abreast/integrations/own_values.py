@@ -1,12 +1,16 @@
-"""Finding what steps collect outside lists, such as a running count, which then covers only one rank's batches."""
+"""Warning of a script's values that cover only one rank, such as a running count or a shard's norm."""
 
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from abreast._compat.dtensor import is_partial
 from abreast.errors import warn
 
 # A hook that names one of these is taken to reduce its values itself.
@@ -39,6 +43,25 @@ def warn_of_own_values(everyones: Sequence[tuple[Mapping[str, str], Mapping[str,
             "joins, or use a torchmetrics object, or reduce it with self.all_gather."
         )
     return bool(own)
+
+
+@contextmanager
+def warning_of_partial_numbers() -> Iterator[None]:
+    """`item` gives this rank's part of a sharded tensor's norm or sum. Reducing it would hang where one rank asks."""
+    if (module := sys.modules.get("torch.distributed.tensor")) is None:
+        yield
+        return
+
+    def item(tensor: Tensor) -> float:
+        if is_partial(tensor):
+            warn(
+                "The script reads a norm or a sum of a sharded weight or gradient, which covers only this rank's part. "
+                "Call .full_tensor() on it first, on all ranks, or use 'ddp'."
+            )
+        return Tensor.item(tensor)
+
+    with patch.multiple(module.DTensor, item=item, __float__=lambda tensor: float(item(tensor))):
+        yield
 
 
 def _names_in(owner: object, hook: str) -> tuple[str, ...]:

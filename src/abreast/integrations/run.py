@@ -17,6 +17,7 @@ from abreast.engine.reduce.base import scale_gradients
 from abreast.engine.torch_engine import TorchEngine
 from abreast.errors import CheckpointError, ConfigurationError, inform, warn
 from abreast.integrations.agreement import require_same_hyperparameters
+from abreast.integrations.own_values import warning_of_partial_numbers
 from abreast.integrations.replacement import Replacement
 from abreast.parallel.full_state import unshard_model
 from abreast.session import SessionCore, Step
@@ -132,6 +133,7 @@ class Run:
         session = self.session
         if session.train_state is None:
             require_same_hyperparameters(session.engine.module, optimizers, session.comm)
+            session.exit_stack.enter_context(warning_of_partial_numbers())
             session.use_optimizers(Optimization(list(optimizers)))
             session.start_training(LoopState())
         elif list(optimizers) != session.optimization.optimizers:

@@ -13,8 +13,8 @@ from abreast.engine.spec import ModelSpec
 from abreast.errors import ConfigurationError
 from abreast.integrations.lightning.hooks import Hooks
 from abreast.integrations.lightning.metrics import Metrics, Report
-from abreast.integrations.lightning.ranks import Purpose, Ranks
 from abreast.integrations.lists import GrowingLists
+from abreast.integrations.ranks import Purpose, Ranks
 from abreast.integrations.run import Run
 from abreast.parallel.layout import is_sharded
 from abreast.utils.randomness import RandomState

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from abreast.errors import ConfigurationError
 from abreast.integrations.lightning.call import Call
-from abreast.integrations.lightning.ranks import Purpose, Ranks
+from abreast.integrations.ranks import Purpose, Ranks
 from abreast.session.run_config import RunConfig
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {

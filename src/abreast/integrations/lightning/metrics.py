@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from abreast._compat.dtensor import is_distributed
 from abreast._compat.lightning import ResultInternals, Trainer, TrainerInternals
 from abreast.errors import warn
 from abreast.session import SessionCore
@@ -73,6 +74,8 @@ class Metrics:
 
     def log(self, results: Any, hook: str, name: str, value: Any, **options: Any) -> None:
         """In place of the result collection's `log`."""
+        if is_distributed(value):
+            value = value.full_tensor()
         if self._is_alone:
             self._pass_on(results, hook, name, value, options)
             self._note_step_value(results, hook, name)

@@ -16,9 +16,9 @@ from abreast.integrations.lightning.checkpoints import KEY, Checkpoints, Request
 from abreast.integrations.lightning.collectives import Collectives
 from abreast.integrations.lightning.evaluation import Evaluation
 from abreast.integrations.lightning.fit_loop import FitLoop
-from abreast.integrations.lightning.ranks import Purpose, Ranks
 from abreast.integrations.lightning.spawning import call_elsewhere
 from abreast.integrations.messages import wait_for_save
+from abreast.integrations.ranks import Purpose, Ranks
 from abreast.integrations.replacement import Replacement
 from abreast.integrations.run import Run
 from abreast.parallel.layout import is_sharded

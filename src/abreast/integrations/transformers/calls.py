@@ -11,7 +11,7 @@ import torch
 
 from abreast._compat.huggingface_trainer import SET_UP_DEVICES, WRAPPED, Trainer, TrainerInternals
 from abreast.config import Job
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, warn
 from abreast.integrations.messages import wait_for_save
 from abreast.integrations.remote import Shared, call_on_new_ranks
 from abreast.integrations.resume_record import ResumeRecord
@@ -54,6 +54,17 @@ def wait_for_everyone(stock: Stock, accelerator: Any) -> None:
         stock(accelerator)
     elif past.training is None:
         past.placement.config.connect().reduce_values([0])
+
+
+def gather_or_reduce(stock: Stock, accelerator: Any, *args: Any, **options: Any) -> Any:
+    past = _pasts.get(accelerator)
+    config = None if past is None or past.placement.is_one_process else past.placement.config
+    if config is not None and config.job.world_size > 1 and config.remote_launcher() is None:
+        warn(
+            f"accelerator.{stock.__name__} gives only this rank's values, since Accelerate sees one process. Share "
+            "work out by accelerator.num_processes, which is 1, or gather with torch.distributed."
+        )
+    return stock(accelerator, *args, **options)
 
 
 def _training_of(trainer: Trainer) -> Training | None:
@@ -174,7 +185,8 @@ def _evaluation_loop(placement: Placement, stock: Stock, trainer: Trainer, datal
         trainer.model.to(torch.float16 if trainer.args.fp16_full_eval else torch.bfloat16)
     _pasts.setdefault(trainer.accelerator, _Past(placement))
     run = Run(placement.replacement, placement.config, RunState(trainer.args.seed), "evaluate", type(trainer))
-    with run.opened(trains=False):
+    with run.opened(trains=False), closing(Patches()) as patches:
+        patches.set(placement, "is_one_process", True)
         use_model(trainer, run)
         run.session.engine.start_evaluating()
         output = evaluate(trainer, run, stock, dataloader, None, **given)
@@ -198,8 +210,8 @@ def _save_model(
             wait_for_save(placement.config, output_dir or trainer.args.output_dir)
         return
     session = training.run.session
-    if is_sharded(trainer.model):
-        state_dict = session.gather_weights()
+    if training.sharded_callbacks is not None:
+        state_dict = training.sharded_callbacks.whole_weights()
     stock(trainer, output_dir, state_dict)
     if training.is_saving:
         # The library goes on by which folders it finds.

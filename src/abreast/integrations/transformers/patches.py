@@ -91,6 +91,8 @@ def _patch_trainer(kind: Any) -> None:
     wrap(accelerator, "is_main_process", lambda stock, own: stock(own) and not calls.job_of(own).rank)
     wrap(accelerator, "is_local_main_process", lambda stock, own: stock(own) and not calls.job_of(own).local_rank)
     wrap(accelerator, "wait_for_everyone", calls.wait_for_everyone)
+    for name in "gather", "reduce":
+        wrap(accelerator, name, calls.gather_or_reduce)
 
 
 def _if_placed(around: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from abreast._compat.huggingface_trainer import Trainer, TrainerInternals
 from abreast.data.batch import GlobalBatch
 from abreast.errors import ConfigurationError
+from abreast.integrations.lists import GrowingLists
 from abreast.integrations.messages import exchange
 from abreast.integrations.run import Run
 from abreast.integrations.transformers.side_metrics import SideMetrics
@@ -26,6 +27,8 @@ class Tally(NamedTuple):
     operations: float
     tokens: int
     side_metrics: Any
+    # The arguments of the step's own calls of `log`.
+    logs: list[tuple[Any, ...]]
 
 
 class TrainingStep(Step):
@@ -39,6 +42,9 @@ class TrainingStep(Step):
         self._internals, self._no_gradients = TrainerInternals(trainer), _GradientsNotYetThere(trainer)
         self._size, self._last, self._item_count = 1, 0, None
         self._tallies: list[Tally] = []
+        self.lists = GrowingLists(lambda: [trainer], "log", run.session.comm)
+        # Only a subclass's steps append to lists of their own.
+        self.collects = not run.is_alone and not type(trainer).__module__.startswith(("transformers.", "trl."))
 
     def start_update(self, batch: GlobalBatch, size: int, last: int) -> None:
         """A collective. `size` counts the micro-batches of all ranks, and `last` is the index of the last of them."""
@@ -65,6 +71,9 @@ class TrainingStep(Step):
 
     def _run(self, batch: Any, index: int) -> Tensor:
         trainer, losses, state = self._trainer, list[Tensor](), self._trainer.state
+        logs: list[tuple[Any, ...]] = []
+        if self.collects:
+            self.lists.start_batch()
         with ExitStack() as stack:
 
             def keep(loss: Tensor, **options: Any) -> None:
@@ -72,12 +81,16 @@ class TrainingStep(Step):
                     stack.enter_context(self._no_gradients)
                 losses.append(loss)
 
-            stack.enter_context(closing(Patches())).set(trainer.accelerator, "backward", keep)
+            patches = stack.enter_context(closing(Patches()))
+            patches.set(trainer.accelerator, "backward", keep)
+            patches.set(trainer, "log", lambda *args, **options: logs.append((args, options)))
             # Accelerate has put autocast around the model's forward, and nothing else, as the script expects.
             stack.enter_context(torch.autocast(self._session.comm.device.type, enabled=False))
             side_metrics = stack.enter_context(self._side_metrics.of_batch(index))
             self._internals.set_sync_gradients(index == self._last)
             returned = trainer.training_step(trainer.model, batch, self._item_count)
+        if self.collects:
+            self.lists.end_batch((state.global_step, index), counts=not self._session.metric_logger.is_suspended)
         if not losses:
             raise ConfigurationError(
                 f"{type(trainer).__name__}.training_step has not called self.accelerator.backward(loss), so its "
@@ -88,7 +101,7 @@ class TrainingStep(Step):
             self._internals.count_tokens(batch)
             tokens, state.num_input_tokens_seen = state.num_input_tokens_seen - before, before
             operations = float(trainer.floating_point_ops(batch))
-            self._tallies.append(Tally(index, returned.detach(), operations, tokens, side_metrics))
+            self._tallies.append(Tally(index, returned.detach(), operations, tokens, side_metrics, logs))
         # The engine takes the mean over the micro-batches.
         total = sum(losses[1:], losses[0])
         return total if self._size == 1 else total * self._size

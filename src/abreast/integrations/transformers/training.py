@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TrainerCallback
+from transformers import DataCollatorForLanguageModeling, TrainerCallback
 
 from abreast._compat.huggingface_trainer import Trainer, TrainerInternals
 from abreast.data.batch import GlobalBatch
@@ -21,6 +21,7 @@ from abreast.integrations.run import Run
 from abreast.integrations.transformers import checkpoints
 from abreast.integrations.transformers.evaluation import plain
 from abreast.integrations.transformers.generation import Generation, generates
+from abreast.integrations.transformers.sharded_callbacks import ShardedCallbacks
 from abreast.integrations.transformers.side_metrics import SideMetrics
 from abreast.integrations.transformers.steps import TrainingStep
 from abreast.parallel.layout import is_sharded
@@ -40,6 +41,11 @@ def use_model(trainer: Trainer, run: Run) -> Models:
     session, args = run.session, trainer.args
     # It puts autocast around the model's forward. Any compiled model that it returns is left aside.
     trainer.accelerator.prepare_model(trainer.model, device_placement=False, evaluation_mode=True)
+    if isinstance(collator := trainer.data_collator, DataCollatorForLanguageModeling):
+        # With a generator of its own, a batch's masks would depend on which batches the rank has made before.
+        patches = session.exit_stack.enter_context(closing(Patches()))
+        for name in "seed", "generator":
+            patches.set(collator, name, None)
     models = Models(session.config.strategy, session.comm)
     if args.torch_compile:
         compiler = partial(torch.compile, backend=args.torch_compile_backend, mode=args.torch_compile_mode)
@@ -65,6 +71,7 @@ class Training:
             self._side_metrics.before_batch = self._generation.before_batch
         # What the Trainer was asked to do after the latest update, and a signal has kept it from.
         self._pending: list[str] = []
+        self.sharded_callbacks: ShardedCallbacks | None = None
         self._gradient_norm: Tensor | float | None = None
         self._learning_rate: float | None = None
         self._is_leaving = self.is_saving = self.has_started = False
@@ -72,6 +79,8 @@ class Training:
     def prepare(self, max_steps: int, loader: Iterable[Any]) -> tuple[Any, Iterable[Any]]:
         trainer, run, session = self._trainer, self.run, self._session
         models = use_model(trainer, run)
+        if is_sharded(trainer.model):
+            self.sharded_callbacks = ShardedCallbacks(trainer, session)
         self._prepare_reference_model()
         if self._internals.has_made_scheduler:
             trainer.lr_scheduler, self._internals.has_made_scheduler = None, False
@@ -125,6 +134,8 @@ class Training:
         if self.run.is_signalled(ask=True):
             self._leave()
         self._session.training_metrics.guard.catch_up()
+        if self.sharded_callbacks is not None:
+            self.sharded_callbacks.close()
 
     def check_for_signal(self) -> None:
         if self.run.is_signalled(ask=True):
@@ -201,6 +212,8 @@ class Training:
             trainer.current_flos += tally.operations
             state.num_input_tokens_seen += tally.tokens
             self._side_metrics.add(tally.side_metrics)
+            for args, options in tally.logs:
+                trainer.log(*args, **options)
 
     def _call_callbacks(self, event: str, *, agree: bool = False) -> None:
         """With `agree`, what a callback has asked for on any rank is done on all."""
@@ -220,6 +233,8 @@ class Training:
         control = self._trainer.control
         if not (control.should_log or control.should_evaluate or control.should_save):
             return
+        if self._step.collects:
+            self._step.lists.join()
         try:
             after_update(self._gradient_norm, self._learning_rate)
         except Signalled:

@@ -1,4 +1,4 @@
-"""The collectives that hooks make through `trainer.strategy`, which need not be the same on every rank.
+"""The collectives that a script's hooks make, which need not be the same on every rank.
 
 A hook often saves or waits on rank 0 alone, or for some batch indices. So each collective says what it is, and a rank
 that has finished its hooks stays to join the saves of those that have not.
