@@ -190,6 +190,17 @@ def test_a_checkpoint_of_version_1_resumes():
     assert_same_run(noisy({}, None, ROOT / "tests/fixtures/replaced-v1/lightning.ckpt"), noisy({}), 2e-6)
 
 
+def test_last_never_gives_one_fit_the_checkpoint_of_another():
+    def two_folds():
+        with abreast.replace_trainer(ckpt_path="last"):
+            saving = (ModelCheckpoint("saved", save_last=True) for _ in range(2))
+            options = ({"callbacks": [each], "enable_checkpointing": True} for each in saving)
+            return [train(None, data=loader(16, seed), **each).weights for seed, each in enumerate(options)]
+
+    expected = [train(None, data=loader(16, seed)).weights for seed in range(2)]
+    assert_close([two_folds(), two_folds()], [expected] * 2, 1e-6)
+
+
 class Signal(L.Callback):
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if (trainer.global_step, trainer.global_rank, trainer.ckpt_path) == (1, 1, None):

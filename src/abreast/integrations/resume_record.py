@@ -16,12 +16,12 @@ from abreast.launch import restarts
 class ResumeRecord:
     """A small file under the trainer's output folder, for each command line and each of its fits. No collectives."""
 
-    def __init__(self, root: str, replacement: Replacement) -> None:
-        number = replacement.next_fit()
+    def __init__(self, root: str, replacement: Replacement, number: int) -> None:
         command = hashlib.blake2b(repr([os.path.basename(sys.argv[0]), *sys.argv[1:]]).encode(), digest_size=8)
         self._folder, self._name = Folder.at(root) / ".abreast", f"fit-{number}-{command.hexdigest()}.json"
         # A path is for one fit, and "last" for each.
         self._asked = replacement.ckpt_path if not number or replacement.ckpt_path == "last" else None
+        self._is_first = not number
         self._attempts = restarts.attempts()
 
     def choose(self, of_script: str | None) -> str | None:
@@ -31,7 +31,8 @@ class ResumeRecord:
         is_restart = isinstance(attempts, dict) and restarts.is_earlier_attempt(attempts, self._attempts)
         if isinstance(path, str) and (is_restart or asked == "last") and fsspec.url_to_fs(path)[0].exists(path):
             return path
-        return asked
+        # The library's own "last" would give a later fit an earlier one's checkpoint.
+        return asked if self._is_first else of_script
 
     def note(self, path: str, *, is_leaving: bool) -> None:
         """On rank 0, once a checkpoint that can be resumed is whole. Where nothing would read it, no file is made."""

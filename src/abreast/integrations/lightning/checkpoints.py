@@ -35,11 +35,14 @@ class Request(NamedTuple):
 
 
 class Checkpoints:
-    """Those of one fit. `save` is Lightning's own `save_checkpoint`, which all ranks call."""
+    """Those of one fit. `save` is Lightning's own `save_checkpoint`, which all ranks call.
 
-    def __init__(self, call: Call, save: Callable[[Request], None]) -> None:
+    `number` is that of the fit among the script's.
+    """
+
+    def __init__(self, call: Call, save: Callable[[Request], None], number: int) -> None:
         self._call, self._trainer, self.save = call, call.trainer, save
-        self.record = ResumeRecord(call.trainer.default_root_dir, call.run.replacement)
+        self.record = ResumeRecord(call.trainer.default_root_dir, call.run.replacement, number)
         # Gives the loop's state. It is set once there is a loop.
         self.loop_state: Callable[[], dict[str, Any] | None] = lambda: None
         self._frozen: dict[str, Any] | None = None

@@ -80,6 +80,8 @@ class AbreastStrategy(Collectives):
 
     def launch(self, function: Callable[..., Any], *args: Any, trainer: Trainer, **kwargs: Any) -> Any:
         self.config.locate()
+        # Here, since ranks that are started for one call know of no other.
+        self._fit_number = self.replacement.next_fit() if trainer.state.fn == "fit" else 0
         self.run_state = RunState(self.config.settings.seed)
         work = functools.partial(self._run_call, trainer, functools.partial(function, *args, **kwargs))
         if (launcher := self.config.remote_launcher()) is not None:
@@ -120,7 +122,11 @@ class AbreastStrategy(Collectives):
         call = self.call = Call(self.pl, trainer, run, self.ranks)
         self.evaluation = Evaluation(call)
         if is_fit:
-            self.checkpoints, self._optimizer_states, self._final_state = Checkpoints(call, save), None, None
+            self.checkpoints, self._optimizer_states, self._final_state = (
+                Checkpoints(call, save, self._fit_number),
+                None,
+                None,
+            )
         running.append(self)
         try:
             yield

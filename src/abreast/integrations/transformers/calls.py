@@ -72,7 +72,7 @@ def _training_of(trainer: Trainer) -> Training | None:
 
 
 def _train(placement: Placement, stock: Stock, trainer: Trainer, **given: Any) -> Any:
-    record = ResumeRecord(trainer.args.output_dir, placement.replacement)
+    record = ResumeRecord(trainer.args.output_dir, placement.replacement, placement.replacement.next_fit())
     given["resume_from_checkpoint"] = checkpoints.choose(
         record, given.get("resume_from_checkpoint"), trainer.args.output_dir
     )
