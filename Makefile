@@ -48,7 +48,7 @@ environment-%: .venv/installed system
 test-engines: .venv/installed
 	$(MAKE) -j 4 environments
 	engines/test.sh clusters -n 2 --dist loadfile $(call engine_tests,ray hosts slurm notebook mpi)
-	engines/test.sh peers -n 2 --dist worksteal $(call engine_tests,replace_lightning replace_transformers lightning_parity services browser)
+	engines/test.sh peers -n 2 --dist worksteal $(call engine_tests,replace_lightning replace_transformers chat_templates lightning_parity services browser)
 	engines/test.sh deepspeed-horovod -n 2 --dist worksteal $(call engine_tests,deepspeed deepspeed_finetune horovod)
 	engines/test.sh xla -n 2 --dist worksteal $(call engine_tests,xla s3) $(QUICK)
 

@@ -53,7 +53,7 @@ def make_model(folder, kind, **sizes):
     marks = {"eos_token": "</s>"} | ({} if kind in ("gpt2", "llama") else {"pad_token": "<pad>"})
     transformers.PreTrainedTokenizerFast(tokenizer_object=inner._tokenizer, **marks).save_pretrained(folder)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SIZES | CONFIGS[kind] | sizes)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | CONFIGS.get(kind, {}) | sizes)
     auto = {"bert": transformers.AutoModel, "t5": AUTO["seq2seq"], "bart": AUTO["seq2seq"]}.get(kind, AUTO["causal-lm"])
     auto.from_config(config).save_pretrained(folder)
     return str(folder)

@@ -92,7 +92,9 @@ def inform(message: str) -> None:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The sentence to follow "unknown name": the nearest choice, or all of them."""
     names = {name.lower(): name for name in sorted(choices)}
-    nearest = difflib.get_close_matches(word.lower(), names, n=1)
+    # "bf16" is short for "bf16-mixed", and only looks more like "bf16-true".
+    completed = [name for name in names if name.startswith(f"{word.lower()}-")]
+    nearest = completed or difflib.get_close_matches(word.lower(), names, n=1)
     return f"Did you mean {names[nearest[0]]!r}?" if nearest else f"Choose from: {', '.join(names.values())}."
 
 

@@ -61,6 +61,24 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(name):
     assert read(name, FILES[name]) == ROWS
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        *(
+            ("cp1252", text)
+            for text in ("café", "perché così è", "naïve", "Não, você está à mão", "It\u2019s “fine” – 25°C")
+        ),
+        ("cp1251", "Это очень хороший фильм"),
+        ("shift_jis", "こんにちは、世界。今日は良い天気です"),
+        ("gbk", "你好世界。今天天气很好"),
+    ],
+)
+def test_other_encodings_are_found_or_named(encoding, text):
+    assert read("a.txt", f"{text}\n".encode(encoding), CausalLM) == [{"text": text}]
+    source, _ = find_sources("a.txt", None, [], "cp437")
+    assert next(next(source.records(bool)))[1] == {"text": text.encode(encoding).decode("cp437")}
+
+
 def test_quotes_in_a_scripts_tsv_and_commas_in_a_single_column_are_text():
     assert read("a.tsv", 'sentence\tlabel\n"Hi\t1\nbye"\t0\n') == [
         {"text": '"Hi', "label": "1"},

@@ -1,6 +1,5 @@
 """Next-token prediction on plain text, on completions, or on the answers of a chat."""
 
-import inspect
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -10,18 +9,30 @@ from torch import Tensor, nn
 from abreast._compat.huggingface import supports
 from abreast.errors import ConfigurationError
 from abreast.recipes.batching import IGNORED
-from abreast.recipes.chat import PLAIN_TEMPLATE, answers_in
-from abreast.recipes.columns import Row
+from abreast.recipes.causal_tokens import OF_A_CHAT, CausalTokeniser
+from abreast.recipes.chat import PLAIN_TEMPLATE
+from abreast.recipes.packing_probe import why_rows_would_mix
+from abreast.recipes.rows import TOKEN_MASKS, Row
 from abreast.recipes.task import Task, token_loss
 from abreast.recipes.token_store import Example
+from abreast.utils.text import read_text
 
 _ANSWERS = ("completion", "response", "answer", "output", "target")
+_OF_A_CHAT = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+}
+_OF_AN_ANSWER = {"completion": _ANSWERS, "history": ("history",), **_OF_A_CHAT}
 
 
 class CausalLM(Task):
     """Fine-tunes a model such as GPT-2 or Llama to predict the next token of texts, completions or chats.
 
-    It takes the arguments of `Task`.
+    Args:
+        model: A name on the Hugging Face hub, or a folder.
+        chat_template: A file with a Jinja template, in place of the model's own. It is exported with the tokenizer.
+        **kwargs: The other arguments of `Task`.
 
     Examples:
         A tiny model in a folder takes the place of a name on the hub.
@@ -41,12 +52,19 @@ class CausalLM(Task):
 
     auto_class, peft_task, can_pack = "AutoModelForCausalLM", "CAUSAL_LM", True
     forms = (
-        {"messages": ("messages", "conversations", "conversation"), "system": ("system", "system_prompt")},
+        {"input_ids": ("input_ids",), **{role: (role,) for role in ("labels", *TOKEN_MASKS)}},
+        {"messages": ("messages", "conversations", "conversation"), **_OF_A_CHAT},
         {"text": ("text",)},
-        {"prompt": ("prompt", "instruction", "question"), "context": ("input", "context"), "completion": _ANSWERS},
-        {"prompt": ("input", "source"), "completion": _ANSWERS},
+        {"prompt": ("prompt", "instruction", "question"), "context": ("input", "context"), **_OF_AN_ANSWER},
+        {"prompt": ("input", "source", "query"), **_OF_AN_ANSWER},
         {"text": ("content", "sentence", "document", "body")},
     )
+    _tokeniser: CausalTokeniser | None = None
+    _keeps_rows_apart = False
+
+    def __init__(self, model: str | os.PathLike[str], *, chat_template: str | None = None, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        self.chat_template = None if chat_template is None else read_text(chat_template, "the chat template")
 
     def suits(self, config: Any) -> bool:
         from transformers import AutoModelForMaskedLM
@@ -56,41 +74,34 @@ class CausalLM(Task):
         return not is_encoder and not getattr(config, "is_encoder_decoder", False)
 
     def learn_data(self, roles: list[str], labels: list[str]) -> None:
-        if "messages" in roles and not self.tokenizer.chat_template:
+        if self.chat_template is not None:
+            self.tokenizer.chat_template = self.chat_template
+        if not {"messages", *OF_A_CHAT}.isdisjoint(roles) and not self.tokenizer.chat_template:
             self.tokenizer.chat_template = PLAIN_TEMPLATE
 
-    def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, bool]]:
-        tokenizer, end = self.tokenizer, self.tokenizer.eos_token_id
-        if end is None:
-            raise ConfigurationError(f"the tokenizer of {self.model_name} has no end-of-text token.")
-        openings = tokenizer([_opening_of(row) for row in rows], verbose=False)["input_ids"]
-        for row, tokens in zip(rows, openings, strict=True):
-            # Some tokenizers add the end-of-text token themselves.
-            tokens = (
-                tokens[:-1] if tokens[-1:] == [end] and not _opening_of(row).endswith(tokenizer.eos_token) else tokens
-            )
-            if "messages" in row:
-                opening = [{"role": "system", "content": row["system"]}] if row.get("system") else []
-                has_one = row["messages"][0]["role"] == "system"
-                tokens, labels = self._encode_chat(row["messages"] if has_one else opening + row["messages"])
-            elif "text" in row:
-                tokens = labels = [*tokens, end]
-            else:
-                answer = [*tokenizer(row["completion"], add_special_tokens=False, verbose=False)["input_ids"], end]
-                tokens, labels = tokens + answer, [IGNORED] * len(tokens) + answer
-            example = {"input_ids": tokens[:max_length], "labels": labels[:max_length]}
-            yield example if set(example["labels"][1:]) - {IGNORED} else None, len(tokens) > max_length
+    def encoding_stamp(self) -> list[Any]:
+        return [*super().encoding_stamp(), self.chat_template]
 
-    def _encode_chat(self, messages: list[dict[str, str]]) -> tuple[list[int], list[int]]:
-        text, answers = answers_in(self.tokenizer, messages)
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        if "offset_mapping" not in encoded:
-            raise ConfigurationError("chats need a fast tokenizer, which can tell where each token stands.")
-        labels = [
-            token if any(max(start, end - 1) in answer for answer in answers) else IGNORED
-            for token, (start, end) in zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
-        ]
-        return encoded["input_ids"], labels
+    def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, int]]:
+        if self.tokenizer.eos_token_id is None:
+            raise ConfigurationError(f"the tokenizer of {self.model_name} has no end-of-text token.")
+        if self._tokeniser is None or self._tokeniser.chat.template != self.tokenizer.chat_template:
+            self._tokeniser = CausalTokeniser(self.tokenizer, self.config.get_text_config().vocab_size)
+        for row, (tokens, labels) in zip(rows, self._tokeniser.encode(rows), strict=True):
+            # A plain text is kept whole, and is then split into windows.
+            length = len(tokens) if "text" in row else max_length
+            example = {"input_ids": tokens[:length], "labels": labels[:length]}
+            yield example if set(example["labels"][1:]) - {IGNORED} else None, max(0, len(tokens) - length)
+
+    def require_packing(self) -> None:
+        if not self._keeps_rows_apart:
+            net = self.net if hasattr(self, "net") else self._mapped[0]
+            if (cause := why_rows_would_mix(net)) is not None:
+                raise ConfigurationError(
+                    f"{os.path.basename(self.model_name)} {cause}, so it cannot keep packed rows apart. Use "
+                    "group_by_length in place of packing."
+                )
+            self._keeps_rows_apart = True
 
     def batch_weight(self, batch: dict[str, Tensor]) -> Tensor:
         return (batch["labels"][:, 1:] != IGNORED).sum()
@@ -98,11 +109,12 @@ class CausalLM(Task):
     def loss(self, batch: dict[str, Tensor], smoothing: float) -> Tensor:
         inputs = {name: value for name, value in batch.items() if name != "labels"}
         if "position_ids" in inputs:
-            self._require_positions()
+            self.require_packing()
         targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
         head = self.net.get_output_embeddings()
         if head is None or targets.device.type == "xla":
-            return token_loss(self.net(**inputs, use_cache=False).logits, targets, smoothing)
+            outputs = self.net(**inputs, use_cache=False)
+            return self._with_balancing(token_loss(outputs.logits, targets, smoothing), outputs)
         # The head is much of a small model's work, so run it only on the positions that have a target.
         wanted = (targets != IGNORED).nonzero(as_tuple=True)
 
@@ -110,18 +122,21 @@ class CausalLM(Task):
             return arguments[0][tuple(index.to(arguments[0].device) for index in wanted)][None], *arguments[1:]
 
         with head.register_forward_pre_hook(select, prepend=True):
-            logits = self.net(**inputs, use_cache=False).logits
-        return token_loss(logits, targets if logits.shape[:2] == targets.shape else targets[wanted], smoothing)
+            outputs = self.net(**inputs, use_cache=False)
+        targets = targets if outputs.logits.shape[:2] == targets.shape else targets[wanted]
+        return self._with_balancing(token_loss(outputs.logits, targets, smoothing), outputs)
 
-    def _require_positions(self) -> None:
-        net = self.net.get_base_model() if self.lora_rank else self.net
-        if "position_ids" not in inspect.signature(type(net).forward).parameters:
+    def _with_balancing(self, loss: Tensor, outputs: Any) -> Tensor:
+        """A mixture of experts whose config asks for it also learns to spread its tokens over the experts."""
+        config = self.config.get_text_config()
+        if not (self.training and getattr(config, "output_router_logits", False)):
+            return loss
+        if self.device_mesh is not None and self.device_mesh["pipeline"].size() > 1:
             raise ConfigurationError(
-                f"{os.path.basename(self.model_name)} takes no positions, so it cannot keep packed rows apart. Use "
-                "group_by_length in place of packing."
+                "The balancing loss needs all layers' routers, which a pipeline keeps apart. Use 'fsdp'."
             )
-
-
-def _opening_of(row: Row) -> str:
-    context = f"\n\n{row['context']}" if row.get("context") else ""
-    return str(row.get("text") or row.get("prompt", "") + context)
+        factor = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
+        if not isinstance(balancing := getattr(outputs, "aux_loss", None), Tensor) or factor is None:
+            # transformers would add none either.
+            return loss
+        return loss + factor * balancing.to(loss.device)  # type: ignore[no-any-return]

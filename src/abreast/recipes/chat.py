@@ -1,48 +1,166 @@
-"""Finding the answers in a chat, as the tokenizer's own template writes it."""
+"""Writing a chat with the tokenizer's own template, and finding the answers in that text."""
 
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from abreast.errors import ConfigurationError
+from abreast.recipes.messages import Message
 
 # For a model with no chat template. It is exported with the tokenizer, so that later prompts match the training.
 PLAIN_TEMPLATE = (
     "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
-    "{% for message in messages %}{{ message.role + ':\\n' + message.content }}"
+    "{{ 'tools:\\n' + tools | tojson + '\\n' if tools else '' }}"
+    "{% for message in messages %}{{ message.role + ':\\n' }}"
+    "{{ '<think>' + message.reasoning_content + '</think>' if message.reasoning_content else '' }}"
+    "{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}{{ '<call>' + call.function | tojson + '</call>' }}{% endfor %}"
     "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
     "{{ 'assistant:\\n' if add_generation_prompt else '' }}"
 )
+_OTHER_TEMPLATE = "Give a template that has, with chat_template=FILE, or remove that from the data."
+_PROBE = "probe_of_abreast"
+_QUESTION, _ANSWER = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+_CALL = {"id": "call_0001", "type": "function", "function": {"name": "f", "arguments": {"x": _PROBE}}}
+_TOOL = {"name": "f", "description": _PROBE, "parameters": {"type": "object", "properties": {}, "required": []}}
+_CALLING = _ANSWER | {"content": "", "tool_calls": [_CALL]}
+_RESULT = {"role": "tool", "name": "f", "tool_call_id": "call_0001", "content": f"{_PROBE}_result"}
 
 
-def answers_in(tokenizer: Any, messages: list[dict[str, str]]) -> tuple[str, list[range]]:
-    """The chat as text, and the characters of each answer with the mark that ends it."""
-    from jinja2 import TemplateError
+def _shared_start(first: str, second: str) -> str:
+    return first if second.startswith(first) else os.path.commonprefix([first, second])  # noqa: RUF071 (text)
 
-    def written(count: int, *, asking: bool = False) -> str:
-        options = {"chat_template": None if tokenizer.chat_template else PLAIN_TEMPLATE}
-        return str(
-            tokenizer.apply_chat_template(messages[:count], tokenize=False, add_generation_prompt=asking, **options)
-        )
 
-    try:
-        text, spans = written(len(messages)), []
-        for place, message in enumerate(messages):
-            if message["role"] != "assistant" or not place:
+class ChatWriter:
+    """A template leaves out in silence what it does not know, so this tries each such part on it first."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self.template = tokenizer, tokenizer.chat_template
+        self._known: dict[str, bool] = {}
+        marks = sorted((token.content for token in tokenizer.added_tokens_decoder.values()), key=len, reverse=True)
+        self._mark = re.compile(rf"\s*({'|'.join(map(re.escape, marks)) or '(?!)'})")
+
+    def write(self, messages: Sequence[Message], options: Mapping[str, Any]) -> tuple[str, list[range]]:
+        """The text, and the characters of each answer that gets a loss, with the mark that ends it."""
+        from jinja2 import TemplateError
+
+        if options.get("tools"):
+            self._require("tools", [_QUESTION, _ANSWER], tools=[{"type": "function", "function": _TOOL}])
+        turns = [self._for_the_template(each) for each in messages]
+        try:
+            text = self._render(turns, **options)
+            spans = self._answers(text, turns, options)
+        except (TemplateError, TypeError) as error:
+            raise ConfigurationError(f"the model's chat template refuses these messages: {error}") from None
+        return text, [span for place, span in spans.items() if messages[place].get("train", True)]
+
+    @cached_property
+    def end_of_turn(self) -> str | None:
+        """The mark that follows an answer."""
+        try:
+            text = self._render([_QUESTION, _ANSWER | {"content": _PROBE}])
+        except Exception:
+            return None
+        found = self._mark.match(text.rpartition(_PROBE)[2])
+        return found and found[1]
+
+    def _render(self, messages: Sequence[Message], **options: Any) -> str:
+        template = None if self.template else PLAIN_TEMPLATE
+        return str(self._tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+
+    def _writes(self, part: str, messages: Sequence[Message], wanted: str = _PROBE, **options: Any) -> bool:
+        if part not in self._known:
+            try:
+                self._known[part] = wanted in self._render(messages, **options)
+            except Exception:
+                self._known[part] = False
+        return self._known[part]
+
+    def _require(self, part: str, messages: Sequence[Message], wanted: str = _PROBE, **options: Any) -> None:
+        if not self._writes(part, messages, wanted, **options):
+            raise ConfigurationError(f"the model's chat template has no place for {part}. {_OTHER_TEMPLATE}")
+
+    def _for_the_template(self, given: Message) -> Message:
+        message = {key: value for key, value in given.items() if key not in ("train", "reasoning_content")}
+        if message["role"] == "developer" and "developer" not in str(self.template):
+            message["role"] = "system"
+        if message["role"] == "system":
+            self._require("a system message", [{"role": "system", "content": _PROBE}, _QUESTION, _ANSWER])
+        if "tool_calls" in message:
+            self._require("tool calls", [_QUESTION, _CALLING])
+        if message["role"] == "tool":
+            self._require("tool results", [_QUESTION, _CALLING, _RESULT], _RESULT["content"])
+        if "reasoning_content" in given:
+            keys = "reasoning_content", "thinking", "reasoning"
+            key = next((key for key in keys if self._writes(key, [_QUESTION, _ANSWER | {key: _PROBE}])), None)
+            if key is None:
+                raise ConfigurationError(f"the model's chat template has no place for reasoning. {_OTHER_TEMPLATE}")
+            message[key] = given["reasoning_content"]
+        return message
+
+    def _answers(self, text: str, turns: Sequence[Message], options: Mapping[str, Any]) -> dict[int, range]:
+        """Each answer is written again after only its nearest turns, so that the time grows with the chat's length."""
+        spans, position, question, answer = {}, 0, -1, -1
+        head = int(turns[0]["role"] in ("system", "developer"))
+        for place, turn in enumerate(turns):
+            if turn["role"] == "user":
+                question = place
+            if turn["role"] != "assistant" or not place:
                 continue
-            before, through = written(place, asking=True), written(place + 1).rstrip()
-            if text.startswith(through) and through.startswith(before):
-                spans.append(range(len(before), len(through)))
-            else:
-                spans.append(_search(text, message["content"].strip(), written(place), tokenizer.eos_token or ""))
-    except TemplateError as error:
-        raise ConfigurationError(f"the model's chat template refuses these messages: {error}") from None
-    return text, spans
+            nearest = [
+                *range(head),
+                *([question] if question >= 0 else []),
+                *range(max(question + 1, answer, head), place),
+            ]
+            earlier = [turns[each] for each in nearest]
+            # The turn before may hold the template's own words.
+            words = earlier[-1]["content"].strip()
+            if earlier[-1]["role"] != "assistant" and (found := text.find(words, position)) >= 0:
+                position = found + len(words)
+            spans[place] = span = self._find(text, position, earlier, turn, options)
+            follows_at_once = place + 1 < len(turns) and turns[place + 1]["role"] == "assistant"
+            position, answer = span.start if follows_at_once else span.stop, place
+        return spans
 
+    def _find(
+        self, text: str, position: int, earlier: list[Message], turn: Message, options: Mapping[str, Any]
+    ) -> range:
+        asked = self._render(earlier, **(asking := {**options, "add_generation_prompt": True}))
+        answered = self._render([*earlier, turn], **options).rstrip()
+        cut = len(_shared_start(asked, answered))
+        # What the template puts between the turn before and the answer.
+        probed = self._render([*earlier[:-1], earlier[-1] | {"content": _PROBE}], **asking)
+        between = probed.rpartition(_PROBE)[2] if _PROBE in probed else asked[-16:]
+        # It may open the reasoning, which it drops from earlier turns.
+        opening, think, rest = asked[len(asked) - len(between) : cut].partition("<think>")
+        if (found := text.find(opening, position)) >= 0:
+            start = found + len(opening)
+            start += len(think + rest) if text.startswith(think + rest, start) else 0
+            if (stop := self._end_of(text, start, answered[cut:], turn)) is not None:
+                return range(start, stop if self._has_end(text, start, stop) else self._through_mark(text, stop))
+        raise ConfigurationError("the model's chat template changes an answer, so that it cannot be found in the text.")
 
-def _search(text: str, answer: str, earlier_turns: str, end_mark: str) -> range:
-    """Some templates write a turn differently once another follows it, as those do that drop old reasoning."""
-    shared = next((i for i, (a, b) in enumerate(zip(text, earlier_turns, strict=False)) if a != b), len(earlier_turns))
-    for wanted in answer, answer.rpartition("</think>")[2].strip():
-        for candidate in wanted + end_mark, wanted:
-            if (start := text.find(candidate, shared)) >= 0:
-                return range(start, start + len(candidate))
-    raise ConfigurationError("the model's chat template changes an answer, so that it cannot be found in the text.")
+    def _has_end(self, text: str, start: int, stop: int) -> bool:
+        return self.end_of_turn is not None or text.endswith(self._tokenizer.eos_token, start, stop)
+
+    def _through_mark(self, text: str, position: int) -> int:
+        """Under GLM's templates, the next speaker's mark ends an answer."""
+        return match.end() if (match := self._mark.match(text, position)) else position
+
+    def _end_of(self, text: str, start: int, as_last: str, turn: Message) -> int | None:
+        """Templates write an answer differently once a turn follows it: without reasoning, or with another mark."""
+        calls = turn.get("tool_calls")
+        words = calls[-1]["function"]["name"] if calls else turn["content"].rpartition("</think>")[2].strip()
+        for skipped in range(max(0, as_last.rfind(words)) + 1):
+            if text.startswith(as_last[skipped : skipped + 16], start) and text.startswith(as_last[skipped:], start):
+                return start + len(as_last) - skipped
+        found = text.find(words, start, start + 2 * len(as_last) + 64)
+        if found < 0:
+            return None
+        # As far as the two agree, and then through the mark that ends the turn.
+        tail = as_last[as_last.rfind(words) :] if words in as_last else words
+        stop = found + len(_shared_start(tail, text[found : found + len(tail)]))
+        ends = (match.end() for at in range(stop, found + len(words) - 1, -1) if (match := self._mark.match(text, at)))
+        return max(stop, next(ends, stop))

@@ -62,7 +62,7 @@ class Classifier(Task):
             self.tokenizer.pad_token = self.tokenizer.eos_token
         config.pad_token_id = self.pad_id
 
-    def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, bool]]:
+    def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, int]]:
         texts = [(row["text"], row["pair"]) if row.get("pair") else row["text"] for row in rows]
         untruncated = self.tokenizer(texts, return_attention_mask=False, verbose=False)
         for place, (row, text) in enumerate(zip(rows, texts, strict=True)):
@@ -75,7 +75,7 @@ class Classifier(Task):
             example = {name: values[0 if is_truncated else place] for name, values in encoded.items()}
             yield (
                 example | {"label": [self.config.label2id[row["label"]]]} if example["input_ids"] else None,
-                is_truncated,
+                len(untruncated["input_ids"][place]) - len(example["input_ids"]),
             )
 
     def configure_model(self) -> None:

@@ -24,13 +24,17 @@ class TunedModel(Protocol):
     def tokenizer(self) -> Any: ...
 
 
-def export_model(task: TunedModel, weights: dict[str, Tensor], folder: Path, *, adapter: bool) -> None:
+def export_model(
+    task: TunedModel, weights: dict[str, Tensor], folder: Path, *, adapter: bool, dtype: torch.dtype | None
+) -> None:
     if folder.exists() and any(folder.iterdir()) and not any(folder.glob("*config.json")):
         raise CheckpointError(f"{folder} holds other files than a model's, and would be replaced. Choose another.")
     unfinished, old = (folder.with_name(f".{folder.name}.{word}") for word in ("unfinished", "old"))
     with heartbeat.busy("saving"), quietly():
         net = _plain_copy(task, weights)
         net = net.merge_and_unload() if task.lora_rank and not adapter else net
+        # After the merge, so that a weight is rounded once.
+        net = net if dtype is None else net.to(dtype)
         try:
             for leftover in unfinished, old:
                 shutil.rmtree(leftover, ignore_errors=True)

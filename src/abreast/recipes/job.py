@@ -19,7 +19,16 @@ from abreast.trainer.trainer import Trainer
 _RECORD = "finetune.json"
 
 
-def finetune(trainer: Trainer, task: Task, data: TextData, settings: Mapping[str, Any], *, adapter: bool) -> None:
+def finetune(
+    trainer: Trainer,
+    task: Task,
+    data: TextData,
+    settings: Mapping[str, Any],
+    *,
+    adapter: bool,
+    base_dtype: bool = False,
+    best: bool = False,
+) -> None:
     """`settings` are those that a resumed job must not change. The folder is the Trainer's `default_root_dir`."""
     out = Path(trainer.default_root_dir)
     if not local_job.is_replaying_script() and clusters.detect() is None:
@@ -34,9 +43,12 @@ def finetune(trainer: Trainer, task: Task, data: TextData, settings: Mapping[str
         trainer.fit(task, data, ckpt_path="last")
     except CheckpointError as error:
         raise CheckpointError(str(error).replace(WEIGHTS_ONLY, "Or choose another --out.")) from error
-    # Export first, so that a failure in scoring does not lose the model.
-    task.export(out / "model", adapter=adapter)
     metrics = {name: value for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
+    steps = trainer.global_step
+    if best:
+        metrics = trainer.validate(task, data, ckpt_path="best")[0]
+    # Export first, so that a failure in scoring does not lose the model.
+    task.export(out / "model", adapter=adapter, base_dtype=base_dtype)
     metrics = metrics or trainer.validate(task, data)[0]
     predicts = overrides(task, "predict_step")
     predictions = [each for batch in trainer.predict(task, data) for each in batch] if predicts else None
@@ -54,7 +66,7 @@ def finetune(trainer: Trainer, task: Task, data: TextData, settings: Mapping[str
         metrics["val_perplexity"] = math.exp(min(700, metrics["val_loss"]))
     # JSON has no NaN.
     figures = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-    content = figures | {"steps": trainer.global_step, "data": data.summary["counts"]}
+    content = figures | {"steps": steps, "data": data.summary["counts"], "tokens": data.summary["tokens"]}
     Folder.at(out).replace("metrics.json", [json.dumps(content, indent=2).encode(), b"\n"])
     print(f"The model is in {out / 'model'}: {', '.join(f'{name} {value:.4f}' for name, value in metrics.items())}.")
 

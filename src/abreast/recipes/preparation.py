@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from abreast.errors import ConfigurationError, listed, suggestion
-from abreast.recipes.columns import Columns, Row
+from abreast.recipes.batching import IGNORED
+from abreast.recipes.columns import Columns
 from abreast.recipes.files.records import ROW_LIMIT, Place
 from abreast.recipes.files.sources import Source
+from abreast.recipes.rows import IS_INSTRUCTION, Row
 from abreast.recipes.token_store import Example, StoreWriter
 
 _MOST_HELD_OUT = 1000
@@ -23,8 +25,8 @@ _HELD_OUT_SHARE = 0.05
 _MOST_LABELS = 10_000
 _ROWS_AT_A_TIME = 500
 
-# For each row its tokens, or None if it leaves nothing to predict, and whether it was truncated.
-Encoder = Callable[[list[Row]], Iterable[tuple[Example | None, bool]]]
+# For each row its tokens, or None if it leaves nothing to predict, and how many were cut off, or whether any were.
+Encoder = Callable[[list[Row]], Iterable[tuple[Example | None, int]]]
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Survey:
         smallest: list[int] = []
         for place, row in self.columns.rows_of(self.train, Counter()):
             count += 1
-            roles.update(row)
+            roles.update(role for role, value in row.items() if value and role != IS_INSTRUCTION)
             if "label" in row:
                 labels.add(row["label"])
                 if len(labels) > _MOST_LABELS:
@@ -87,7 +89,8 @@ def _require_rows(count: int, source: Source) -> None:
 
 def _hash_of(row: Row) -> int:
     """Hash only the input, so that duplicate rows land on the same side of the validation split."""
-    key = json.dumps([value for role, value in row.items() if role not in ("label", "target", "completion")])
+    answers = "label", "target", "completion", IS_INSTRUCTION
+    key = json.dumps([value for role, value in row.items() if role not in answers])
     return int.from_bytes(hashlib.blake2b(key.encode(), digest_size=8).digest(), "big")
 
 
@@ -97,25 +100,29 @@ def _keep_if_small(heap: list[int], value: int) -> None:
         (heapq.heapreplace if is_full else heapq.heappush)(heap, -value)
 
 
-def tokenise(survey: Survey, encode: Encoder, folder: Path, limit: str) -> dict[str, Any]:
+def tokenise(survey: Survey, encode: Encoder, folder: Path, max_length: int, limit: str) -> dict[str, Any]:
     """Write the tokens to `folder`, and return their counts and the notices for the user."""
     counts: dict[str, Counter[str]] = {"train": Counter(), "val": Counter()}
+    tokens = {split: Counter(with_loss=0, cut=0) for split in counts}
     firsts: dict[tuple[str, str], Place] = {}
     with ExitStack() as stack:
         writers = {split: StoreWriter(folder / split, stack) for split in counts}
         val_rows = stack.enter_context((folder / "val.jsonl").open("w", encoding="utf-8"))
         for batch in _batches(survey.rows(counts)):
-            for (split, place, row), (example, is_truncated) in zip(batch, _encoded(batch, encode), strict=True):
-                if example is None or is_truncated:
+            for (split, place, row), (example, cut) in zip(batch, encoded(batch, encode), strict=True):
+                tokens[split]["cut"] += 0 if isinstance(cut, bool) else cut
+                if example is None or cut:
                     fate = "dropped" if example is None else "truncated"
                     counts[split][fate] += 1
                     firsts.setdefault((split, fate), place)
                 if example is not None:
                     counts[split].update(rows=1, tokens=len(example["input_ids"]))
-                    writers[split].add(example)
+                    tokens[split]["with_loss"] += _count_targets(row, example)
+                    for window in windows_of(row, example, max_length):
+                        writers[split].add(window)
                     if split == "val":
                         val_rows.write(json.dumps({"file": place.file, place.unit: place.number, **row}) + "\n")
-    notices = list(survey.columns.choices)
+    notices = [*encoding_notices(survey), *survey.columns.choices]
     for split, count in counts.items():
         name = "Training" if split == "train" else "Validation" if survey.val else "Validation (held out of training)"
         fates = {"truncated": f"truncated to {limit}", "dropped": "dropped, with nothing left to predict"}
@@ -127,8 +134,30 @@ def tokenise(survey: Survey, encode: Encoder, folder: Path, limit: str) -> dict[
     if survey.labels:
         notices.append(f"{len(survey.labels)} labels: {listed(map(repr, survey.labels))}.")
         notices += _doubts_about(survey.labels)
+    with_loss = "" if survey.labels else f"{tokens['train']['with_loss']:,} training tokens get a loss, and "
+    notices.append(f"{with_loss}{tokens['train']['cut']:,} {'were' if with_loss else 'training tokens were'} cut off.")
     digest = writers["train"].digest.hexdigest() + writers["val"].digest.hexdigest()
-    return {"counts": counts, "notices": notices, "roles": survey.roles, "labels": survey.labels, "digest": digest}
+    known = {"roles": survey.roles, "labels": survey.labels}
+    return {"counts": counts, "tokens": tokens, "notices": notices, "digest": digest} | known
+
+
+def encoding_notices(survey: Survey) -> list[str]:
+    guessed = survey.train.guessed_encodings() | ({} if survey.val is None else survey.val.guessed_encodings())
+    advice = "If that is wrong, name its encoding with --encoding."
+    return [f"{path} is not UTF-8, and is read as {name}. {advice}" for path, name in guessed.items()]
+
+
+def windows_of(row: Row, example: Example, length: int) -> list[Example]:
+    """A long text in parts. Each begins with the last token of the one before, so that each is predicted once."""
+    if "text" not in row or "labels" not in example or len(example["input_ids"]) <= length:
+        return [example]
+    starts = range(0, len(example["input_ids"]) - 1, length - 1)
+    return [{name: values[start : start + length] for name, values in example.items()} for start in starts]
+
+
+def _count_targets(row: Row, example: Example) -> int:
+    # A causal model's labels stand beside its inputs, and nothing predicts the first.
+    return sum(label != IGNORED for label in example.get("labels", ())["target" not in row :])
 
 
 def _doubts_about(labels: list[str]) -> Iterator[str]:
@@ -154,11 +183,11 @@ def _batches(rows: Iterator[tuple[str, Place, Row]]) -> Iterator[list[tuple[str,
         yield batch
 
 
-def _encoded(batch: list[tuple[str, Place, Row]], encode: Encoder) -> list[tuple[Example | None, bool]]:
+def encoded(batch: list[tuple[str, Place, Row]], encode: Encoder) -> list[tuple[Example | None, int]]:
     try:
         return list(encode([row for *_, row in batch]))
     except ConfigurationError as error:
         if len(batch) == 1:
             raise batch[0][1].error(str(error)) from None
     # Encode the rows one at a time, to find the row that fails.
-    return [result for item in batch for result in _encoded([item], encode)]
+    return [result for item in batch for result in encoded([item], encode)]

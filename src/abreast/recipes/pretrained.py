@@ -17,7 +17,7 @@ from abreast.parallel.blocks import holders_of
 from abreast.utils.environment import environment
 
 # The import names of the packages in the `transformers` extra.
-_NEEDED = ("transformers", "datasets", "peft", "sacrebleu", "rouge_score", "torchmetrics")
+_NEEDED = ("transformers", "datasets", "peft", "sacrebleu", "rouge_score", "torchmetrics", "chardet")
 
 
 def require_libraries() -> None:

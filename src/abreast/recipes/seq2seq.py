@@ -45,6 +45,7 @@ class Seq2Seq(Task):
 
     auto_class, peft_task = "AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"
     forms = (
+        {"prompt": ("instruction",), "context": ("input", "context"), "target": (*_TARGETS, "response")},
         {
             "source": ("source", "src", "input", "text", "article", "document", "dialogue", "prompt", "question"),
             "target": (*_TARGETS, "response"),
@@ -73,12 +74,12 @@ class Seq2Seq(Task):
     def encoding_stamp(self) -> list[Any]:
         return [*super().encoding_stamp(), self.prefix, self.max_target_length]
 
-    def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, bool]]:
+    def encode(self, rows: list[Row], max_length: int) -> Iterator[tuple[Example | None, int]]:
         sources = self.tokenizer([self.prefix + row["source"] for row in rows], verbose=False)["input_ids"]
         targets = self.tokenizer(text_target=[row["target"] for row in rows], verbose=False)["input_ids"]
         for source, target in zip(sources, targets, strict=True):
             example = {"input_ids": self._cut(source, max_length), "labels": self._cut(target, self._longest_target)}
-            yield example, len(source) > max_length or len(target) > self._longest_target
+            yield example, len(source) + len(target) - sum(map(len, example.values()))
 
     def describe_limit(self, max_length: int) -> str:
         return f"{max_length} tokens of source or {self._longest_target} of target"

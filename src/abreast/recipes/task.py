@@ -98,9 +98,10 @@ class Task(Module):
         self.model_parallel = device_map is not None
         # The model that `map_model` loaded. The list keeps it from being registered as a submodule yet.
         self._mapped: list[Any] = []
+        self._base_dtype: torch.dtype | None = None
 
-    def encode(self, rows: list[Row], max_length: int) -> Iterable[tuple[Example | None, bool]]:
-        """For each row its tokens, or None to drop it, and whether it was truncated."""
+    def encode(self, rows: list[Row], max_length: int) -> Iterable[tuple[Example | None, int]]:
+        """For each row its tokens, or None to drop it, and how many were cut off, or only whether any were."""
         raise NotImplementedError
 
     def loss(self, batch: dict[str, Tensor], smoothing: float) -> Tensor:
@@ -109,6 +110,9 @@ class Task(Module):
 
     def learn_data(self, roles: list[str], labels: list[str]) -> None:
         """Called with the roles of the training data's columns, before it is tokenised and the model is built."""
+
+    def require_packing(self) -> None:
+        """Raise unless the model keeps packed rows apart. It must have been loaded."""
 
     def describe_limit(self, max_length: int) -> str:
         return f"{max_length} tokens"
@@ -188,11 +192,14 @@ class Task(Module):
         import transformers
 
         options = self._placement | {"dtype": torch.float32 if self._placement else "auto", "config": self.config}
+        declared = self.config.dtype
         loader = getattr(transformers, self.auto_class).from_pretrained
         options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": self.hub_kernels}
         # Some layers fetch a kernel as they are built, whatever `use_kernels` says.
         with environment({} if self.hub_kernels else {"USE_HUB_KERNELS": "NO"}):
             net, report = pretrained.load("weights", loader, self.model_name, **options)
+        # Unless it is placed, it has the dtype of its files.
+        self._base_dtype = declared if self._placement else net.dtype
         fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
         if fresh:
             inform(f"abreast: not in {self.model_name}, and so newly initialised: {listed(fresh, 4)}.")
@@ -251,12 +258,13 @@ class Task(Module):
         scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: share(step))
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def export(self, folder: str | os.PathLike[str], *, adapter: bool = False) -> None:
+    def export(self, folder: str | os.PathLike[str], *, adapter: bool = False, base_dtype: bool = False) -> None:
         """Call on all ranks. Writes the full model and its tokenizer, for `from_pretrained`.
 
         Args:
             folder: Replaced once the new one is complete.
             adapter: With LoRA, write the adapter alone, and not the model with the adapter merged in.
+            base_dtype: Write the weights in the base model's dtype, such as bfloat16, and not as they were trained.
         """
         if adapter and not self.lora_rank:
             raise ConfigurationError("There is no adapter to export without lora_rank.")
@@ -265,8 +273,9 @@ class Task(Module):
         state = self.trainer.full_state_dict()
         weights = {name.removeprefix("net."): value for name, value in state.items() if name.startswith("net.")}
         del state
+        dtype = self._base_dtype if base_dtype else None
         with self.trainer.communicator("export") as comm:
-            comm.on_first_rank(lambda: export_model(self, weights, Path(folder), adapter=adapter))
+            comm.on_first_rank(lambda: export_model(self, weights, Path(folder), adapter=adapter, dtype=dtype))
 
 
 def share_of_rate(step: int, *, rising: int, total: int | None, schedule: str) -> float:

@@ -4,8 +4,11 @@ import hashlib
 import json
 import os
 import shutil
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +19,15 @@ from abreast.errors import ConfigurationError, inform, require_count
 from abreast.recipes.batching import LengthGroupedSampler, Packs, pad
 from abreast.recipes.columns import Columns
 from abreast.recipes.files.sources import find_sources
-from abreast.recipes.preparation import Survey, tokenise
+from abreast.recipes.preparation import Survey, encoded, encoding_notices, tokenise, windows_of
+from abreast.recipes.preview import LEGEND, describe
 from abreast.recipes.task import Task
 from abreast.recipes.token_store import TokenStore
 from abreast.trainer.datamodule import DataModule
 
 _SUMMARY = "summary.json"
 # Increase this when a change makes the same files and settings give other tokens.
-_VERSION = 1
+_VERSION = 2
 # XLA compiles a graph for each shape.
 _XLA_MULTIPLE = 64
 
@@ -36,7 +40,7 @@ class TextData(DataModule):
         train: A file, a folder of them, or the name of a data set on the hub.
         val: The same. By default 5 % of the training rows, and at most 1,000, are held out.
         batch_size: The rows that one device takes at a time.
-        max_length: Rows are truncated to this many tokens. By default the model's own limit, and at most 4,096.
+        max_length: Longer texts are split, and other rows truncated. By default the model's limit, and at most 4,096.
         packing: Join whole training rows up to max_length, for causal-lm. batch_size then counts such packs.
         group_by_length: Shuffle so that a batch's rows are about as long, which saves padding.
         text_column: For causal-lm and classification. Columns that are not named are guessed.
@@ -51,6 +55,7 @@ class TextData(DataModule):
         target_column: For seq2seq.
         num_workers: Loader processes for each rank.
         cache_dir: Where the tokens are kept. By default, ~/.cache/abreast/tokens.
+        encoding: That of the text files, such as cp1251. By default UTF-8, and any other is guessed.
 
     Examples:
         >>> from transformers import ByT5Tokenizer, GPT2Config
@@ -87,7 +92,12 @@ class TextData(DataModule):
         target_column: str | None = None,
         num_workers: int = 0,
         cache_dir: str | os.PathLike[str] | None = None,
+        encoding: str | None = None,
     ) -> None:
+        try:
+            "".encode(encoding or "utf-8")
+        except LookupError:
+            raise ConfigurationError(f"There is no encoding {encoding!r}. Name one such as cp1251 or gbk.") from None
         require_count("batch_size", batch_size)
         require_count("max_length", max_length, 2)
         require_count("num_workers", num_workers, 0)
@@ -111,7 +121,7 @@ class TextData(DataModule):
         self.packing, self.group_by_length = packing, group_by_length
         self._columns = Columns(task.forms, {role: name for role, name in columns.items() if name is not None})
         self._given = os.fspath(train), None if val is None else os.fspath(val)
-        self._max_length = max_length
+        self._max_length, self._encoding = max_length, encoding
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         self._cache = Path(cache_dir or cache_home / "abreast/tokens").absolute()
         self._notices: list[str] = []
@@ -136,6 +146,30 @@ class TextData(DataModule):
             inform(f"abreast: {notice}")
         self._has_spoken = True
         self.task.map_model()
+        if self.packing and stage == "fit" and self.task.trainer is not None:
+            # Before the model is sharded.
+            self.task.require_packing()
+
+    def preview(self, count: int) -> str:
+        """Check all training rows, and show the first as the model will see them, marking what gets a loss.
+
+        Args:
+            count: How many rows to show.
+        """
+        require_count("preview", count)
+        task, survey = self.task, replace(self._survey, val=self._survey.val or self._survey.train)
+        survey.take()
+        task.learn_data(survey.roles, survey.labels)
+        max_length = task.length_limit(self._max_length)
+        rows = [("train", *each) for each in islice(self._columns.rows_of(survey.train, Counter()), count)]
+        parts = [*self._notices, *encoding_notices(survey), *self._columns.choices, LEGEND]
+        for (_, place, row), (example, _) in zip(
+            rows, encoded(rows, partial(task.encode, max_length=max_length)), strict=True
+        ):
+            parts.append(
+                describe(place, row, [] if example is None else windows_of(row, example, max_length), task.tokenizer)
+            )
+        return "\n".join(parts)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -174,7 +208,7 @@ class TextData(DataModule):
 
     @cached_property
     def _survey(self) -> Survey:
-        return Survey(self._columns, *find_sources(*self._given, self._notices))
+        return Survey(self._columns, *find_sources(*self._given, self._notices, self._encoding))
 
     @cached_property
     def _folder(self) -> Path:
@@ -189,6 +223,6 @@ class TextData(DataModule):
         max_length = self.task.length_limit(self._max_length)
         shutil.rmtree(folder, ignore_errors=True)
         encode = partial(self.task.encode, max_length=max_length)
-        summary = tokenise(self._survey, encode, folder, self.task.describe_limit(max_length))
+        summary = tokenise(self._survey, encode, folder, max_length, self.task.describe_limit(max_length))
         (folder / "unfinished").write_text(json.dumps(summary | {"max_length": max_length}), encoding="utf-8")
         (folder / "unfinished").replace(folder / _SUMMARY)

@@ -16,6 +16,10 @@ _GAP = re.compile(r"[\s\ufeff\x1a]*")
 _WRAPPER = re.compile(r'\{(?:\s*"[^"\\]*"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)\s*,)*\s*"(data|rows|examples|train)"\s*:\s*\[')
 
 
+class Number(str):
+    """A number as it was typed. It is text in a text column, and a number inside a tool call."""
+
+
 class _Twice(ValueError):
     pass
 
@@ -28,12 +32,12 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(
-    parse_int=str, parse_float=str, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
+    parse_int=Number, parse_float=Number, parse_constant=lambda _: None, object_pairs_hook=_object, strict=False
 )
 
 
-def read_json(path: str) -> Records:
-    with opened(path) as file:
+def read_json(path: str, encoding: str | None = None) -> Records:
+    with opened(path, encoding) as file:
         head = file.read(_AHEAD)
         file.seek(0)
         start = head[_skip(head, 0) :]

@@ -3,14 +3,14 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from abreast._compat.huggingface import dataset_fingerprint
 from abreast.errors import ConfigurationError, listed, suggestion
 from abreast.recipes.files.json_rows import read_json
-from abreast.recipes.files.lines import lines_of, opened
+from abreast.recipes.files.lines import UTF_8, encoding_of, lines_of, opened
 from abreast.recipes.files.records import IsHeader, Place, Records
 from abreast.recipes.files.tables import read_table
 
@@ -22,18 +22,28 @@ _ROWS_AT_A_TIME = 256
 @dataclass(frozen=True)
 class Files:
     paths: tuple[str, ...]
+    # None finds out each file's.
+    encoding: str | None = None
 
     def stamp(self) -> Any:
         """Return a cache key that changes whenever the rows may have changed."""
-        return [(os.path.abspath(path), (stat := os.stat(path)).st_size, stat.st_mtime_ns) for path in self.paths]
+        files = [(os.path.abspath(path), (stat := os.stat(path)).st_size, stat.st_mtime_ns) for path in self.paths]
+        return files, self.encoding
 
     def records(self, is_header: IsHeader) -> Iterator[Records]:
         for path in self.paths:
             suffix = _suffix_of(path)
             if suffix in (".csv", ".tsv"):
-                yield read_table(path, is_header)
+                yield read_table(path, is_header, self.encoding)
+            elif suffix == ".parquet":
+                yield _read_parquet(path)
             else:
-                yield (_read_parquet if suffix == ".parquet" else read_json if "json" in suffix else _read_text)(path)
+                yield (read_json if "json" in suffix else _read_text)(path, self.encoding)
+
+    def guessed_encodings(self) -> dict[str, str]:
+        """Those of the files that are not UTF-8."""
+        texts = (path for path in self.paths if self.encoding is None and _suffix_of(path) != ".parquet")
+        return {path: encoding for path in texts if (encoding := encoding_of(path)) != UTF_8}
 
     def __str__(self) -> str:
         return listed(self.paths, 2)
@@ -52,6 +62,9 @@ class Split:
     def records(self, is_header: IsHeader) -> Iterator[Records]:
         yield _read_batches(self.name, self.dataset.iter(_ROWS_AT_A_TIME), self.dataset.features)
 
+    def guessed_encodings(self) -> dict[str, str]:
+        return {}
+
     def __str__(self) -> str:
         return self.name
 
@@ -59,7 +72,9 @@ class Split:
 Source = Files | Split
 
 
-def find_sources(train: str, val: str | None, notices: list[str]) -> tuple[Source, Source | None]:
+def find_sources(
+    train: str, val: str | None, notices: list[str], encoding: str | None = None
+) -> tuple[Source, Source | None]:
     splits = _splits_in(train, notices)
     if "train" not in splits:
         raise ConfigurationError(f"{train} has no training data, only: {listed(splits)}.")
@@ -72,7 +87,9 @@ def find_sources(train: str, val: str | None, notices: list[str]) -> tuple[Sourc
         training = Files(tuple(p for p in training.paths if os.path.realpath(p) not in held_out) or training.paths)
     if len(splits) > 1:
         notices.append(f"{train} holds several splits. Training on {training}.")
-    return training, validation
+    if isinstance(training, Files):
+        training = replace(training, encoding=encoding)
+    return training, replace(validation, encoding=encoding) if isinstance(validation, Files) else validation
 
 
 def _splits_in(name: str, notices: list[str]) -> dict[str, Source]:
@@ -133,8 +150,8 @@ def _data_set(name: str, path: Path) -> dict[str, Source]:
     return {_split_named(split) or split: Split(f"{name} ({split})", part) for split, part in reversed(parts.items())}
 
 
-def _read_text(path: str) -> Records:
-    with opened(path) as file:
+def _read_text(path: str, encoding: str | None) -> Records:
+    with opened(path, encoding) as file:
         for number, line in enumerate(lines_of(file, path), start=1):
             yield Place(path, number), {"text": line.removesuffix("\n")}
 

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TextIO
@@ -24,14 +25,13 @@ class _Header:
     is_spaced: bool
 
 
-def read_table(path: str, is_header: IsHeader) -> Records:
+def read_table(path: str, is_header: IsHeader, encoding: str | None = None) -> Records:
     csv.field_size_limit(max(csv.field_size_limit(), ROW_LIMIT))
-    with opened(path) as file:
+    with opened(path, encoding) as file:
         header = _find_header(list(itertools.islice(lines_of(file, path), _LINES_SEARCHED)), path, is_header)
         if header is None:
             return
-        named = [name for name in header.names if name]
-        if twice := next((name for name in named if named.count(name) > 1), None):
+        if twice := next((name for name, count in Counter(header.names).items() if name and count > 1), None):
             raise Place(path, header.line).error(f"two columns are named {twice!r}. Rename one.")
         quoted = header.delimiter not in ("\t", _NO_DELIMITER) or _uses_quotes(file, path, header)
         for place, cells in _rows(file, path, header, quoted=quoted):
