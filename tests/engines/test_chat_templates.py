@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import error_of
 
+import abreast
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.causal_tokens import CausalTokeniser
 
@@ -125,6 +126,28 @@ def test_reasoning_goes_under_the_templates_own_key(name, expected):
     messages = [PLAIN[0], {"role": "assistant", "content": "ANSWER", "reasoning_content": "THOUGHT"}]
     ((_, labels),) = CausalTokeniser(tokenizer, len(tokenizer)).encode([{"messages": messages}])
     assert tokenizer.decode([each for each in labels if each != IGNORED]).startswith(expected)
+
+
+def test_a_turn_that_is_written_differently_later_does_not_move_the_next():
+    reasoning = [CALLING[0], CALLING[1] | {"content": "TEXT"}, CALLING[2] | {"content": '{"a": "b"}'}, CALLING[3]]
+    with pytest.warns(abreast.AbreastWarning, match="leaves out the text"):
+        found = answers(tokenizer_for("gptoss"), reasoning, TOOLS)
+    assert found == [EXPECTED["gptoss"][0], "<|channel|>final<|message|>ANSWER_1<|return|>"]
+    assert answers(tokenizer_for("qwen3"), [PLAIN[0], PLAIN[3], PLAIN[5]]) == EXPECTED["qwen3"][2:]
+
+
+def test_a_template_that_takes_arguments_as_text_gets_them_so():
+    tokenizer = tokenizer_for("deepseekv3")
+    ((_, labels),) = CausalTokeniser(tokenizer, len(tokenizer)).encode([{"messages": CALLING}])
+    learned = tokenizer.decode([each for each in labels if each != IGNORED])
+    assert re.findall(r'\{"days": 3\}|RESULT|ANSWER_\d|USER', learned) == ['{"days": 3}', "ANSWER_1", "ANSWER_2"]
+
+
+def test_a_call_or_a_message_that_a_template_drops_is_refused():
+    encode = CausalTokeniser(tokenizer_for("gptoss"), 999).encode
+    assert "several calls" in error_of(encode, [{"messages": [CALLING[0], CALLING[1] | {"tool_calls": [CALL] * 2}]}])
+    late = [*PLAIN[:2], {"role": "system", "content": "LATE"}, *PLAIN[4:]]
+    assert "leaves out message 3" in error_of(encode, [{"messages": late}])
 
 
 def test_what_a_template_would_leave_out_is_refused():

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -96,6 +97,17 @@ ROWS = {
         },
         CALLED,
     ),
+    "TRL's prompt as text": ({"prompt": json.dumps([user("a")]), "completion": "b"}, SIMPLE),
+    "other names, and a result that is a list": (
+        {
+            "messages": [
+                user("a"),
+                answer("", tool_calls=[{"name": "f", "args": {"n": 1}}]),
+                {"role": "tool", "content": [{"text": 2}]},
+            ]
+        },
+        '<user>a</s><assistant>[[{"name": "f", "arguments": {"n": 1}}</s>]]<tool>[{"text": 2}]</s>',
+    ),
     "reasoning": ({"messages": [user("a"), answer("c", reasoning_content="b")]}, "<user>a</s><assistant>[[bc</s>]]"),
     "parts": (
         {"messages": [user([{"type": "text", "value": "a"}]), answer([{"type": "text", "content": "b"}])]},
@@ -118,6 +130,13 @@ ROWS = {
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_is_trained_as_its_format_means(model, name):
     assert shown(model, ROWS[name][:1]) == ROWS[name][1]
+
+
+def test_parquet_adds_no_nulls_to_a_call(model):
+    chats = [[user("a"), answer("", tool_calls=[{"name": "f", "arguments": {key: "1"}}])] for key in "xy"]
+    datasets.Dataset.from_dict({"messages": chats}).to_parquet("a.parquet")
+    task = data_of(model, []).task
+    assert TextData(task, "a.parquet").preview(2).endswith('[[{"name": "f", "arguments": {"y": "1"}}</s>]]')
 
 
 def test_an_instruction_is_kept_and_kept_apart_without_a_template(model, tmp_path):
@@ -147,6 +166,10 @@ REFUSED = {
         "system": "a",
         "messages": [{"role": "system", "content": "b"}, user("a"), answer("b")],
     },
+    "Do not shift": {"input_ids": [5, 6, 7], "labels": [6, 7, -100]},
+    "the row is packed": {"input_ids": [5, 6], "seq_lengths": [1, 1]},
+    "beside the messages": {"messages": [user("a")], "response": "b"},
+    "a part of a message has 'weight'": {"messages": [user("a"), answer([{"type": "text", "text": "b", "weight": 0}])]},
     "the token 300": {"input_ids": [1, 300]},
 }
 

@@ -85,10 +85,12 @@ class CausalTokeniser:
         for role, values in (masks | {"labels": labels}).items():
             if len(values) != len(tokens):
                 raise ConfigurationError(f"the row has {len(tokens)} input_ids, and {len(values)} {role}.")
-        for token in (each for each in (*tokens, *set(labels) - {IGNORED}) if not 0 <= each < size):
+        for token in (each for each in tokens if not 0 <= each < size):
             raise ConfigurationError(
                 f"the row has the token {token}, and the model has {size:,}. Use its own tokenizer."
             )
+        if any(label not in (token, IGNORED) for token, label in zip(tokens, labels, strict=True)):
+            raise ConfigurationError(f"each label must be the token beside it, or {IGNORED}. Do not shift them.")
         places = [place for place, is_real in enumerate(masks.get("attention_mask", [1] * len(tokens))) if is_real]
         return [tokens[n] for n in places], [
             labels[n] if all(m[n] for m in masks.values()) else IGNORED for n in places

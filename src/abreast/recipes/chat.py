@@ -1,12 +1,14 @@
 """Writing a chat with the tokenizer's own template, and finding the answers in that text."""
 
+import json
 import os
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, warn
 from abreast.recipes.messages import Message
 
 # For a model with no chat template. It is exported with the tokenizer, so that later prompts match the training.
@@ -33,6 +35,35 @@ def _shared_start(first: str, second: str) -> str:
     return first if second.startswith(first) else os.path.commonprefix([first, second])  # noqa: RUF071 (text)
 
 
+def _with_arguments_as_text(message: Message) -> Message:
+    def as_text(function: Mapping[str, Any]) -> dict[str, Any]:
+        return {**function, "arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    return message | {"tool_calls": [call | {"function": as_text(call["function"])} for call in message["tool_calls"]]}
+
+
+def _require_all_written(text: str, turns: Sequence[Message], spans: Mapping[int, range]) -> None:
+    """By one word of each message, since a template may trim or quote it. Some keep only the first of several calls."""
+    position = 0
+    for place, turn in enumerate(turns):
+        span, role = spans.get(place), turn["role"]
+        word = max(re.findall(r"\w+", turn["content"].rpartition("</think>")[2][:200]), key=len, default="")
+        if span is None:
+            if text.find(word, 0 if role in ("system", "developer") else position) < 0:
+                raise ConfigurationError(f"the model's chat template leaves out message {place + 1}, from {role!r}.")
+            continue
+        answer, position = text[span.start : span.stop], span.start
+        names = Counter(call["function"]["name"] for call in turn.get("tool_calls", ()))
+        if any(answer.count(name) < count for name, count in names.items()):
+            raise ConfigurationError(
+                "the model's chat template has no place for several calls in one message. Split it."
+            )
+        if word not in answer:
+            warn(
+                "The model's chat template leaves out the text of a message that also calls a tool, so it gets no loss."
+            )
+
+
 class ChatWriter:
     """A template leaves out in silence what it does not know, so this tries each such part on it first."""
 
@@ -54,6 +85,7 @@ class ChatWriter:
             spans = self._answers(text, turns, options)
         except (TemplateError, TypeError) as error:
             raise ConfigurationError(f"the model's chat template refuses these messages: {error}") from None
+        _require_all_written(text, turns, spans)
         return text, [span for place, span in spans.items() if messages[place].get("train", True)]
 
     @cached_property
@@ -88,13 +120,18 @@ class ChatWriter:
             message["role"] = "system"
         if message["role"] == "system":
             self._require("a system message", [{"role": "system", "content": _PROBE}, _QUESTION, _ANSWER])
-        if "tool_calls" in message:
-            self._require("tool calls", [_QUESTION, _CALLING])
+        if "tool_calls" in message and not self._writes("arguments as an object", [_QUESTION, _CALLING]):
+            self._require("tool calls", [_QUESTION, _with_arguments_as_text(_CALLING)])
+            message = _with_arguments_as_text(message)
         if message["role"] == "tool":
-            self._require("tool results", [_QUESTION, _CALLING, _RESULT], _RESULT["content"])
+            takes_object = self._writes("arguments as an object", [_QUESTION, _CALLING])
+            calling = _CALLING if takes_object else _with_arguments_as_text(_CALLING)
+            self._require("tool results", [_QUESTION, calling, _RESULT], _RESULT["content"])
         if "reasoning_content" in given:
             keys = "reasoning_content", "thinking", "reasoning"
-            key = next((key for key in keys if self._writes(key, [_QUESTION, _ANSWER | {key: _PROBE}])), None)
+            like, wanted = _CALLING if "tool_calls" in given else _ANSWER, f"{_PROBE}_reasoning"
+            found = (key for key in keys if self._writes(f"{key} {like}", [_QUESTION, like | {key: wanted}], wanted))
+            key = next(found, None)
             if key is None:
                 raise ConfigurationError(f"the model's chat template has no place for reasoning. {_OTHER_TEMPLATE}")
             message[key] = given["reasoning_content"]
@@ -127,14 +164,15 @@ class ChatWriter:
     def _find(
         self, text: str, position: int, earlier: list[Message], turn: Message, options: Mapping[str, Any]
     ) -> range:
-        asked = self._render(earlier, **(asking := {**options, "add_generation_prompt": True}))
+        # Only what follows the turn before counts, since earlier ones may be written differently in the whole chat.
+        earlier = [*earlier[:-1], earlier[-1] | {"content": _PROBE}]
+        asked = self._render(earlier, **{**options, "add_generation_prompt": True})
         answered = self._render([*earlier, turn], **options).rstrip()
+        has_probe = _PROBE in asked and _PROBE in answered
+        asked, answered = (each.rpartition(_PROBE)[2] if has_probe else each for each in (asked, answered))
         cut = len(_shared_start(asked, answered))
-        # What the template puts between the turn before and the answer.
-        probed = self._render([*earlier[:-1], earlier[-1] | {"content": _PROBE}], **asking)
-        between = probed.rpartition(_PROBE)[2] if _PROBE in probed else asked[-16:]
-        # It may open the reasoning, which it drops from earlier turns.
-        opening, think, rest = asked[len(asked) - len(between) : cut].partition("<think>")
+        # The template may open the reasoning, which it drops from earlier turns.
+        opening, think, rest = asked[0 if has_probe else max(0, cut - 16) : cut].partition("<think>")
         if (found := text.find(opening, position)) >= 0:
             start = found + len(opening)
             start += len(think + rest) if text.startswith(think + rest, start) else 0

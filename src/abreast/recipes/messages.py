@@ -1,5 +1,6 @@
 """A chat as OpenAI, ShareGPT, axolotl, LLaMA-Factory and torchtune write it, in the form that chat templates take."""
 
+import json
 from typing import Any
 
 from abreast.errors import ConfigurationError, listed
@@ -33,17 +34,15 @@ _ROLES = {
 }
 _REASONING = "reasoning_content", "reasoning", "thinking"
 # The keys that say whether a turn gets a loss, and the value of each that says yes.
-_TRAINS = {"weight": 1, "train": 1, "loss": 1, "masked": 0}
-_NOT_SUPPORTED = "train_detail", "train_details", "refusal", "loss_scale"
+_TRAINS = {"weight": 1, "train": 1, "training": 1, "loss": 1, "step_loss_mask": 1, "masked": 0}
+_NOT_SUPPORTED = "train_detail", "train_details", "refusal", "loss_scale", "channel"
+_ARGUMENTS = "arguments", "parameters", "args", "input"
 _FORM = 'messages must be a list of {"role": ..., "content": ...}, with text as the content.'
 
 
 def messages_of(value: Any, place: Place, unused: dict[str, None]) -> list[Message]:
     """`unused` collects the keys that mean nothing to training, such as a message's time."""
-    try:
-        listed_messages = json_of(value, "messages", place) if type(value) is str else value
-    except ConfigurationError:
-        raise place.error(_FORM) from None
+    listed_messages = json_of(value, "messages", place) if type(value) is str else value
     if not isinstance(listed_messages, list | None):
         raise place.error(_FORM)
     return [_message(each, place, unused) for each in listed_messages or ()]
@@ -76,7 +75,6 @@ def media_error(kind: str, place: Place) -> ConfigurationError:
 def _message(given: Any, place: Place, unused: dict[str, None]) -> Message:
     fields = {key.lower(): each for key, each in given.items()} if isinstance(given, dict) else {}
     has_content = bool(fields.keys() & {"content", "value", "tool_calls", "function_call"})
-    # Parquet gives every message the keys of all.
     fields = {key: each for key, each in fields.items() if not is_blank(each)}
     speaker = fields.pop("role", None) or fields.pop("from", None)
     if not isinstance(speaker, str) or not has_content:
@@ -92,7 +90,10 @@ def _message(given: Any, place: Place, unused: dict[str, None]) -> Message:
     content = fields.pop("content") if "content" in fields else fields.pop("value", None)
     calls = [json_of(fields.pop(key), key, place) for key in ("tool_calls", "function_call") if key in fields]
     if role == _CALL:
-        role, content, calls = "assistant", None, [*calls, json_of(content, speaker, place)]
+        thought, closing, call = content.rpartition("</think>") if type(content) is str else ("", "", content)
+        role, content, calls = "assistant", thought + closing, [*calls, json_of(call, speaker, place)]
+    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+        content = json.dumps(json_of(content, "content", place), ensure_ascii=False)
     text, thoughts = _content(content, place)
     thoughts += [text_of(fields.pop(key), key, place) for key in _REASONING if key in fields]
     message: Message = {"role": role, "content": text}
@@ -108,6 +109,11 @@ def _message(given: Any, place: Place, unused: dict[str, None]) -> Message:
     message |= _training(fields, role, place)
     unused |= dict.fromkeys(f"messages.{key}" for key in fields)
     return message
+
+
+def _are_parts(content: Any) -> bool:
+    kinds = (part.get("type") if isinstance(part, dict) else None for part in content)
+    return isinstance(content, list) and all(kind in ("text", "output_text", *MEDIA) for kind in kinds)
 
 
 def _training(fields: dict[str, Any], role: str, place: Place) -> Message:
@@ -132,6 +138,8 @@ def _content(given: Any, place: Place) -> tuple[str, list[str]]:
             continue
         if (kind := str(part.get("type", "text"))) in MEDIA:
             raise media_error(kind, place)
+        for key in (key for key in _TRAINS if part.get(key) is not None):
+            raise place.error(f"a part of a message has {key!r}. Only a whole message can go without a loss.")
         held = [part[key] for key in ("text", "value", "content", *_REASONING) if part.get(key) is not None]
         if kind not in ("text", "input_text", "output_text", *_REASONING) or len(held) != 1:
             raise place.error(f'a message has a part that is not like {{"type": "text", "text": ...}}: {part!s:.80}')
@@ -143,7 +151,10 @@ def _call(given: Any, place: Place) -> dict[str, Any]:
     function = (given.get("function") or given) if isinstance(given, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise place.error('a tool call must be like {"name": ..., "arguments": {...}}.')
-    arguments = json_of(function.get("arguments", function.get("parameters")), "arguments", place)
+    held = next((function[key] for key in _ARGUMENTS if function.get(key) is not None), None)
+    if held is None and (others := function.keys() - {"name", "id", "type", "index", *_ARGUMENTS}):
+        raise place.error(f"a tool call has {listed(map(repr, sorted(others)))}, and no 'arguments'.")
+    arguments = json_of(held, "arguments", place)
     if not isinstance(arguments, dict | None):
         raise place.error(f"the arguments of the call of {function['name']} must be a JSON object.")
     call = {"type": "function", "function": {"name": function["name"], "arguments": arguments or {}}}

@@ -1,5 +1,6 @@
 """A record's values, by their columns' roles, as the row that a task encodes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,11 +11,13 @@ from abreast.recipes.messages import MEDIA, TRL_ROUTE, history_of, media_error, 
 # Text by role. "messages", "history" and "tools" are lists, and "input_ids" and its companions are lists of numbers.
 Row = dict[str, Any]
 
-TOKEN_MASKS = "attention_mask", "completion_mask", "assistant_masks"
+TOKEN_MASKS = "attention_mask", "completion_mask", "assistant_masks", "loss_mask"
 # Roles whose column a form can do without, and whose cells may be empty.
 OPTIONAL = "context", "pair", "system", "history", "tools", "chat_template_kwargs", "labels", *TOKEN_MASKS
 # True in a row whose prompt is something to answer, and not the start of a text.
 IS_INSTRUCTION = "is_instruction"
+# As a table's cell holds one.
+_LIST_OF_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
 _INSTRUCTIONS = "instruction", "question", "query", "input"
 
 
@@ -27,6 +30,17 @@ def refuse_other_kinds(record: Mapping[str, Any], place: Place, *, has_named_col
         raise place.error(f"the row is marked as a bad answer. Remove such rows. Or: {TRL_ROUTE.format('KTOTrainer')}")
     if has_named_columns:
         return
+    if "input_ids" in values and (packed := values.keys() & {"seq_lengths", "position_ids"}):
+        raise place.error(f"{min(packed)!r} says that the row is packed. Give the rows one by one, and use packing.")
+    last = chat[-1] if isinstance(chat := values.get("messages"), list) else None
+    if (
+        isinstance(last, dict)
+        and last.get("role") == "user"
+        and (beside := values.keys() & {"response", "completion", "output"})
+    ):
+        raise place.error(
+            f"the answer is in {min(beside)!r}, beside the messages. Name both, as prompt_column and completion_column."
+        )
     if {"chosen", "rejected"} <= values.keys():
         raise place.error(f"this is a preference pair, with 'chosen' and 'rejected'. {TRL_ROUTE.format('DPOTrainer')}")
     for name in values.keys() & MEDIA:
@@ -35,7 +49,8 @@ def refuse_other_kinds(record: Mapping[str, Any], place: Place, *, has_named_col
 
 def row_of(values: Mapping[str, Any], columns: Mapping[str, str], place: Place, unused: dict[str, None]) -> Row | None:
     """None for an empty row. `values` and `columns` are by role, with the input first."""
-    if isinstance(values.get("prompt"), list) and "completion" in values:
+    prompt = values.get("prompt")
+    if "completion" in values and (isinstance(prompt, list) or _LIST_OF_MESSAGES.match(str(prompt))):
         return _conversation(values, columns, place, unused)
     row = {role: _checked(role, value, columns[role], place, unused) for role, value in values.items()}
     if "label" in row:
@@ -58,7 +73,10 @@ def _conversation(
     values: Mapping[str, Any], columns: Mapping[str, str], place: Place, unused: dict[str, None]
 ) -> Row | None:
     """TRL's form, in which the prompt and the completion are lists of messages."""
-    prompt, completion = (messages_of(values[role], place, unused) for role in ("prompt", "completion"))
+    answer = values["completion"]
+    if isinstance(answer, str) and answer.strip() and not _LIST_OF_MESSAGES.match(answer):
+        answer = [{"role": "assistant", "content": answer}]
+    prompt, completion = (messages_of(each, place, unused) for each in (values["prompt"], answer))
     for role in (role for role in ("context", "history") if not is_blank(values.get(role))):
         raise place.error(
             f"{columns[role]!r} does not go with a prompt that is a list of messages. Put it in that list."

@@ -178,4 +178,12 @@ def _read_batches(name: str, batches: Iterator[dict[str, list[Any]]], features: 
     names = {column: dict(enumerate(kind.names)) for column, kind in features.items() if hasattr(kind, "names")}
     rows = (dict(zip(batch, cells, strict=True)) for batch in batches for cells in zip(*batch.values(), strict=True))
     for number, row in enumerate(rows, start=1):
+        row = {column: _without_padding(cell) if isinstance(cell, list) else cell for column, cell in row.items()}
         yield Place(name, number, "row"), row | {column: names[column].get(row[column]) for column in names}
+
+
+def _without_padding(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all of them, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_padding(item) for key, item in value.items() if item is not None or key == "content"}
+    return [_without_padding(item) for item in value] if isinstance(value, list) else value
