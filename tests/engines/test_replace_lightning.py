@@ -471,7 +471,7 @@ def test_a_script_survives_a_lost_rank(tmp_path, monkeypatch):
     weights = torch.load("weights.pt")
     monkeypatch.setattr(sys, "argv", ["train.py", "fit"])
     with abreast.replace_trainer(global_batch_size=8):
-        runpy.run_path(script)
+        runpy.run_path(str(script))
     assert_close(weights, torch.load("weights.pt"), 2e-6)
 
 
