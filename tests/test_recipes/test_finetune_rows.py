@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 import tuning
-from support import error_of, trainer
+from support import ROOT, error_of, trainer
 from tuning import make_model, save_rows
 
 from abreast.recipes import CausalLM, Seq2Seq, TextData
@@ -130,6 +130,12 @@ ROWS = {
 @pytest.mark.parametrize("name", ROWS)
 def test_a_row_is_trained_as_its_format_means(model, name):
     assert shown(model, ROWS[name][:1]) == ROWS[name][1]
+
+
+def test_a_template_from_a_file_takes_the_place_of_the_models(model):
+    template, rows = (str(ROOT / "examples/data" / name) for name in ("chatml-tools.jinja", "tools.jsonl"))
+    assert '<tool_call>{"name": "get_weather"' in TextData(CausalLM(model, chat_template=template), rows).preview(1)
+    assert "reads no chats" in error_of(Seq2Seq, model, chat_template=template)
 
 
 def test_parquet_adds_no_nulls_to_a_call(model):

@@ -15,7 +15,6 @@ from abreast.recipes.packing_probe import why_rows_would_mix
 from abreast.recipes.rows import TOKEN_MASKS, Row
 from abreast.recipes.task import Task, token_loss
 from abreast.recipes.token_store import Example
-from abreast.utils.text import read_text
 
 _ANSWERS = ("completion", "response", "answer", "output", "target")
 _OF_A_CHAT = {
@@ -29,10 +28,7 @@ _OF_AN_ANSWER = {"completion": _ANSWERS, "history": ("history",), **_OF_A_CHAT}
 class CausalLM(Task):
     """Fine-tunes a model such as GPT-2 or Llama to predict the next token of texts, completions or chats.
 
-    Args:
-        model: A name on the Hugging Face hub, or a folder.
-        chat_template: A file with a Jinja template, in place of the model's own. It is exported with the tokenizer.
-        **kwargs: The other arguments of `Task`.
+    It takes the arguments of `Task`.
 
     Examples:
         A tiny model in a folder takes the place of a name on the hub.
@@ -61,10 +57,6 @@ class CausalLM(Task):
     )
     _tokeniser: CausalTokeniser | None = None
     _keeps_rows_apart = False
-
-    def __init__(self, model: str | os.PathLike[str], *, chat_template: str | None = None, **kwargs: Any) -> None:
-        super().__init__(model, **kwargs)
-        self.chat_template = None if chat_template is None else read_text(chat_template, "the chat template")
 
     def suits(self, config: Any) -> bool:
         from transformers import AutoModelForMaskedLM

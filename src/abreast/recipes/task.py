@@ -22,6 +22,7 @@ from abreast.recipes.export import export_model
 from abreast.recipes.token_store import Example
 from abreast.trainer.module import Module
 from abreast.utils.environment import environment
+from abreast.utils.text import read_text
 
 _LONGEST_BY_DEFAULT = 4096
 
@@ -45,6 +46,7 @@ class Task(Module):
         offload_folder: The folder for the layers that device_map puts on "disk".
         hub_kernels: Let transformers download kernels from the hub and run them. It may pick others for
             validation than for training, and the run then needs the hub.
+        chat_template: For causal-lm: a file with a Jinja template, in place of the model's own. It is exported too.
     """
 
     # The name of transformers' class that loads it, and peft's name for the task.
@@ -71,6 +73,7 @@ class Task(Module):
         device_map: str | dict[str, str | int] | None = None,
         offload_folder: str | None = None,
         hub_kernels: bool = False,
+        chat_template: str | None = None,
     ) -> None:
         super().__init__()
         pretrained.require_libraries()
@@ -86,6 +89,9 @@ class Task(Module):
             raise ConfigurationError("The other lora options need lora_rank, such as 8.")
         if offload_folder is not None and device_map is None:
             raise ConfigurationError("offload_folder is for a device_map. Give one, or leave it out.")
+        if chat_template is not None and not self.can_pack:
+            raise ConfigurationError(f"{type(self).__name__} reads no chats. Leave chat_template out.")
+        self.chat_template = None if chat_template is None else read_text(chat_template, "the chat template")
         self.model_name = os.path.expanduser(model)
         self.lr = lr if lr is not None else 2e-4 if lora_rank else 5e-5
         self.warmup, self.schedule, self.weight_decay = warmup, schedule, weight_decay
