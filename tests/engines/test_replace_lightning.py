@@ -475,6 +475,34 @@ def test_a_script_survives_a_lost_rank(tmp_path, monkeypatch):
     assert_close(weights, torch.load("weights.pt"), 2e-6)
 
 
+STUCK = """
+    import time, torch, lightning as L
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch, batch_idx):
+            while self.global_rank == 1:
+                time.sleep(1)
+            return self.net(batch).mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    L.Trainer(accelerator="cpu", max_epochs=1).fit(Model(), torch.utils.data.DataLoader(torch.ones(16, 4), 4))
+"""
+
+
+def test_the_watchdog_names_a_rank_that_is_stuck(tmp_path):
+    options = "--max-restarts", 0, "--trainer.devices", 2, "--trainer.hang_timeout", 5
+    script = write(tmp_path / "train.py", STUCK)
+    code, output = run("-m", "abreast", "run", "--replace-trainer", *options, script, cwd=tmp_path)
+    assert code != 0, output
+    assert re.search(r"(?is)rank 1.*training_step", output), output
+
+
 FORGETFUL = """
     import lightning as L, torch
 
