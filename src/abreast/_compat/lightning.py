@@ -29,7 +29,6 @@ WRAPPED = {
 class PackageInternals(View):
     """Of `lightning.pytorch` or `pytorch_lightning`."""
 
-    call_module_hook = private("trainer.call._call_lightning_module_hook")
     call_strategy_hook = private("trainer.call._call_strategy_hook")
     without_gradients = private("loops.utilities._no_grad_context")
     set_sampler_epoch = private("loops.fit_loop._set_sampler_epoch")
@@ -91,7 +90,6 @@ class ResultInternals(View):
     """Of a logged name's entry in a result collection, or of a torchmetrics object."""
 
     step_value = private("_forward_cache")
-    epoch_value = private("_computed")
 
 
 class FinderInternals(View):

@@ -36,8 +36,8 @@ IS_LIGHTNING_INSTALLED = len(_NOT_INSTALLED) < 2
 
 def answer_to_lightnings_paths() -> None:
     """Make Lightning's import paths lead to this package, unless Lightning is installed."""
-    absent = _NOT_INSTALLED
-    roots = [_HERE, f"{_HERE}.pytorch", *absent, *(["lightning.pytorch"] if "lightning" in absent else [])]
+    roots = [_HERE, f"{_HERE}.pytorch", *_NOT_INSTALLED]
+    roots += ["lightning.pytorch"] if "lightning" in _NOT_INSTALLED else []
     for root in roots:
         for path in root, f"{root}.core", f"{root}.core.module", f"{root}.core.datamodule":
             sys.modules.setdefault(path, sys.modules[_HERE])

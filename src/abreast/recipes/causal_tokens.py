@@ -26,14 +26,12 @@ class CausalTokeniser:
         plain = {place: _opening_of(row) for place, row in enumerate(rows) if self._is_plain(row)}
         encoded = self._tokenizer(list(plain.values()), verbose=False)["input_ids"] if plain else []
         openings = dict(zip(plain, encoded, strict=True))
-        return [
-            self._plain(row, openings[place])
-            if place in plain
-            else self._given(row)
-            if "input_ids" in row
-            else self._chat(row)
-            for place, row in enumerate(rows)
-        ]
+        return [self._tokens_of(row, openings.get(place)) for place, row in enumerate(rows)]
+
+    def _tokens_of(self, row: Row, opening: list[int] | None) -> Tokens:
+        if opening is not None:
+            return self._plain(row, opening)
+        return self._given(row) if "input_ids" in row else self._chat(row)
 
     def _is_plain(self, row: Row) -> bool:
         if "prompt" not in row or "text" in row:
