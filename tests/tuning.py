@@ -11,7 +11,7 @@ from tokenizers import ByteLevelBPETokenizer, processors
 
 from abreast import Trainer
 from abreast.cli import main
-from abreast.recipes import CausalLM, TextData
+from abreast.recipes import CausalLM, TextData, chunked_head
 from abreast.testing import run_ranks
 from abreast.utils.peak_memory import peak_memory, reset_peak_memory
 from abreast.utils.randomness import CPU
@@ -141,6 +141,8 @@ def predictions_in(out):
 def tune_and_check(folder, task, strategy, more):
     """On each rank. The figures must be those of a plain loop, and those that the export gives."""
     arguments = json.loads((folder / "arguments.json").read_text())
+    # So that these tiny batches have several chunks too.
+    chunked_head.LOGITS_IN_A_CHUNK = 1
     # With no step, the export is where training starts, the new head included.
     brief = ["--max_target_length=2"] if task == "seq2seq" else []
     finetune(

@@ -22,6 +22,11 @@ class Checkpoint:
         self.folder = folder
         self.manifest = manifest
 
+    @property
+    def base_weights(self) -> dict[str, Any]:
+        """The `dtype`, `shape` and `checksum` of each weight that it refers to and does not hold, by name."""
+        return dict(self.manifest.get("base", {}).get("weights", {}))
+
     def kind_of(self, key: str) -> tuple[torch.dtype, tuple[int, ...]]:
         entry = self.manifest["tensors"][key]
         return dtype_named(entry["dtype"]), tuple(entry["shape"])

@@ -60,6 +60,10 @@ def run_export(summary: str, arguments: list[str]) -> None:
             raise CheckpointError(f"{checkpoint.folder} is the checkpoint's own folder. Export to another.")
         if taken and not options.force:
             raise CheckpointError(f"{target} exists. Choose another path, or pass --force.")
+        if checkpoint.base_weights:
+            from abreast.recipes.base_checkpoint import WithBase
+
+            checkpoint = WithBase(checkpoint)
         count = (
             _export_ckpt(checkpoint, target) if is_for_lightning else export_weights(checkpoint, target, options.prefix)
         )
@@ -109,6 +113,8 @@ def _description(manifest: dict[str, Any]) -> dict[str, str]:
         "files": f"{len(manifest['files'])}, {in_words(size)}",
         "model": f"{manifest['module']}, {values:,} values" + ("" if manifest["finite"] else ", NOT FINITE"),
     }
+    if base := manifest.get("base"):
+        lines["base"] = f"{base['source']['name']}, for {len(base['weights'])} frozen tensors"
     if exact := manifest.get("exact"):
         lines |= {"digest": exact["digest"], "exact on": f"{exact['hardware']}, {exact['threads']} thread(s)"}
     if "settings" not in manifest:

@@ -18,7 +18,7 @@ from abreast.recipes.task import Task
 from abreast.trainer.trainer import Trainer
 
 _TASKS: dict[str, type[Task]] = {"causal-lm": CausalLM, "seq2seq": Seq2Seq, "classification": Classifier}
-_SWITCHES = ("--packing", "--group_by_length", "--freeze_embeddings")
+_SWITCHES = ("--packing", "--group_by_length", "--freeze_embeddings", "--save_base_weights")
 _EPOCHS = 3
 _SECONDS_BETWEEN_SAVES = 600
 # These options may change on resume, since they do not affect training. The data is compared by its tokens.
@@ -30,6 +30,7 @@ _FREE_ON_RESUME = (
     "max_length",
     "encoding",
     "chat_template",
+    "save_base_weights",
 )
 
 

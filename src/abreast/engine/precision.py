@@ -73,6 +73,11 @@ class LossScale:
             self.value, self.good_steps, self.overflows = self.value * 2, 0, 0
 
 
+def computing_dtype(precision: str) -> torch.dtype | None:
+    """The dtype of matrix products, or None where the weights decide."""
+    return _STORED.get(precision) or _AUTOCAST.get(precision)
+
+
 class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         # What weights and floating-point inputs are cast to. Under "32-true" they stay as the user made them.

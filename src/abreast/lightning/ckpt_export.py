@@ -20,6 +20,10 @@ HYPERPARAMETERS = "hyper_parameters", "datamodule_hyper_parameters"
 
 def weights_of(checkpoint: Checkpoint) -> dict[str, Any]:
     """All of them, whatever hooks have removed."""
+    if checkpoint.base_weights:
+        raise CheckpointError(
+            f"{checkpoint.folder} lacks its base model's weights. `abreast export` writes a .ckpt file with them."
+        )
     return dict(checkpoint.decode(weights_for_use(checkpoint.manifest)))
 
 

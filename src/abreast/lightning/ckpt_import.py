@@ -72,7 +72,8 @@ class CkptImport(Callback):
         own = "current_model_state" if trainer.require_session().call == "fit" else "state_dict"
         checkpoint = InMemoryCheckpoint.of_weights(path, saved.get(own, saved["state_dict"]))
         way_out = "Build the model as that run did, or set strict_loading = False on it."
-        load_weights(checkpoint, trainer.require_session().engine, strict=module.strict_loading, way_out=way_out)
+        session = trainer.require_session()
+        load_weights(checkpoint, session.engine, session.comm, strict=module.strict_loading, way_out=way_out)
         return saved, checkpoint
 
 

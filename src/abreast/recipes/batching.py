@@ -1,5 +1,7 @@
 """Putting rows of different lengths together with little padding."""
 
+import heapq
+import math
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +16,9 @@ from abreast.recipes.token_store import Example, TokenStore
 IGNORED = -100
 _BATCHES_SORTED_TOGETHER = 50
 _OPEN_PACKS = 16
+_NO_LIMIT = 1 << 30
+# The largest share of a batch's places that its packs may have.
+_WORTH_PACKING = 0.9
 
 
 def pad(examples: Sequence[Example], pad_id: int, multiple: int = 1) -> dict[str, Tensor]:
@@ -28,6 +33,46 @@ def pad(examples: Sequence[Example], pad_id: int, multiple: int = 1) -> dict[str
         lengths = torch.tensor([len(example["input_ids"]) for example in examples])
         batch["attention_mask"] = (torch.arange(batch["input_ids"].shape[1]) < lengths[:, None]).long()
     return batch
+
+
+def without_padding(batch: dict[str, Tensor], config: Any) -> dict[str, Tensor]:
+    """The rows of a batch from `pad` as fewer packs, if that saves work. Any other batch is returned as it is."""
+    if batch.keys() != {"input_ids", "labels", "attention_mask"} or batch["attention_mask"].ndim != 2:
+        return batch
+    mask = batch["attention_mask"].cpu()
+    lengths, places = mask.sum(1), torch.arange(mask.shape[1], device="cpu")
+    # Attention's share of the work grows with a pack's width, and is small up to about the model's own width.
+    width = min(getattr(config, "hidden_size", 0), getattr(config, "max_position_embeddings", None) or _NO_LIMIT)
+    packs = share_out(lengths.tolist(), max(mask.shape[1], width))
+    width = max(sum(int(lengths[row]) for row in pack) for pack in packs)
+    is_padded_on_the_right = torch.equal(mask.long(), (places < lengths[:, None]).long())
+    # Chunked attention counts from the start of the pack.
+    fits_a_chunk = width <= (getattr(config, "attention_chunk_size", None) or _NO_LIMIT)
+    if not (is_padded_on_the_right and fits_a_chunk and len(packs) * width < _WORTH_PACKING * mask.numel()):
+        return batch
+    # For each place in the packs, the place in the batch that it takes. What is left over repeats the first token.
+    taken = torch.zeros(len(packs), width, dtype=torch.long, device="cpu")
+    for number, pack in enumerate(packs):
+        own = torch.cat([row * len(places) + places[: lengths[row]] for row in pack])
+        taken[number, : len(own)] = own
+    taken = taken.to(batch["input_ids"].device)
+    positions = taken % len(places)
+    labels = batch["labels"].flatten()[taken].masked_fill(positions == 0, IGNORED)
+    return {"input_ids": batch["input_ids"].flatten()[taken], "labels": labels, "position_ids": positions}
+
+
+def share_out(lengths: list[int], capacity: int) -> list[list[int]]:
+    """The rows' numbers in few packs that are about equally full. No row may be longer than `capacity`."""
+    longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])
+    count = max(1, math.ceil(sum(lengths) / capacity))
+    while True:
+        packs: list[tuple[int, list[int]]] = [(0, []) for _ in range(count)]
+        for row in longest_first:
+            used, rows = packs[0]
+            heapq.heapreplace(packs, (used + lengths[row], [*rows, row]))
+        if max(packs)[0] <= capacity:
+            return [rows for _, rows in sorted(packs) if rows]
+        count += 1 + count // 16
 
 
 class LengthGroupedSampler(DrawnSampler):

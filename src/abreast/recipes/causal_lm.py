@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
 from abreast._compat.huggingface import supports
 from abreast.errors import ConfigurationError
-from abreast.recipes.batching import IGNORED
+from abreast.recipes.batching import IGNORED, without_padding
 from abreast.recipes.causal_tokens import OF_A_CHAT, CausalTokeniser
 from abreast.recipes.chat import PLAIN_TEMPLATE
-from abreast.recipes.packing_probe import why_rows_would_mix
+from abreast.recipes.chunked_head import loss_in_chunks
+from abreast.recipes.probe import Traits, layer_classes_of, probe
 from abreast.recipes.rows import TOKEN_MASKS, Row
 from abreast.recipes.task import Task, token_loss
 from abreast.recipes.token_store import Example
@@ -56,7 +58,7 @@ class CausalLM(Task):
         {"text": ("content", "sentence", "document", "body")},
     )
     _tokeniser: CausalTokeniser | None = None
-    _keeps_rows_apart = False
+    _traits: Traits | None = None
 
     def suits(self, config: Any) -> bool:
         from transformers import AutoModelForMaskedLM
@@ -85,48 +87,55 @@ class CausalLM(Task):
             example = {"input_ids": tokens[:length], "labels": labels[:length]}
             yield example if set(example["labels"][1:]) - {IGNORED} else None, max(0, len(tokens) - length)
 
+    def load_model(self) -> Any:
+        net = super().load_model()
+        self._traits = probe(net)
+        return net
+
     def require_packing(self) -> None:
-        if not self._keeps_rows_apart:
-            net = self.net if hasattr(self, "net") else self._mapped[0]
-            if (cause := why_rows_would_mix(net)) is not None:
-                raise ConfigurationError(
-                    f"{os.path.basename(self.model_name)} {cause}, so it cannot keep packed rows apart. Use "
-                    "group_by_length in place of packing."
-                )
-            self._keeps_rows_apart = True
+        self._traits = self._traits or probe(self.net if hasattr(self, "net") else self._mapped[0])
+        if self._traits.why_rows_would_mix is not None:
+            raise ConfigurationError(
+                f"{os.path.basename(self.model_name)} {self._traits.why_rows_would_mix}, so it cannot keep packed "
+                "rows apart. Use group_by_length in place of packing."
+            )
 
     def batch_weight(self, batch: dict[str, Tensor]) -> Tensor:
         return (batch["labels"][:, 1:] != IGNORED).sum()
 
     def loss(self, batch: dict[str, Tensor], smoothing: float) -> Tensor:
-        inputs = {name: value for name, value in batch.items() if name != "labels"}
-        if "position_ids" in inputs:
+        if "position_ids" in batch:
             self.require_packing()
+        config, traits = self.config.get_text_config(), self._traits_in_use
+        # The balancing loss knows the padding only by the attention mask.
+        if traits is not None and traits.why_rows_would_mix is None and not self._learns_to_balance:
+            batch = without_padding(batch, config)
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
         targets = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
-        head = self.net.get_output_embeddings()
-        if head is None or targets.device.type == "xla":
-            outputs = self.net(**inputs, use_cache=False)
-            return self._with_balancing(token_loss(outputs.logits, targets, smoothing), outputs)
-        # The head is much of a small model's work, so run it only on the positions that have a target.
-        wanted = (targets != IGNORED).nonzero(as_tuple=True)
-
-        def select(_: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-            return arguments[0][tuple(index.to(arguments[0].device) for index in wanted)][None], *arguments[1:]
-
-        with head.register_forward_pre_hook(select, prepend=True):
-            outputs = self.net(**inputs, use_cache=False)
-        targets = targets if outputs.logits.shape[:2] == targets.shape else targets[wanted]
+        if traits is not None and traits.has_chunkable_head:
+            return self._with_balancing(*loss_in_chunks(self.net, inputs, targets, smoothing, config))
+        outputs = self.net(**inputs, use_cache=False)
         return self._with_balancing(token_loss(outputs.logits, targets, smoothing), outputs)
+
+    @cached_property
+    def _traits_in_use(self) -> Traits | None:
+        """None if a subclass has added other layers since the probe, or if each new shape would be compiled."""
+        is_as_probed = self._traits is not None and self._traits.layer_classes == layer_classes_of(self.net)
+        return self._traits if is_as_probed and self.device.type != "xla" else None
+
+    @property
+    def _learns_to_balance(self) -> bool:
+        return self.training and getattr(self.config.get_text_config(), "output_router_logits", False)
 
     def _with_balancing(self, loss: Tensor, outputs: Any) -> Tensor:
         """A mixture of experts whose config asks for it also learns to spread its tokens over the experts."""
-        config = self.config.get_text_config()
-        if not (self.training and getattr(config, "output_router_logits", False)):
+        if not self._learns_to_balance:
             return loss
         if self.device_mesh is not None and self.device_mesh["pipeline"].size() > 1:
             raise ConfigurationError(
                 "The balancing loss needs all layers' routers, which a pipeline keeps apart. Use 'fsdp'."
             )
+        config = self.config.get_text_config()
         factor = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
         if not isinstance(balancing := getattr(outputs, "aux_loss", None), Tensor) or factor is None:
             # transformers would add none either.

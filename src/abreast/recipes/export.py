@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from abreast.errors import CheckpointError
+from abreast.recipes import lora
 from abreast.recipes.pretrained import quietly
+from abreast.recipes.quantised import PackedWeights
 from abreast.utils.heartbeat import heartbeat
 
 
@@ -31,9 +33,11 @@ def export_model(
         raise CheckpointError(f"{folder} holds other files than a model's, and would be replaced. Choose another.")
     unfinished, old = (folder.with_name(f".{folder.name}.{word}") for word in ("unfinished", "old"))
     with heartbeat.busy("saving"), quietly():
-        net = _plain_copy(task, weights)
-        net = net.merge_and_unload() if task.lora_rank and not adapter else net
-        # After the merge, so that a weight is rounded once.
+        packed = PackedWeights(weights)
+        net = _plain_copy(task)
+        net.load_state_dict(weights, assign=True, strict=not packed)
+        weights.clear()
+        net = lora.merged(net, packed.pop, dtype) if task.lora_rank and not adapter else net
         net = net if dtype is None else net.to(dtype)
         try:
             for leftover in unfinished, old:
@@ -51,18 +55,19 @@ def export_model(
         shutil.rmtree(old, ignore_errors=True)
 
 
-def _plain_copy(task: TunedModel, weights: dict[str, Tensor]) -> Any:
-    """The task's own model may be sharded or placed. This one takes the weights without copying them."""
+def _plain_copy(task: TunedModel) -> Any:
+    """The task's own model may be sharded or placed. This one is on the meta device, to take its weights."""
     import transformers
 
     trained = task.net.get_base_model() if task.lora_rank else task.net
+    config = copy.deepcopy(trained.config)
+    vars(config).pop("quantization_config", None)
     with torch.device("meta"):
-        net = getattr(transformers, task.auto_class).from_config(copy.deepcopy(trained.config))
+        net = getattr(transformers, task.auto_class).from_config(config)
         if net.can_generate():
             net.generation_config = trained.generation_config
         if task.lora_rank:
             import peft
 
             net = peft.get_peft_model(net, copy.deepcopy(task.net.peft_config["default"]))
-    net.load_state_dict(weights, assign=True)
     return net

@@ -11,17 +11,19 @@ import torch
 from torch import Tensor, nn
 
 from abreast._compat.huggingface import supports
-from abreast.errors import ConfigurationError, inform, listed, require_choice, require_count
+from abreast.engine.precision import computing_dtype
+from abreast.errors import ConfigurationError, inform, listed, require_choice, require_count, warn
 from abreast.parallel.blocks import size_of
 from abreast.parallel.zero3 import shape_of
-from abreast.recipes import pretrained
+from abreast.recipes import lora, pretrained, quantised
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.cache_key import ingredients_of
 from abreast.recipes.columns import Form, Row
 from abreast.recipes.export import export_model
 from abreast.recipes.token_store import Example
+from abreast.session.checkpointing.base_weights import BaseWeights, base_of
 from abreast.trainer.module import Module
-from abreast.utils.environment import environment
+from abreast.utils.randomness import CPU
 from abreast.utils.text import read_text
 
 _LONGEST_BY_DEFAULT = 4096
@@ -47,6 +49,9 @@ class Task(Module):
         hub_kernels: Let transformers download kernels from the hub and run them. It may pick others for
             validation than for training, and the run then needs the hub.
         chat_template: For causal-lm: a file with a Jinja template, in place of the model's own. It is exported too.
+        quantise: With LoRA, hold the frozen linear layers in 4 bits (QLoRA). It needs bitsandbytes.
+        frozen_dtype: With LoRA, "base" keeps the frozen weights, and so the activations, in the base model's dtype.
+        save_base_weights: With LoRA, put the frozen weights in each checkpoint, which otherwise needs the base model.
     """
 
     # The name of transformers' class that loads it, and peft's name for the task.
@@ -74,6 +79,9 @@ class Task(Module):
         offload_folder: str | None = None,
         hub_kernels: bool = False,
         chat_template: str | None = None,
+        quantise: Literal["nf4", "fp4"] | None = None,
+        frozen_dtype: Literal["trained", "base"] = "trained",
+        save_base_weights: bool = False,
     ) -> None:
         super().__init__()
         pretrained.require_libraries()
@@ -87,6 +95,11 @@ class Task(Module):
                 raise ConfigurationError(f"{name} must be at least 0 and below {limit}, not {value!r}.")
         if lora_rank is None and (lora_alpha is not None or lora_dropout or lora_targets):
             raise ConfigurationError("The other lora options need lora_rank, such as 8.")
+        require_choice("frozen_dtype", frozen_dtype, ("trained", "base"))
+        if quantise is not None:
+            require_choice("quantise", quantise, quantised.TYPES)
+        if lora_rank is None and (quantise or frozen_dtype == "base" or save_base_weights):
+            raise ConfigurationError("quantise, frozen_dtype and save_base_weights need lora_rank, such as 8.")
         if offload_folder is not None and device_map is None:
             raise ConfigurationError("offload_folder is for a device_map. Give one, or leave it out.")
         if chat_template is not None and not self.can_pack:
@@ -99,6 +112,7 @@ class Task(Module):
         self.lora_rank, self.lora_dropout, self.lora_targets = lora_rank, lora_dropout, lora_targets
         self.lora_alpha = lora_alpha or 2 * (lora_rank or 0)
         self.hub_kernels = hub_kernels
+        self.quantise, self.frozen_dtype, self.save_base_weights = quantise, frozen_dtype, save_base_weights
         self._placement = {} if device_map is None else {"device_map": device_map, "offload_folder": offload_folder}
         # Tells the Trainer, before there is a model, that it is not to be replicated.
         self.model_parallel = device_map is not None
@@ -188,59 +202,73 @@ class Task(Module):
             raise ConfigurationError("Tensor parallelism cannot cut LoRA's layers. Use strategy='fsdp'.")
         net = self._mapped.pop() if self._mapped else self.load_model()
         if not self._placement:
-            pretrained.take_over_weights(net)
+            pretrained.take_over_weights(net, keep_frozen_dtype=self.frozen_dtype == "base")
+        if self._is_4_bit:
+            quantised.compute_in(net, self._computing_dtype or net.get_input_embeddings().weight.dtype)
         trainable = sum(shape_of(p).numel() for p in net.parameters() if p.requires_grad)
-        inform(f"abreast: {self.model_name}: training {trainable:,} of {size_of(net):,} parameters.")
+        # A byte holds two 4-bit values.
+        total = size_of(net) + sum(weight.numel() for weight in {each.weight for each in quantised.layers_in(net)})
+        inform(f"abreast: {self.model_name}: training {trainable:,} of {total:,} parameters.")
         self.net = net.train()
 
     def load_model(self) -> Any:
         """The pretrained model, with its adapters. Unless it is placed, its weights are only mapped from its files."""
-        import transformers
-
-        options = self._placement | {"dtype": torch.float32 if self._placement else "auto", "config": self.config}
+        options: dict[str, Any] = {"config": self.config, "hub_kernels": self.hub_kernels}
+        if self._is_4_bit:
+            options |= self._options_for_4_bits()
+        if self._placement:
+            options |= self._placement | {"dtype": "auto" if self.frozen_dtype == "base" else torch.float32}
         declared = self.config.dtype
-        loader = getattr(transformers, self.auto_class).from_pretrained
-        options |= {"output_loading_info": True, "ignore_mismatched_sizes": True, "use_kernels": self.hub_kernels}
-        # Some layers fetch a kernel as they are built, whatever `use_kernels` says.
-        with environment({} if self.hub_kernels else {"USE_HUB_KERNELS": "NO"}):
-            net, report = pretrained.load("weights", loader, self.model_name, **options)
+        net, fresh = pretrained.load_model(self.auto_class, self.model_name, **options)
         # Unless it is placed, it has the dtype of its files.
         self._base_dtype = declared if self._placement else net.dtype
-        fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
         if fresh:
             inform(f"abreast: not in {self.model_name}, and so newly initialised: {listed(fresh, 4)}.")
         for layer in net.modules() if self.freeze_embeddings else ():
             if isinstance(layer, nn.Embedding):
                 layer.requires_grad_(False)
         if self.lora_rank:
-            net = self._with_adapters(net, sorted({name.rpartition(".")[0] for name in fresh}))
+            net = self._with_adapters(net, fresh)
         if offloaded := [p.requires_grad_(False) for p in net.parameters() if p.is_meta and p.requires_grad]:
             inform(f"abreast: {len(offloaded)} weight(s) are offloaded by device_map, and so are not trained.")
         return net
 
-    def _with_adapters(self, net: Any, fully_trained: list[str]) -> Any:
-        import peft
-        from transformers.pytorch_utils import Conv1D
+    @property
+    def _is_4_bit(self) -> bool:
+        return self.quantise is not None or quantised.is_saved_in_4_bits(self.config)
 
-        settings = peft.LoraConfig(
-            task_type=self.peft_task,
-            r=self.lora_rank,
-            lora_alpha=self.lora_alpha,
-            lora_dropout=self.lora_dropout,
-            target_modules=self.lora_targets or "all-linear",
-            modules_to_save=fully_trained or None,
-            fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in net.modules()),
-        )
-        linear = [name for name, layer in net.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
-        advice = f"The linear layers are: {listed(dict.fromkeys(name.rpartition('.')[2] for name in linear), 12)}."
-        # peft raises only if none of the targets is found.
-        for target in self.lora_targets or ():
-            if not any(f".{name}".endswith(f".{target}") for name, _ in net.named_modules()):
-                raise ConfigurationError(f"lora_targets has {target!r}, and there is no such layer. {advice}")
-        try:
-            return peft.get_peft_model(net, settings)
-        except ValueError as error:
-            raise ConfigurationError(f"LoRA cannot adapt {self.lora_targets}. {advice}") from error
+    @property
+    def _computing_dtype(self) -> torch.dtype | None:
+        return None if self.trainer is None else computing_dtype(self.trainer.run_config.settings.precision)
+
+    def _options_for_4_bits(self) -> dict[str, Any]:
+        if not self.lora_rank:
+            raise ConfigurationError(f"{self.model_name} has 4-bit weights, which cannot be trained. Set lora_rank.")
+        if self._computing_dtype == torch.float64:
+            raise ConfigurationError("4-bit layers cannot compute in float64. Use precision='32-true'.")
+        if self.quantise is not None and getattr(self.config, "quantization_config", None) is not None:
+            raise ConfigurationError(f"{self.model_name} is quantised already. Leave quantise out.")
+        session = None if self.trainer is None else self.trainer.current_session
+        device = CPU if session is None else session.comm.device
+        return quantised.loading_options(self.auto_class, self.config, self.quantise, device)
+
+    def _with_adapters(self, net: Any, fresh: list[str]) -> Any:
+        if self.frozen_dtype == "base" and net.dtype == torch.float16 and self._computing_dtype is None:
+            raise ConfigurationError(
+                f"{self.model_name} is in float16, where gradients underflow unless the loss is scaled. With "
+                "frozen_dtype='base', use precision='16-mixed' or 'bf16-mixed'."
+            )
+        new = {parameter for name, parameter in net.named_parameters(remove_duplicate=False) if name in fresh}
+        settings = {"r": self.lora_rank, "lora_alpha": self.lora_alpha, "lora_dropout": self.lora_dropout}
+        fully_trained, dtype = sorted({name.rpartition(".")[0] for name in fresh}), net.dtype
+        net = lora.with_adapters(net, self.lora_targets, fully_trained, task_type=self.peft_task, **settings)
+        if self.frozen_dtype == "base" and self._computing_dtype is None:
+            lora.cast_around_trained_layers(net, dtype)
+        if not self.save_base_weights:
+            source = pretrained.source_of(self.model_name) | {"class": self.auto_class, "quantise": self.quantise}
+            checksums = pretrained.frozen_checksums(net, new, self._computing_dtype)
+            BaseWeights(source, {f"net.{name}": each for name, each in checksums.items()}).attach_to(self)
+        return net
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         loss = self.loss(batch, self.label_smoothing)
@@ -276,10 +304,12 @@ class Task(Module):
             raise ConfigurationError("There is no adapter to export without lora_rank.")
         if self.trainer is None:
             raise ConfigurationError("There is no model to export before a Trainer has run this Module.")
+        if base_of(self).source.get("name") == os.path.abspath(folder):
+            warn(f"The export replaces the base model in {folder}, so this run's checkpoints will no longer load.")
         state = self.trainer.full_state_dict()
         weights = {name.removeprefix("net."): value for name, value in state.items() if name.startswith("net.")}
         del state
-        dtype = self._base_dtype if base_dtype else None
+        dtype = self._base_dtype if base_dtype or (self.frozen_dtype == "base" and not adapter) else None
         with self.trainer.communicator("export") as comm:
             comm.on_first_rank(lambda: export_model(self, weights, Path(folder), adapter=adapter, dtype=dtype))
 

@@ -92,7 +92,7 @@ class OwnSetup:
     def resume(self, path: Location, *, weights_only: bool) -> bool:
         session = self._session
         if weights_only and not self.can_train:
-            load_weights(session.run_finder.open(path), session.engine, strict=False)
+            load_weights(session.run_finder.open(path), session.engine, session.comm, strict=False)
             return True
         self._require_parts("resume")
         self._loop.note_random_state()
@@ -101,7 +101,7 @@ class OwnSetup:
         if (session.state.seed, session.update_size_for(session.data.batch_size)) != before:
             self._reopen_data()
         if weights_only and checkpoint is None:
-            load_weights(session.run_finder.open(path), session.engine, strict=False)
+            load_weights(session.run_finder.open(path), session.engine, session.comm, strict=False)
         self.start()
         RandomState.load(self._tracked.random_state, session.comm.device)
         return weights_only or checkpoint is not None

@@ -150,7 +150,8 @@ class Calls(Helpers):
         self._use_model(session, task)
         session.engine.start_evaluating()
         if checkpoint is not None:
-            load_weights(checkpoint, session.engine, strict=True, way_out="Build the model as that run did.")
+            way_out = "Build the model as that run did."
+            load_weights(checkpoint, session.engine, session.comm, strict=True, way_out=way_out)
             # The weights are no longer those that the latest fit's optimizers belong to.
             self.past_calls = PastCalls(session)
             if self._hooks.has("on_load_checkpoint") and "user" in checkpoint.manifest:

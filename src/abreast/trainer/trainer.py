@@ -207,7 +207,7 @@ class Trainer(Calls):
             )
             self._use_model(session, task)
             if start_from is not None:
-                load_weights(start_from, session.engine, strict=False)
+                load_weights(start_from, session.engine, session.comm, strict=False)
             session.reseed("configure_optimizers")
             optimization = session.build_optimizers(task.spec)
             self._optimizers = optimization.optimizers

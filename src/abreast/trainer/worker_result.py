@@ -84,7 +84,10 @@ class WorkerResult:
                 fixed = isinstance(own, Tensor) and not is_lazy(own) and not own.is_meta
                 if fixed and (own.dtype, own.shape) != (value.dtype, value.shape):
                     own.data = torch.empty_like(value, device=own.device)
-            module.load_state_dict(self.weights, assign=any(p.is_meta for p in module.parameters()))
+            # Not strict, since bitsandbytes gives its scales in the `state_dict`, and does not take them back.
+            module.load_state_dict(self.weights, strict=False, assign=any(p.is_meta for p in module.parameters()))
+            if unmatched := self.weights.keys() ^ module.state_dict().keys():
+                raise RuntimeError(f"only one of them has {listed(sorted(unmatched), 3)}")
         except Exception as error:
             raise TrainingError(
                 f"The call has finished, but its weights do not fit into this process's model ({error}). Layers that "

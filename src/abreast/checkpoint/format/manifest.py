@@ -13,7 +13,7 @@ from abreast.checkpoint.format.tree import key_of
 from abreast.errors import CheckpointError
 from abreast.utils.bounded_json import TooDeepError, check_depth, parse_json
 
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 PARTIAL_MANIFEST = f".{MANIFEST}.partial"
 # In the folder from before its first file until its last is durable, and again while it is being removed.
@@ -42,7 +42,8 @@ def counts(names: Iterable[str]) -> bool:
 
 
 def encode_manifest(content: Mapping[str, Any]) -> bytes:
-    manifest = {"format": FORMAT, "version": VERSION, **content}
+    # The lowest version that can hold it, so that older releases open all that they can.
+    manifest = {"format": FORMAT, "version": 2 if "base" in content else 1, **content}
     text = json.dumps(manifest | {"sha256": _checksum(manifest)}, allow_nan=False) + "\n"
     # Better an error now than a checkpoint that cannot be opened.
     try:

@@ -214,6 +214,12 @@ _CHECKPOINT = {
         {"by": str, "monitor": (None, str), "mode": _one_of("min", "max"), "score": (None, is_finite)}
     ),
     "arguments": _Optional(_STATE),
+    "base": _Optional(
+        {
+            "source": {"name": str, "revision": (None, str), "class": str, "quantise": (None, str)},
+            "weights": object_of({"dtype": _one_of(*DTYPE_CODES), "shape": _is_shape, "checksum": str}),
+        }
+    ),
     "exact": _Optional(
         {"digest": str, "hardware": str, "torch": str, "threads": lambda n: is_positive(n) and n < 1 << 16}
     ),

@@ -246,7 +246,7 @@ class AbreastStrategy(Collectives):
             return
         weights = InMemoryCheckpoint.of_weights(self._loaded_path, checkpoint["state_dict"])
         way_out = "Build the model as that run did, or set strict_loading = False on it."
-        load_weights(weights, self.call.session.engine, strict=strict, way_out=way_out)
+        load_weights(weights, self.call.session.engine, self.call.session.comm, strict=strict, way_out=way_out)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         if self.checkpoints is None:

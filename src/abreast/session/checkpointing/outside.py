@@ -13,10 +13,12 @@ from abreast.checkpoint.reader import Checkpoint, open_checkpoint
 from abreast.checkpoint.shards import LocalShards
 from abreast.checkpoint.writer import Snapshot, Writer
 from abreast.config import Settings
+from abreast.distributed.communicator import Communicator
 from abreast.distributed.local import LocalCommunicator
 from abreast.engine.replicated import ReplicatedEngine
-from abreast.errors import warn
+from abreast.errors import CheckpointError, warn
 from abreast.parallel.placement import first_device
+from abreast.session.checkpointing.base_weights import require_same_base
 from abreast.session.checkpointing.loop_state import LoopState
 from abreast.session.checkpointing.manager import save_now
 from abreast.session.output.terminal import warnings_shown_once
@@ -34,7 +36,7 @@ def save_from_outside(folder: Folder, module: nn.Module, run: Folder | None, arg
         stack.callback(writer.close, 0)
         saved = [] if run is None else runs.checkpoints_in(run)
         last = open_checkpoint(saved[-1], comm) if saved else None
-        if last is not None and _has_weights_of(last, module):
+        if last is not None and _has_weights_of(last, module, comm):
             tensors = {
                 key: LocalShards.full(torch.empty(shape, dtype=dtype)) for key, (dtype, shape) in _kinds(last).items()
             }
@@ -55,10 +57,15 @@ def _kinds(checkpoint: Checkpoint) -> dict[str, tuple[torch.dtype, tuple[int, ..
     return {key: checkpoint.kind_of(key) for key in checkpoint.manifest["tensors"]}
 
 
-def _has_weights_of(checkpoint: Checkpoint, module: nn.Module) -> bool:
-    stored = checkpoint.manifest["model"]
+def _has_weights_of(checkpoint: Checkpoint, module: nn.Module, comm: Communicator) -> bool:
+    stored, of_the_base = checkpoint.manifest["model"], checkpoint.base_weights
+    try:
+        require_same_base(checkpoint, module, module.state_dict(), comm)
+    except CheckpointError:
+        return False
     return all(
         tree.key_of(stored.get(name)) is not None
         and torch.equal(checkpoint.decode(stored[name]).to(weight.dtype), weight.cpu())
         for name, weight in module.named_parameters()
+        if name not in of_the_base
     )

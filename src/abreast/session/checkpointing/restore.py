@@ -83,7 +83,7 @@ class Restorer:
         engine, topology = training.engine, training.comm.topology
         same_layout = all(manifest["settings"][name] == training.layout[name] for name in ("world_size", "data_size"))
         own_buffers = manifest["ranks"][topology.rank]["buffers"] if same_layout else None
-        load_weights(checkpoint, engine, strict=True, resuming=True, own_buffers=own_buffers)
+        load_weights(checkpoint, engine, training.comm, strict=True, resuming=True, own_buffers=own_buffers)
         self.restore_switches()
         for optimizer, saved, entry in zip(
             training.optimization.optimizers, training.optimizers, manifest["optimizers"], strict=True

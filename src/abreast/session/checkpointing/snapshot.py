@@ -17,6 +17,7 @@ from abreast.config import Settings
 from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine
 from abreast.parallel.zero3 import shape_of
+from abreast.session.checkpointing.base_weights import base_of, refer_to_base
 from abreast.session.checkpointing.loop_state import LoopState
 from abreast.session.checkpointing.optimizers import SavedOptimizer
 from abreast.session.checkpointing.schedulers import SchedulerState
@@ -110,10 +111,11 @@ class TrainState:
         optimizers = self.optimization.optimizers
         states = [s for each in optimizers for s in getattr(each, "state", {}).values() if isinstance(s, dict)]
         copies = max((sum(isinstance(v, Tensor) and v.ndim > 0 for v in state.values()) for state in states), default=0)
+        of_the_base = base_of(self.engine.module).checksums
         size = sum(
             shape_of(parameter).numel() * parameter.element_size() * (1 + copies * parameter.requires_grad)
-            for parameter in self.engine.module.parameters()
-            if not is_lazy(parameter)
+            for name, parameter in self.engine.module.named_parameters()
+            if not is_lazy(parameter) and name not in of_the_base
         )
         return int(1.05 * size / self.comm.topology.world_size)
 
@@ -162,6 +164,8 @@ def take_snapshot(
     encoder, topology = tree.Encoder(engine.state.held), comm.topology
     complaints: list[str] = []
     weights = engine.state.weights()
+    if (base := refer_to_base(engine.module, weights, comm)) is not None:
+        weights = {name: value for name, value in weights.items() if name not in base["weights"]}
     content: dict[str, Any] = {
         "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "torch": str(torch.__version__),
@@ -169,6 +173,8 @@ def take_snapshot(
         "kept_for": list(claims),
         "model": _encode_each(weights, WEIGHTS.rstrip("/"), encoder, complaints),
     }
+    if base is not None:
+        content["base"] = base
     if engine.is_exact:
         content["exact"] = {"digest": digest_of(engine.state, comm), **platform_of(engine.device)}
     if arguments := loop.model_arguments():

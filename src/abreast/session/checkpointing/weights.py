@@ -18,6 +18,7 @@ from abreast.distributed.communicator import Communicator
 from abreast.engine.base import Engine
 from abreast.engine.spec import mark_trained
 from abreast.errors import CheckpointError, listed, warn
+from abreast.session.checkpointing.base_weights import require_same_base
 
 WEIGHTS_ONLY = "To start a new run from its weights, pass weights_only=True."
 
@@ -46,6 +47,7 @@ def _checksum(tensor: LocalShards) -> int:
 def load_weights(
     checkpoint: Checkpoint,
     engine: Engine,
+    comm: Communicator,
     *,
     strict: bool,
     resuming: bool = False,
@@ -58,13 +60,14 @@ def load_weights(
     _reshape_buffers(checkpoint, stored, engine)
     weights = engine.state.weights()
     misfits = _misfits(checkpoint, stored, weights)
-    fitting = [name for name in weights if name not in misfits]
+    fitting = [name for name in weights if name in stored and name not in misfits]
     if misfits:
         differences = listed(misfits.values(), 6)
         if strict or not fitting:
             way_out = way_out if fitting else "No weight fits: it is another model's."
             raise CheckpointError(f"{checkpoint.folder} does not fit this model: {differences}. {way_out}")
         warn(f"Only the weights that fit are loaded from {checkpoint.folder}. The others: {differences}.")
+    require_same_base(checkpoint, engine.module, {n: w for n, w in weights.items() if n not in misfits}, comm)
     targets: dict[str, list[LocalShards]] = {}
     through_the_module = {}
     for name in fitting:
@@ -121,14 +124,15 @@ def _reshape_buffers(checkpoint: Checkpoint, stored: Mapping[str, Any], engine: 
 
 
 def _misfits(checkpoint: Checkpoint, stored: Mapping[str, Any], weights: Mapping[str, Any]) -> dict[str, str]:
-    misfits = {name: f"{name} is only in the checkpoint" for name in stored if name not in weights}
+    shapes: dict[str, tuple[int, ...] | None] = {n: tuple(e["shape"]) for n, e in checkpoint.base_weights.items()}
+    for name, node in stored.items():
+        shapes[name] = None if (key := tree.key_of(node)) is None else checkpoint.kind_of(key)[1]
+    misfits = {name: f"{name} is only in the checkpoint" for name in shapes if name not in weights}
     for name, value in weights.items():
-        if name not in stored:
+        if name not in shapes:
             misfits[name] = f"{name} is only in the model"
-        elif (key := tree.key_of(stored[name])) is not None and (shape := _fixed_shape(value)) is not None:
-            saved = checkpoint.kind_of(key)[1]
-            if saved != shape:
-                misfits[name] = f"{name} has the shape {saved} there and {shape} here"
+        elif shapes[name] is not None and (shape := _fixed_shape(value)) not in (None, shapes[name]):
+            misfits[name] = f"{name} has the shape {shapes[name]} there and {shape} here"
     return misfits
 
 
