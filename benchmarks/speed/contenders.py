@@ -243,6 +243,8 @@ FIELDS = {
         for n in (1, 4)
     },
     "fsdp": beside(fsdp, "fsdp"),
+    "fsdp, fused": {"by hand, fused": partial(fsdp, fused=True), "Abreast": partial(ours, strategy="fsdp")},
+    "ddp, tuned": {"tuned loop": LOOPS["tuned loop"], "Abreast": partial(ours, strategy="ddp")},
     **{f"deepspeed_stage_{n}": beside(partial(deepspeed, stage=n), f"deepspeed_stage_{n}") for n in (1, 2, 3)},
     "horovod": beside(horovod, "horovod"),
     "xla": {"by hand": xla, "by hand, fused": partial(xla, fused=True), "Abreast": ours_on_xla},

@@ -10,6 +10,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import network
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
 VARIABLES = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "PJRT_DEVICE": "CPU"}
@@ -26,13 +28,15 @@ def python_of(environment):
     return f"{folder.stdout.strip()}/bin/python"
 
 
-def run_job(script, *arguments, ranks=1, environment=None):
-    """What rank 0 leaves in result.json."""
+def run_job(script, *arguments, ranks=1, environment=None, hosts=None):
+    """What rank 0 leaves in result.json. With `hosts`, from `two_hosts`, each rank runs on one of them."""
     python = python_of(environment)
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     shared = os.environ | VARIABLES
+    if hosts is not None:
+        meeting["MASTER_ADDR"], shared["GLOO_SOCKET_IFNAME"] = network.ADDRESSES[0], network.INTERFACE
     for name, own in ("PATH", Path(python).parent), ("LD_LIBRARY_PATH", Path(python).parent.parent / "lib"):
         shared[name] = os.pathsep.join(filter(None, [str(own), shared.get(name)]))
     sizes = dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
@@ -40,7 +44,7 @@ def run_job(script, *arguments, ranks=1, environment=None):
         processes = []
         for rank in range(ranks):
             own = meeting | sizes | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) if ranks > 1 else {}
-            command = [python, HERE / script, *map(str, arguments)]
+            command = [*(hosts[rank] if hosts else ()), python, HERE / script, *map(str, arguments)]
             processes.append(subprocess.Popen(command, cwd=folder, env=shared | own, stdout=output, stderr=output))
         try:
             while None in (codes := [process.poll() for process in processes]) and not any(codes):

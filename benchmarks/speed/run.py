@@ -6,6 +6,7 @@ import statistics
 from importlib.util import find_spec
 
 import chart
+import network
 import starting
 from jobs import ROOT, ratios, run_job, shown
 
@@ -35,13 +36,13 @@ RACES = {
         ("transformer, briefly", "xla", 1, "xla"),
     ],
 }
-PARTS = [*RACES, "tuning", "starting", "costs"]
+PARTS = [*RACES, "latency", "tuning", "starting", "costs"]
 # Of what the first contender has gained on a held-out batch.
 SAME_LEARNING = 0.02
 
 
-def race(work, field, ranks, environment, rounds):
-    result = run_job("race.py", work, field, rounds, ranks=ranks, environment=environment)
+def race(work, field, ranks, environment, rounds, hosts=None):
+    result = run_job("race.py", work, field, rounds, ranks=ranks, environment=environment, hosts=hosts)
     untrained, first, *others = result["losses"].values()
     assert first < untrained and all(abs(loss - first) < SAME_LEARNING * (untrained - first) for loss in others), result
     measure = next(iter(result["seconds"].values()))
@@ -50,19 +51,31 @@ def race(work, field, ranks, environment, rounds):
     for name, seconds in result["seconds"].items():
         flops = f"  MFU {result['at_peak'] / statistics.median(seconds):.2f}" if result["at_peak"] else ""
         print(f"  {name:<16}{shown(summary[name])}  held-out loss {result['losses'][name]:.5f}{flops}", flush=True)
-    if "by hand, fused" in summary:
+    if {"Abreast", "by hand, fused"} < summary.keys():
         print(
             f"  Abreast to the fused one: {shown(ratios(*map(result['seconds'].get, ('Abreast', 'by hand, fused'))))}"
         )
     return summary
 
 
+def latency(rounds):
+    with network.two_hosts(1) as hosts:
+        for name, link in ("On loopback", None), ("With 1 ms each way", hosts):
+            print(f"\n{name}:")
+            for field in "fsdp, fused", "ddp, tuned":
+                race("32 blocks", field, 2, None, rounds, link)
+
+
 def tuning(rounds):
-    result = run_job("tuning.py", rounds, ranks=2)
+    result = run_job("tuning.py", rounds, ranks=2, environment="peers")
     print("\ndistilgpt2, 2 ranks: real tokens a second")
     for grouped, speeds in result.items():
         medians = ", ".join(f"{name} {statistics.median(each):.0f}" for name, each in speeds["speed"].items())
-        print(f"  {grouped}: {medians}; ratio {shown(ratios(*speeds['speed'].values()))}; losses {speeds['loss']}")
+        ours, *others = speeds["speed"].values()
+        print(f"  {grouped}: {medians}; ratios {[shown(ratios(ours, each)) for each in others]}; {speeds['loss']}")
+    print("\nA vocabulary of 150,000 and 2,048 tokens a row, in one process")
+    for library in "abreast", "transformers", "trl":
+        print(f"  {library}: {run_job('long_rows.py', library, environment='peers')}", flush=True)
 
 
 def main():
@@ -83,6 +96,8 @@ def main():
             has_peers = all(map(find_spec, ("lightning", "transformers", "accelerate")))
             for work in "transformer, on a GPU", "gpt":
                 race(work, "all" if has_peers else "loops", 1, None, options.rounds)
+        elif part == "latency":
+            latency(options.rounds)
         elif part == "tuning":
             tuning(options.rounds)
         elif part == "starting":

@@ -1,16 +1,19 @@
-"""One rank of a job in which two trainers take turns to tune distilgpt2 for an epoch of ragged text."""
+"""One rank of a job in which three trainers take turns to tune distilgpt2 for an epoch of ragged text."""
 
 import json
 import random
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import transformers
+from hugging_face import trainer_of
 from jobs import ROOT
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
 
 import abreast
 from abreast.recipes import CausalLM, TextData
@@ -27,7 +30,9 @@ def ragged_texts():
 
 def clocked(net, times):
     """From the first forward pass to the end of the last optimizer step."""
-    net.register_forward_pre_hook(lambda *_: times.append(time.perf_counter()) if not times else None)
+    net.get_input_embeddings().register_forward_pre_hook(
+        lambda *_: times.append(time.perf_counter()) if not times else None
+    )
     return register_optimizer_step_post_hook(lambda *_: times.append(time.perf_counter()))
 
 
@@ -36,27 +41,25 @@ def ours(rows, grouped, times):
         def on_train_start(self):
             self.clock = clocked(self.net, times)
 
-    task = Clocked(MODEL)
-    data = TextData(task, "train.jsonl", "val.jsonl", group_by_length=grouped, cache_dir="tokens")
+    class InOrder(TextData):
+        def train_dataloader(self):
+            shuffled = super().train_dataloader()
+            return DataLoader(shuffled.dataset, self.batch_size, collate_fn=shuffled.collate_fn)
+
+    task = Clocked(MODEL, warmup=0, weight_decay=0)
+    data = (TextData if grouped else InOrder)(task, "train.jsonl", "val.jsonl", group_by_length=grouped, cache_dir="c")
     options = {"gradient_clip_val": 1.0, "limit_val_batches": 0, "enable_checkpointing": False, "seed": 0}
     abreast.Trainer(accelerator="cpu", max_epochs=1, **options).fit(task, data)
     task.clock.remove()
     return task.net
 
 
-def theirs(rows, grouped, times):
+def theirs(library, rows, grouped, times):
     net = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
-    settings = transformers.TrainingArguments(
-        "hugging-face",
-        use_cpu=True,
-        ddp_backend="gloo",
-        num_train_epochs=1,
-        save_strategy="no",
-        train_sampling_strategy="group_by_length" if grouped else "random",
-    )
-    examples = [{"input_ids": row, "labels": row} for row in rows]
+    order = "group_by_length" if grouped else "sequential"
+    trainer = trainer_of(library, net, tokenizer, rows, ddp_backend="gloo", train_sampling_strategy=order)
     with clocked(net, times):
-        transformers.Trainer(net, settings, transformers.DataCollatorForSeq2Seq(tokenizer), examples).train()
+        trainer.train()
     return net
 
 
@@ -75,7 +78,7 @@ if dist.get_rank() == 0:
     for name, part in ("train", texts[:ROWS]), ("val", texts[ROWS:]):
         Path(f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
 dist.barrier()
-contenders = {"Abreast": ours, "HF Trainer": theirs}
+contenders = {"Abreast": ours, "HF Trainer": partial(theirs, "transformers"), "SFTTrainer": partial(theirs, "trl")}
 untrained = held_out_loss(transformers.AutoModelForCausalLM.from_pretrained(MODEL))
 result = {
     kind: {"speed": {name: [] for name in contenders}, "loss": {"untrained": untrained}}

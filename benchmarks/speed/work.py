@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import nn
@@ -128,6 +129,7 @@ WORK = {
     "branching": Work(Branching, points, 20, 200),
     "transformer": Work(Transformer, text(4, 64), 3, 25),
     "transformer, briefly": Work(Transformer, text(4, 64), 3, 12),
+    "32 blocks": Work(partial(Transformer, 32, 64), text(2, 64), 3, 4),
     # These count passes, of which four make an update.
     "transformer, accumulating": Work(Transformer, text(4, 64), 8, 40),
     "gpt": Work(gpt, text(16, 1024), 5, 20, "cuda"),

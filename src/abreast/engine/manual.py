@@ -17,7 +17,7 @@ from abreast.engine.padding import filled
 from abreast.engine.reduce.base import add_gradients, scale_gradients
 from abreast.engine.updates import Updates
 from abreast.errors import ConfigurationError, TrainingError, warn
-from abreast.parallel.negotiator import ORDER_MAX, Decision, Kind, Request
+from abreast.parallel.requests import ORDER_MAX, Decision, Kind, Request
 from abreast.utils.optimizers import parameters_of, wrap_step
 from abreast.utils.spans import span
 
@@ -73,9 +73,10 @@ class ManualUpdates(Updates):
         self._steps, self._micro, self._losses, self._statuses = steps, micro, [], set()
         self._latest_loss, self._has_unstepped, self._left_a_step = None, False, False
         self.is_in_manual_step = True
-        with engine.training_pass(micro):
-            steps.run(micro)
-        engine.finish_round()
+        with engine.negotiator.update("manual"):
+            with engine.training_pass(micro):
+                steps.run(micro)
+            engine.finish_round()
         self._steps, self._micro, self.is_in_manual_step = None, None, False
         worst_first = (Status.NON_FINITE, Status.OVERFLOW, Status.STEPPED)
         status = next((status for status in worst_first if status in self._statuses), Status.EMPTY)

@@ -142,7 +142,10 @@ class MeshEngine(TorchEngine):
                 "An optimizer holds a parameter that is not the model's, or that was taken from it before it was "
                 "sharded. Build optimizers from the model's parameters(), in configure_optimizers or after setup_model."
             )
-        return (OrderedMeshGradients if self.is_exact else MeshGradients)(parameters, self.layout)
+        if self.is_exact:
+            return OrderedMeshGradients(parameters, self.layout)
+        ends_negotiation = not self.is_manual and self.mesh.shape.data == self.comm.topology.world_size
+        return MeshGradients(parameters, self.layout, self.negotiator if ends_negotiation else None)
 
     def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:
         result = super().forward_backward(update, steps, accumulate=accumulate)

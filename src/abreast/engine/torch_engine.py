@@ -76,7 +76,7 @@ class TorchEngine(Engine):
         self.precision = Precision(settings.precision, comm.device)
         # The ranks that hold the same layers as this one, and run other micro-batches through them.
         self.peers = peers or comm
-        self.negotiator = CollectiveNegotiator(self.peers)
+        self.negotiator = CollectiveNegotiator(self.peers, learns=not self.is_exact)
         self.patches = Patches()
         self.gradients = Gradients([])
         self.state = TorchState(self)
@@ -181,12 +181,13 @@ class TorchEngine(Engine):
 
     @span("step")
     def forward(self, update: GlobalBatch, steps: Steps) -> None:
-        for micro in update.slots:
-            if micro is not None:
-                with self.training_pass(micro):
-                    steps.run(micro)
-            self.finish_round()
-            self._after_forward()
+        with self.negotiator.update(("forward", len(update.slots))):
+            for micro in update.slots:
+                if micro is not None:
+                    with self.training_pass(micro):
+                        steps.run(micro)
+                self.finish_round()
+                self._after_forward()
 
     def _after_forward(self) -> None:
         """A round's forward passes have ended, and will have no backward pass."""
@@ -248,11 +249,12 @@ class TorchEngine(Engine):
     def evaluate(self, update: GlobalBatch, steps: Steps) -> None:
         if self._state_watch is not None:
             self._state_watch.before_passes()
-        for micro in update.micro_batches:
-            steps.run(micro)
-        if self._state_watch is not None:
-            self._state_watch.after_passes()
-        self.rejoin()
+        with self.negotiator.update("evaluate") if self.always_negotiates else _NOTHING:
+            for micro in update.micro_batches:
+                steps.run(micro)
+            if self._state_watch is not None:
+                self._state_watch.after_passes()
+            self.rejoin()
 
     def hook_context(self) -> AbstractContextManager[Any]:
         return ExactKernels() if self.is_exact else _NOTHING

@@ -70,7 +70,8 @@ class Updates:
         """The gradients are still to be multiplied by `factor`, which is done in the same pass as clipping."""
         engine = self.engine
         self._before_the_norm(parameters)
-        norm = engine.gradient_norm = engine.gradients.norm(parameters) * factor
+        known, engine.gradients.summed_norm = engine.gradients.summed_norm, None
+        norm = engine.gradient_norm = (engine.gradients.norm(parameters) if known is None else known) * factor
         if not math.isfinite(norm):
             # No scale is small enough for a loss that is itself NaN.
             loss_is_finite = loss is None or math.isfinite(loss)
@@ -133,6 +134,7 @@ class AutomaticUpdates(Updates):
         result, factor = self._sum_gradients(update, steps)
         scale_gradients(parameters, factor)
         add_gradients(earlier)
+        self.engine.gradients.summed_norm = None
         return result
 
     def optimizer_step(
@@ -152,14 +154,17 @@ class AutomaticUpdates(Updates):
         normalizer, loss_scale = self.loss_normalizer(update), engine.precision.loss_scale.factor
         self.step = update.step
         gradients.clear()
-        losses = self._run_passes(update, steps, loss_scale / normalizer)
-        if engine.is_exact:
-            by_micro = {id(micro): (micro.weight / normalizer, loss) for micro, loss in losses}
-            terms = [by_micro.get(id(micro), (0.0, None)) for micro in update.slots]
-            total_loss, (share, *votes) = finish_in_order(gradients, terms, steps.votes(), engine.comm)
-        else:
-            own_loss, own_share = _sum_losses(losses if engine.comm.topology.reports else [], normalizer)
-            total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
+        with engine.negotiator.update(("train", len(update.slots))):
+            losses = self._run_passes(update, steps, loss_scale / normalizer)
+            if not gradients.ends_negotiation:
+                engine.negotiator.end_update()
+            if engine.is_exact:
+                by_micro = {id(micro): (micro.weight / normalizer, loss) for micro, loss in losses}
+                terms = [by_micro.get(id(micro), (0.0, None)) for micro in update.slots]
+                total_loss, (share, *votes) = finish_in_order(gradients, terms, steps.votes(), engine.comm)
+            else:
+                own_loss, own_share = _sum_losses(losses if engine.comm.topology.reports else [], normalizer)
+                total_loss, (share, *votes) = gradients.finish(own_loss, [own_share, *steps.votes()])
         engine.after_reduction()
         if share == 0:
             return StepResult(Status.EMPTY, votes), 1.0
@@ -235,6 +240,7 @@ class AutomaticUpdates(Updates):
             # The call also seeds optimizers that add noise. Adam, AdamW and SGD add none.
             if steps.reads_gradients or type(optimizer) not in (Adam, AdamW, SGD):
                 steps.before_optimizer_step(optimizer)
+                self.engine.gradients.summed_norm = None
         return 1.0 if steps.reads_gradients else factor
 
     def _step_unless_non_finite(

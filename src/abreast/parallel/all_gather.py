@@ -8,7 +8,8 @@ from torch import Tensor
 
 from abreast.distributed.communicator import Communicator
 from abreast.errors import TrainingError
-from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decision, Kind, Request
+from abreast.parallel.negotiator import CollectiveNegotiator
+from abreast.parallel.requests import ORDER_MAX, Decision, Kind, Request
 
 
 class GatheredRows:

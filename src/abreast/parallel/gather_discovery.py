@@ -17,7 +17,8 @@ from torch import Tensor
 from abreast.distributed.attendance import Attendance
 from abreast.distributed.communicator import Communicator
 from abreast.parallel.all_gather import GatheredRows
-from abreast.parallel.negotiator import CollectiveNegotiator, Decision, Kind, Request
+from abreast.parallel.negotiator import CollectiveNegotiator
+from abreast.parallel.requests import Decision, Kind, Request
 
 # A round has two positions: an even one up to its backward pass, and an odd one from there on.
 _POSITIONS_PER_ROUND = 2
@@ -104,13 +105,13 @@ class Gathers:
         self._subset, self.is_in_use = (negotiator, GatheredRows(comm, negotiator)), True
 
     def _serve_first_gather(self, decision: Decision) -> None:
-        self._turn_on()
-        self._negotiator.servers[Kind.ROWS_FORWARD](decision)
+        self._turn_on().exchange(None)
 
-    def _turn_on(self) -> None:
+    def _turn_on(self) -> GatheredRows:
         self._stop_discovery()
         self._rows = GatheredRows(self._comm, self._negotiator)
         self.is_on = self.is_in_use = True
+        return self._rows
 
     def _stop_discovery(self) -> None:
         self._negotiator.passive_servers.pop(Kind.ROWS_FORWARD, None)

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from abreast._compat.modules import BatchNorm
 from abreast.distributed.communicator import Communicator
-from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decision, Kind, Request
+from abreast.parallel.negotiator import CollectiveNegotiator, SumServer
+from abreast.parallel.requests import ORDER_MAX, Kind, Request
 from abreast.utils.patching import Patches
 from abreast.utils.spans import span
 
@@ -43,8 +44,8 @@ class SyncedBatchNorm:
         for number, layer in enumerate(self.layers):
             patches.wrap(layer, "forward", torch.compiler.disable(partial(self._forward, number)))
         if self.layers:
-            negotiator.servers[Kind.NORM_FORWARD] = self._serve_forward
-            negotiator.servers[Kind.NORM_BACKWARD] = self._serve_backward
+            server = SumServer(self._no_moments, self._take_total)
+            negotiator.servers[Kind.NORM_FORWARD] = negotiator.servers[Kind.NORM_BACKWARD] = server
 
     def _forward(self, number: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if type(self.layers[number]) is nn.SyncBatchNorm:
@@ -68,10 +69,8 @@ class SyncedBatchNorm:
         eps: float = 1e-5,
     ) -> Tensor:
         values = input.to(torch.promote_types(input.dtype, torch.float32))
-        self._negotiator.negotiate(Request(Kind.NORM_FORWARD, self.repeating, number))
-        # Backward reaches the layers in the opposite order, on every rank.
-        backward = Request(Kind.NORM_BACKWARD, ORDER_MAX - self._negotiator.clock, number)
-        sums = _sum_over_ranks(_moments(values, self.is_padding), self._comm, self._negotiator, backward)
+        request = Request(Kind.NORM_FORWARD, self.repeating, number)
+        sums = _sum_over_ranks(_moments(values, self.is_padding), self._negotiator, request)
         mean, variance = _statistics(sums)
         self._track(self.layers[number], sums.detach(), counted=True)
         shape = (1, -1, *[1] * (input.ndim - 2))
@@ -81,19 +80,13 @@ class SyncedBatchNorm:
         )
         return (output if bias is None else output + bias.view(shape)).to(input.dtype)
 
-    def _serve_forward(self, decision: Decision) -> None:
-        layer = self.layers[decision.request.subject]
-        sums = self._contribute_nothing(layer)
-        if not decision.request.order:
-            self._track(layer, sums, counted=False)
+    def _no_moments(self, request: Request) -> Tensor:
+        features = self.layers[request.subject].num_features
+        return torch.zeros(3, features, dtype=torch.float64, device=self._comm.device)
 
-    def _serve_backward(self, decision: Decision) -> None:
-        self._contribute_nothing(self.layers[decision.request.subject])
-
-    def _contribute_nothing(self, layer: BatchNorm) -> Tensor:
-        sums = torch.zeros(3, layer.num_features, dtype=torch.float64, device=self._comm.device)
-        self._comm.all_reduce(sums)
-        return sums
+    def _take_total(self, request: Request, sums: Tensor) -> None:
+        if request.kind is Kind.NORM_FORWARD and not request.order:
+            self._track(self.layers[request.subject], sums, counted=False)
 
     @torch.no_grad()
     def _track(self, layer: BatchNorm, sums: Tensor, *, counted: bool) -> None:
@@ -135,24 +128,19 @@ def _statistics(sums: Tensor) -> tuple[Tensor, Tensor]:
 @span("purpose", "synchronised BatchNorm")
 class _SumOverRanks(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, own: Tensor, comm: Communicator, negotiator: CollectiveNegotiator, backward: Request
-    ) -> Tensor:
-        ctx.rest = comm, negotiator, backward
-        total = own.clone(memory_format=torch.contiguous_format)
-        comm.all_reduce(total)
+    def forward(ctx: Any, own: Tensor, negotiator: CollectiveNegotiator, request: Request) -> Tensor:
+        total = negotiator.sum(request, own)
+        # Backward reaches the layers in the opposite order, on every rank.
+        ctx.rest = negotiator, Request(Kind.NORM_BACKWARD, ORDER_MAX - negotiator.clock, request.subject)
         return total
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        comm, negotiator, request = ctx.rest
-        negotiator.negotiate(request)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         # Differentiable in turn, for gradient penalties.
-        again = request._replace(order=ORDER_MAX - negotiator.clock)
-        return _sum_over_ranks(gradient, comm, negotiator, again), None, None, None
+        return _sum_over_ranks(gradient, *ctx.rest), None, None
 
 
-_sum_over_ranks: Callable[[Tensor, Communicator, CollectiveNegotiator, Request], Tensor] = _SumOverRanks.apply
+_sum_over_ranks: Callable[..., Tensor] = _SumOverRanks.apply
 
 
 class InPlaceOfBatchNorm(TorchFunctionMode):

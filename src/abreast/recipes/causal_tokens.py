@@ -36,7 +36,7 @@ class CausalTokeniser:
     def _is_plain(self, row: Row) -> bool:
         if "prompt" not in row or "text" in row:
             return "text" in row
-        is_templated = (self.chat.end_of_turn or "\0") in row["prompt"]
+        is_templated = (self.chat.answers.end_of_turn or "\0") in row["prompt"]
         is_asked = self.chat.template and (row.get(IS_INSTRUCTION) or row.get("context")) and not is_templated
         return not is_asked and not any(row.get(role) for role in OF_A_CHAT)
 
@@ -60,7 +60,7 @@ class CausalTokeniser:
         return tokens[-2:] == [self._tokenizer.eos_token_id] * 2 and not text.endswith(2 * self._tokenizer.eos_token)
 
     def _ending(self, text: str) -> list[int]:
-        marks = tuple(filter(None, [self._tokenizer.eos_token, self.chat.end_of_turn]))
+        marks = tuple(filter(None, [self._tokenizer.eos_token, self.chat.answers.end_of_turn]))
         return [] if text.rstrip().endswith(marks) else [self._tokenizer.eos_token_id]
 
     def _chat(self, row: Row) -> Tokens:

@@ -13,7 +13,8 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from torch import nn
 
 from abreast.distributed.communicator import Communicator
-from abreast.parallel.negotiator import ORDER_MAX, CollectiveNegotiator, Decision, Kind, Request, let_generate_run_alone
+from abreast.parallel.negotiator import CollectiveNegotiator, let_generate_run_alone
+from abreast.parallel.requests import ORDER_MAX, Decision, Kind, Request
 from abreast.utils.patching import Patches
 from abreast.utils.spans import span
 
@@ -31,6 +32,8 @@ class ServedGathers:
         self._parameters: list[Any] = list(module.parameters())
         self._places = {parameter: place for place, parameter in enumerate(self._parameters)}
         self._serving = False
+        # Every gather that the ranks have made, since a static schedule gives only its request.
+        self._known: dict[Request, _Gather] = {}
         for parameter in self._parameters:
             patches.wrap(parameter, "all_gather", partial(self._gather, parameter))
             patches.wrap(parameter, "all_gather_coalesced", self._gather_coalesced)
@@ -53,12 +56,15 @@ class ServedGathers:
         gather = method, [self._places[parameter] for parameter in parameters], options
         request = Request(Kind.GATHER_WEIGHTS, zlib.crc32(repr(gather).encode()) & ORDER_MAX, gather[1][0])
         decision = self._negotiator.negotiate(request)
+        self._known[request] = gather
         if decision.anyone_finished or decision.rival != request:
             self._comm.all_gather_object(gather)
 
-    def _serve(self, _: Decision) -> None:
-        requests: list[_Gather | None] = self._comm.all_gather_object(None)
-        method, places, options = next(each for each in requests if each is not None)
+    def _serve(self, decision: Decision) -> None:
+        if not decision.is_scheduled:
+            requests: list[_Gather | None] = self._comm.all_gather_object(None)
+            self._known[decision.request] = next(each for each in requests if each is not None)
+        method, places, options = self._known[decision.request]
         parameters = [self._parameters[place] for place in places]
         # This rank may be in the middle of using them, or of gathering them for itself.
         before = [(parameter.data, parameter.ds_status) for parameter in parameters]

@@ -23,7 +23,8 @@ from abreast._compat.deepspeed import (
 )
 from abreast.errors import TrainingError
 from abreast.parallel.gather_discovery import Gathers
-from abreast.parallel.negotiator import CollectiveNegotiator, Kind, Request
+from abreast.parallel.negotiator import CollectiveNegotiator
+from abreast.parallel.requests import Kind, Request
 from abreast.parallel.zero3 import Piece, piece_within, shape_of
 from abreast.utils.patching import Patches
 from abreast.utils.spans import span

@@ -24,6 +24,10 @@ class Gradients:
     has_norm_on_device = True
     # Whether they are summed in the order of the micro-batches, as an exact run needs.
     is_ordered = False
+    # Whether `finish` calls the negotiator's `end_update`, to save a message.
+    ends_negotiation = False
+    # The norm of what `finish` has left, if its message has carried that too. Whoever changes them resets it.
+    summed_norm: float | None = None
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters

@@ -11,6 +11,7 @@ from abreast._compat.dtensor import is_distributed, local
 from abreast.distributed.communicator import Communicator
 from abreast.engine.reduce.base import Gradients, squared_norm, squared_norm_on
 from abreast.parallel.layout import Layout
+from abreast.parallel.negotiator import CollectiveNegotiator
 from abreast.parallel.replicas import chunks_of
 from abreast.utils.spans import span
 
@@ -21,8 +22,12 @@ class MeshGradients(Gradients):
 
     replicated = False
 
-    def __init__(self, parameters: list[Tensor], layout: Layout) -> None:
+    def __init__(
+        self, parameters: list[Tensor], layout: Layout, negotiator: CollectiveNegotiator | None = None
+    ) -> None:
+        """`negotiator` is given if it joins all ranks."""
         super().__init__(parameters)
+        self._negotiator, self.ends_negotiation = negotiator, negotiator is not None
         self._layout = layout
         self._mesh = layout.grid
         self._units = layout.units
@@ -53,17 +58,24 @@ class MeshGradients(Gradients):
             self._units.end_backward()
 
     def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
-        mesh, units = self._mesh, self._units
-        self._layout.rest()
-        own = [p in units.used if units and p in self._in_units else p.grad is not None for p in self.parameters]
-        total: Tensor | float = 0.0 if loss is None else loss
-        if on_host := mesh.world.device.type == "cpu":
-            total = float(total)
-        else:
-            total = torch.zeros((), dtype=torch.float32, device=mesh.world.device).add_(total)
-            mesh.world.all_reduce(total)
-        message = mesh.world.reduce_values([float(total) if on_host else 0.0, *numbers, *own])
-        flags = message[1 + len(numbers) :]
+        world, units = self._mesh.world, self._units
+        on_host = world.device.type == "cpu"
+        # Then the shards' gradients are final already.
+        has_norm = on_host and self.ends_negotiation and self._in_units.issuperset(self.parameters)
+
+        def own() -> list[float]:
+            self._layout.rest()
+            used = [p in units.used if units and p in self._in_units else p.grad is not None for p in self.parameters]
+            squares = self._own_squared_norm(self.parameters) if has_norm else 0.0
+            return [float(loss) if on_host and loss is not None else 0.0, squares, *numbers, *used]
+
+        message = world.reduce_values(own()) if self._negotiator is None else self._negotiator.end_update(own)
+        total: Tensor | float = message[0]
+        if not on_host:
+            total = torch.zeros((), dtype=torch.float32, device=world.device).add_(0.0 if loss is None else loss)
+            world.all_reduce(total)
+        self.summed_norm = math.sqrt(message[1]) if has_norm else None
+        flags = message[2 + len(numbers) :]
         self._used = {parameter for parameter, flag in zip(self.parameters, flags, strict=True) if flag}
         here = [parameter for parameter in self.parameters if parameter in self._used and not parameter.is_meta]
         for parameter in self.parameters:
@@ -72,7 +84,7 @@ class MeshGradients(Gradients):
         for parameter in here:
             parameter.grad = _laid_out_like(parameter)
         self._sum_copies(here)
-        return message[0] if on_host else total, message[1 : 1 + len(numbers)]
+        return total, message[2 : 2 + len(numbers)]
 
     def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         # Another stage's parameters never have a gradient here.
@@ -86,8 +98,7 @@ class MeshGradients(Gradients):
                 parameter.grad = laid_out
 
     def norm(self, parameters: Sequence[Tensor]) -> float:
-        own = sum(squared_norm(parts) / copies for copies, parts in self._by_copies(parameters).items())
-        return math.sqrt(self._mesh.world.reduce_values([own])[0])
+        return math.sqrt(self._mesh.world.reduce_values([self._own_squared_norm(parameters)])[0])
 
     def norm_on_device(self, parameters: Sequence[Tensor], device: torch.device) -> Tensor:
         total = squared_norm_on(device, [])
@@ -95,6 +106,9 @@ class MeshGradients(Gradients):
             total += squared_norm_on(device, parts) / copies
         self._mesh.world.all_reduce(total)
         return total.sqrt()
+
+    def _own_squared_norm(self, parameters: Sequence[Tensor]) -> float:
+        return sum(squared_norm(parts) / copies for copies, parts in self._by_copies(parameters).items())
 
     def _sum_copies(self, parameters: list[Tensor]) -> None:
         _sum([p for p in parameters if p not in self._in_units], self._mesh.data)

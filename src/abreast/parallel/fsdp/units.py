@@ -27,7 +27,8 @@ from abreast.parallel.fsdp.autocast import MixedWeight, gather_in_float32
 from abreast.parallel.fsdp.ordered import OrderedReduction, copy_views_with_strides
 from abreast.parallel.fsdp.wrapping import CAN_GATHER_IN_16_BITS, is_cast_by_autocast
 from abreast.parallel.mesh import ParallelMesh
-from abreast.parallel.negotiator import CollectiveNegotiator, Decision, Kind, Request, let_generate_run_alone
+from abreast.parallel.negotiator import CollectiveNegotiator, let_generate_run_alone
+from abreast.parallel.requests import Decision, Kind, Request
 from abreast.utils.nested import map_leaves
 from abreast.utils.patching import Patches
 from abreast.utils.spans import span
