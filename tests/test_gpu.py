@@ -14,9 +14,15 @@ from test_session.test_own_loop import check_jobs, loss_of, network, session
 from test_trainer.test_features import BUILT_IN, RANKS, check_column, read_table
 from torch import nn
 
-from abreast.strategies import FSDPStrategy, TensorParallelStrategy
+from abreast.strategies import (
+    ContextParallelStrategy,
+    ExpertParallelStrategy,
+    FSDPStrategy,
+    PipelineStrategy,
+    TensorParallelStrategy,
+)
 from abreast.testing import CASES, check_conformance, run_ranks
-from abreast.testing.tasks import TENSOR_PLAN
+from abreast.testing.tasks import INTERLEAVED_SPLITS, TENSOR_PLAN
 
 pytestmark = pytest.mark.gpu
 
@@ -30,6 +36,10 @@ LAYOUTS = {
     "tensor": (TensorParallelStrategy(TENSOR_PLAN), 2),
     "pipeline": ("pipeline", 2),
     "hsdp": ("hsdp", 4),
+    "context": (ContextParallelStrategy(sequence_axis=0), 2),
+    "expert": (ExpertParallelStrategy("net.blocks"), 2),
+    "interleaved": (PipelineStrategy(INTERLEAVED_SPLITS, schedule="interleaved"), 2),
+    "zero_bubble": (PipelineStrategy(schedule="zero_bubble"), 2),
 }
 
 

@@ -34,7 +34,7 @@ _HOMES = {
     "strategies.horovod": ["backends.horovod.strategy"],
     "strategies.mesh": [],
     "strategies.mesh.layout": ["parallel.layout"],
-    "strategies.mesh.strategy": ["strategies.model_parallel"],
+    "strategies.mesh.strategy": ["strategies.mesh_strategy", "strategies.model_parallel"],
     "strategies.replicated": ["engine.replicated"],
     "strategies.xla": [],
     "strategies.xla.strategy": ["backends.xla.strategy"],

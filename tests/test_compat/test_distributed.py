@@ -10,11 +10,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
-from abreast._compat import dtensor, fsdp, pipelining, process_groups
+from abreast._compat import dtensor, fsdp, process_groups
 from abreast.parallel.blocks import class_of
 from abreast.testing import run_ranks
 from abreast.utils.patching import Patches
@@ -185,30 +184,3 @@ def abort_two_groups():
 @pytest.mark.gpu
 def test_ranks_may_abort_their_nccl_groups_in_any_order():
     run_ranks(abort_two_groups, 2, on_gpus=True, timeout=60)
-
-
-class RecordingStage:
-    """The first of two stages. A schedule may use only what `engine.pipeline` gives it."""
-
-    stage_index, num_stages, is_first, is_last = 0, 2, True, False
-
-    def __init__(self):
-        self.calls = []
-        for name in "get_fwd_recv_ops", "get_fwd_send_ops", "get_bwd_recv_ops", "get_bwd_send_ops":
-            setattr(self, name, lambda chunk: [])
-        self.perform_reduce_grad = self.scale_grads = lambda *_, **__: None
-
-    def forward_one_chunk(self, chunk, *_, **__):
-        self.calls.append(f"F{chunk}")
-
-    def backward_one_chunk(self, chunk, *_, **__):
-        self.calls.append(f"B{chunk}")
-
-
-@pytest.mark.parametrize(
-    ("kind", "count", "order"),
-    [(ScheduleGPipe, 1, "F0 B0"), (ScheduleGPipe, 3, "F0 F1 F2 B0 B1 B2"), (Schedule1F1B, 3, "F0 F1 B0 F2 B1 B2")],
-)
-def test_a_schedule_runs_each_pass_once_and_in_its_order(kind, count, order):
-    pipelining.run_schedule(kind, stage := RecordingStage(), count)
-    assert stage.calls == order.split()

@@ -37,13 +37,13 @@ def test_balancing_finds_the_best_split(sizes, stages):
 
 
 @quick
-@given(st.builds(ParallelDims, *[st.integers(1, 3)] * 4))
+@given(st.builds(ParallelDims, *[st.integers(1, 3)] * 5))
 def test_each_data_rank_has_one_reporter_and_its_peers_share_a_group(shape):
     topologies = [shape.topology(rank) for rank in range(shape.topology(0).world_size)]
     assert sorted(t.data_rank for t in topologies if t.reports) == list(range(shape.data))
     for group in shape.partition("replicate", "shard"):
         assert [topologies[rank].data_rank for rank in group] == list(range(shape.data))
-    for group in shape.partition("pipeline", "tensor"):
+    for group in shape.partition("pipeline", "tensor", "context"):
         assert len({topologies[rank].data_rank for rank in group}) == 1
 
 

@@ -1,9 +1,16 @@
 import pytest
 from support import extended
 
-from abreast.strategies import MeshStrategy, PipelineStrategy, Strategy, TensorParallelStrategy
+from abreast.strategies import (
+    ContextParallelStrategy,
+    ExpertParallelStrategy,
+    MeshStrategy,
+    PipelineStrategy,
+    Strategy,
+    TensorParallelStrategy,
+)
 from abreast.testing import CASES, check_conformance
-from abreast.testing.tasks import TENSOR_PLAN
+from abreast.testing.tasks import INTERLEAVED_SPLITS, TENSOR_PLAN
 
 # What `dp` cannot keep: each slice draws its own dropout mask, and it refuses data that is already split.
 NOT_UNDER_DP = ("dropout_shuffling_and_augmentation", "stream_split_by_user")
@@ -26,6 +33,11 @@ def test_dp_matches_a_plain_loop():
         ("fsdp", 2),
         pytest.param(TensorParallelStrategy(TENSOR_PLAN), 2, id="tensor"),
         ("pipeline", 2),
+        # These models have no sequence but in some cases, so it cuts the rows.
+        pytest.param(ContextParallelStrategy(sequence_axis=0), 2, id="context"),
+        pytest.param(ExpertParallelStrategy("net.blocks"), 2, id="expert"),
+        extended(PipelineStrategy(schedule="zero_bubble"), 2, id="zero_bubble"),
+        extended(PipelineStrategy(INTERLEAVED_SPLITS, schedule="interleaved"), 2, id="interleaved"),
         extended("hsdp", 4),
         extended(TensorParallelStrategy(TENSOR_PLAN, size=2, fsdp=True), 4, id="fsdp_x_tensor"),
         extended(PipelineStrategy(stages=2), 4, id="data_x_pipeline"),
@@ -39,7 +51,9 @@ FURTHER = {
     "gpipe": (PipelineStrategy(["net.blocks.1"], schedule="gpipe"), 2),
     "fsdp_on_3": ("fsdp", 3),
     "data_x_tensor": (TensorParallelStrategy(TENSOR_PLAN, size=2), 4),
-    "fsdp_x_pipeline": (PipelineStrategy(stages=2, fsdp=True), 4),
+    "fsdp_x_pipeline": (PipelineStrategy(stages=2, fsdp=True, schedule="zero_bubble"), 4),
+    "fsdp_x_context": (ContextParallelStrategy(size=2, sequence_axis=1, fsdp=True), 4),
+    "replicas_x_fsdp_x_expert": (ExpertParallelStrategy("net.blocks", size=2, fsdp=True), 4),
     "pipeline_x_tensor": (MeshStrategy(pipeline_stages=2, tensor_size=2, tensor_plan=TENSOR_PLAN), 4),
 }
 

@@ -1,9 +1,11 @@
 """What transformers, Accelerate and datasets keep to themselves. Nothing here imports them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+
+from abreast._compat import Patch
 
 
 def tensor_parallel_plan(model: nn.Module) -> dict[str, str]:
@@ -15,6 +17,11 @@ def tensor_parallel_plan(model: nn.Module) -> dict[str, str]:
 def offloaded_weights(layer: nn.Module) -> Mapping[str, Tensor] | None:
     """The layer's weights by name, if a `device_map` has offloaded them and left meta tensors in their place."""
     return getattr(getattr(layer, "_hf_hook", None), "weights_map", None)
+
+
+def replace_loss_function(patch: Patch, model: nn.Module, function: Callable[..., Tensor]) -> None:
+    """What setting `model.loss_function` does, in a way that can be undone."""
+    patch(model, "_loss_function", function)
 
 
 def supports(auto_class: Any, config: Any) -> bool:

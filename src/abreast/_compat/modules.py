@@ -39,6 +39,16 @@ def set_child_table(layer: nn.Module, table: dict[str, nn.Module | None]) -> Non
     layer._modules = table
 
 
+def move_hooks_outermost(layer: nn.Module, is_moved: Callable[[Any], bool]) -> None:
+    """Have these forward pre-hooks run before all others, and these forward hooks after all others."""
+    before: Any = layer._forward_pre_hooks
+    after: Any = layer._forward_hooks
+    for key in [key for key in reversed(before) if is_moved(before[key])]:
+        before.move_to_end(key, last=False)
+    for key in [key for key in after if is_moved(after[key])]:
+        after.move_to_end(key)
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """What `module.to` does, with any function. Layers extend it, as torchmetrics objects do for their states."""
     module._apply(convert)

@@ -65,8 +65,9 @@ def print_plan(config: Namespace, make_model: Callable[[], Module], make_data: C
         ["strategy", "weights", "gradients", "optimizer", "transient", "activations", "total", "fits" if memory else ""]
     ]
     for name, estimate in _estimates(footprint(states=states), devices):
-        total = estimate.total + (activations or 0)
-        sizes = [estimate.weights, estimate.gradients, estimate.optimizer, estimate.transient, activations, total]
+        own = activations and activations * estimate.activation_share
+        total = estimate.total + (own or 0)
+        sizes = [estimate.weights, estimate.gradients, estimate.optimizer, estimate.transient, own, total]
         fits = "" if memory is None else "yes" if total <= memory * (0.95 if activations else STATE_SHARE) else "no"
         rows.append([name, *("?" if size is None else in_words(size) for size in sizes), fits])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -94,6 +95,8 @@ def _estimates(footprint: Footprint, devices: int) -> Iterable[tuple[str, Estima
         for name, estimate in (
             (f"tensor_parallel (size={node})", footprint.tensor(node)),
             (f"pipeline (stages={node})", footprint.pipeline(node)),
+            (f"context (size={node})", footprint.context(node)),
+            (f"expert (size={node}, fsdp)", footprint.experts(node)),
         ):
             if estimate is not None:
                 yield name, estimate

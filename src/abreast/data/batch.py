@@ -25,6 +25,8 @@ class MicroBatch:
     cursor: tuple[int, Any] | None = None
     # If a pass has been ended and is to be run again: the batch as its start hook left it.
     started: Any = None
+    # Whether this rank will begin the step on it once more, as an interleaved pipeline does. It then logs nothing yet.
+    runs_again: bool = False
 
 
 @dataclass(slots=True)

@@ -33,7 +33,7 @@ def configure(module: nn.Module, comm: Communicator) -> None:
     if guard is not None:
         guard.check(comm)
     if how_spread(module) is None:
-        _materialise(module, set(layout.stage_of) if layout else set())
+        _materialise(module, set(layout.owner_of) if layout else set())
 
 
 class _Guard:

@@ -14,16 +14,19 @@ from abreast._compat.dtensor import is_distributed
 from abreast.checkpoint.shards import LocalShards
 from abreast.config import Settings
 from abreast.data.batch import GlobalBatch
-from abreast.engine.base import StepResult, TrainingSteps
+from abreast.engine.base import Status, StepResult, TrainingSteps
 from abreast.engine.exact.sharded import OrderedMeshGradients
 from abreast.engine.reduce.base import Gradients
 from abreast.engine.reduce.sharded import MeshGradients
 from abreast.engine.state import TorchState
 from abreast.engine.torch_engine import TorchEngine
 from abreast.engine.updates import stray_backward
-from abreast.errors import ConfigurationError
+from abreast.errors import ConfigurationError, TrainingError
 from abreast.parallel import replicas
 from abreast.parallel.clipping import refuse_clip_grad_norm
+from abreast.parallel.context.blocks import blocks_to_cut, cut_blocks
+from abreast.parallel.context.split import in_full
+from abreast.parallel.experts import ExpertCalls
 from abreast.parallel.fsdp.weight_writes import WeightWrites
 from abreast.parallel.full_state import full_state_dict_of
 from abreast.parallel.layout import ParallelPlan
@@ -34,7 +37,9 @@ from abreast.parallel.optimizers.traits import traits_of
 from abreast.parallel.parallelize import parallelize
 from abreast.parallel.tensor import refuse_second_derivatives
 from abreast.parallel.transforms import compiled_layers
+from abreast.utils.nested import map_leaves
 from abreast.utils.optimizers import Optimization, wrap_step
+from abreast.utils.randomness import RandomState
 
 
 class _MeshState(TorchState):
@@ -72,9 +77,16 @@ class MeshEngine(TorchEngine):
         super().__init__(module, mesh.world, settings, sync_batchnorm=sync_batchnorm, strict=strict, peers=mesh.data)
         self.mesh = mesh
         self._in_hook = False
+        sequence_axes = blocks_to_cut(module, plan.sequence_axis) if mesh.shape.context > 1 else {}
+        if sequence_axes and compiled_layers(module, by_block=self._compiler is not None):
+            raise ConfigurationError("Context parallelism cannot run compiled layers. Do not compile, or use 'fsdp'.")
         self.layout = parallelize(module, mesh, plan, self.precision.dtype)
         self.units = self.layout.units
         self.state = _MeshState(self)
+        self._handles = cut_blocks(module, sequence_axes, mesh.context, self.patches) if sequence_axes else []
+        if self.layout.experts.names:
+            ExpertCalls(module, self.layout.experts, self.layout.owners, self.negotiator, self.patches)
+            self.always_negotiates = True
         self.transform()
         if self.units is not None:
             self.wrapped, self.always_negotiates = self.units.root, True
@@ -84,26 +96,29 @@ class MeshEngine(TorchEngine):
                 self.units.reduce_in_order(
                     mesh, self.patches, compiled_layers(module, by_block=self._compiler is not None)
                 )
-        self._handles = refuse_second_derivatives(module)
+        self._handles += refuse_second_derivatives(module)
         self.writes = WeightWrites(module, self.units, mesh.data, self.patches)
         self.negotiator.writes = self.writes if self.units else None
 
     @property
     def may_overlap(self) -> bool:
-        return self.units is None and super().may_overlap
+        return not self.always_negotiates and super().may_overlap
 
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
         call = partial(super().call_step, step, batch, index)
-        if self.units is None:
-            return call()
-        self.writes.begin_step()
-        return self.units.call(call)
+        if self.units is not None:
+            self.writes.begin_step()
+        output = call() if self.units is None else self.units.call(call)
+        # Only some of the ranks that share a sequence may go on to read it.
+        return map_leaves(in_full, output) if self.mesh.shape.context > 1 else output
 
     def start_training(self, optimization: Optimization, micro_batches_per_update: int) -> None:
         for optimizer in optimization.optimizers:
             if isinstance(optimizer, torch.optim.LBFGS):
                 raise ConfigurationError("LBFGS needs all weights as one vector, so it cannot be sharded. Use 'ddp'.")
             self._prepare_optimizer(optimizer)
+        if self.layout.owner_of:
+            refuse_clip_grad_norm(self.patches, self.module.parameters, f"{self._owners} only its own gradients")
         if self.is_exact and self.is_manual and self.units is not None:
             reason = "in an exact run, a manual step would add up the shards' norms in an order of their own"
             refuse_clip_grad_norm(self.patches, self.module.parameters, reason)
@@ -126,6 +141,7 @@ class MeshEngine(TorchEngine):
     @contextmanager
     def hook_context(self) -> Iterator[None]:
         self._in_hook = True
+        random_state = RandomState(self.device) if self.shows_gradients and self.layout.owner_of else None
         try:
             with (
                 FullSizeNoise(self.comm.device, refuses_partial_reads=self.refuses_partial_reads),
@@ -134,6 +150,16 @@ class MeshEngine(TorchEngine):
                 yield
         finally:
             self._in_hook = False
+        if random_state is not None and random_state.has_been_drawn_from(self.device):
+            raise TrainingError(
+                "on_before_optimizer_step draws random numbers, as gradient noise does, or your loop does before "
+                f"optimizer_step. But {self._owners} only its own gradients, so they would not get the numbers "
+                "that they get in one process. Use 'fsdp'."
+            )
+
+    @property
+    def _owners(self) -> str:
+        return "each pipeline stage has" if self.layout.chain else "each owner of experts has"
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         known = set(self.module.parameters())
@@ -151,6 +177,7 @@ class MeshEngine(TorchEngine):
         result = super().forward_backward(update, steps, accumulate=accumulate)
         if self.units is not None:
             self.units.used.clear()
+        self.shows_gradients = result.status is not Status.EMPTY
         return result
 
     def optimizer_step(
@@ -180,8 +207,8 @@ class MeshEngine(TorchEngine):
             for n, p in self.module.named_parameters()
             if p.is_floating_point() and not (p.is_meta or is_distributed(p))
         }
-        staged = {name: replicated.pop(name) for name, p in list(replicated.items()) if p in self.layout.stage_of}
-        replicas.repair_drift(staged, self.mesh.data)
+        staged = {name: replicated.pop(name) for name, p in list(replicated.items()) if p in self.layout.owner_of}
+        replicas.repair_drift(staged, self.layout.co_owners)
         # Only the last stage runs all of a step.
         replicas.repair_drift(replicated, self.comm, source=self.mesh.shape.first_of_last_stage)
         self.writes.warn_of_uneven_writes()

@@ -54,6 +54,8 @@ class TorchEngine(Engine):
     runs_side_by_side = True
     # Whether running the model needs the other ranks even in a hook or in evaluation, as it does with sharded weights.
     always_negotiates = False
+    # True while the user's code may look at the gradients, between the reduction and the optimizer step.
+    shows_gradients = False
 
     def __init__(
         self,

@@ -236,11 +236,13 @@ class AutomaticUpdates(Updates):
                 )
         if steps.reads_gradients:
             scale_gradients(parameters, factor)
+        self.engine.shows_gradients = True
         for optimizer in optimizers:
             # The call also seeds optimizers that add noise. Adam, AdamW and SGD add none.
             if steps.reads_gradients or type(optimizer) not in (Adam, AdamW, SGD):
                 steps.before_optimizer_step(optimizer)
                 self.engine.gradients.summed_norm = None
+        self.engine.shows_gradients = False
         return 1.0 if steps.reads_gradients else factor
 
     def _step_unless_non_finite(

@@ -8,7 +8,7 @@ from abreast.backends.xla.strategy import XLAStrategy
 from abreast.errors import ConfigurationError, require_choice
 from abreast.lightning.aliases import refuse_options
 from abreast.strategies import SingleDeviceStrategy, Strategy
-from abreast.strategies.model_parallel import MeshStrategy
+from abreast.strategies.mesh_strategy import MeshStrategy
 
 __all__ = [
     "DDPStrategy",

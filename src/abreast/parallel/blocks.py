@@ -37,7 +37,7 @@ def size_of(layer: nn.Module) -> int:
     return sum(shape_of(parameter).numel() for parameter in layer.parameters() if not nn.parameter.is_lazy(parameter))
 
 
-def class_of(layer: nn.Module) -> type:
+def class_of(layer: nn.Module) -> type[nn.Module]:
     """The class that the layer was built with, which `fully_shard` replaces with a subclass."""
     kind = type(layer)
     return kind.__bases__[1] if kind.__bases__[0].__name__ == "FSDPModule" else kind

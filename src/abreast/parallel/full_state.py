@@ -65,14 +65,14 @@ def unshard_model(
         for handle in layout.hooks:
             handle.remove()
     for parameter, holders in holders_of(module).items():
-        if is_distributed(parameter) or (layout is not None and parameter in layout.stage_of):
+        if is_distributed(parameter) or (layout is not None and parameter in layout.owner_of):
             value = _full_tensor(parameter, layout, comm)
             full = nn.Parameter(value.cpu() if to_host else value, parameter.requires_grad)
             vars(full).update({k: v for k, v in vars(parameter).items() if not k.startswith("_")})
             for layer, name in holders:
                 # Registered, so that `sharded_init` keeps the ranks from holding all of them at once.
                 layer.register_parameter(name, full)
-        vars(parameter).pop("_abreast_stage", None)
+        vars(parameter).pop("_abreast_owner", None)
     vars(module).pop(ATTRIBUTE, None)
     for layer in module.modules():
         owners.pop(layer, None)
@@ -117,11 +117,11 @@ def _full_tensor(tensor: Tensor, layout: Layout | None, comm: Communicator) -> T
     if is_distributed(value):
         # An offloaded shard must be on the mesh's device to travel.
         value = value.to(comm.device).full_tensor()
-    if layout is not None and tensor in layout.stage_of:
+    if layout is not None and tensor in layout.owner_of:
         value = (
             torch.empty(tensor.shape, dtype=tensor.dtype, device=comm.device) if value.is_meta else value.contiguous()
         )
-        layout.grid.stages.broadcast(value, layout.stage_of[tensor])
+        layout.owners.broadcast(value, layout.owner_of[tensor])
     full: Tensor = value
     return full
 

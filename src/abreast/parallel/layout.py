@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from abreast._compat.dtensor import is_distributed
+from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError
+from abreast.parallel.experts import Experts
 from abreast.parallel.fsdp.wrapping import WrapPolicy
 from abreast.parallel.mesh import ParallelMesh
 from abreast.parallel.zero3 import is_partitioned
@@ -30,6 +32,11 @@ class ParallelPlan:
     reshard_after_forward: bool = True
     tensor_plan: Mapping[str, Any] | None = None
     split_points: Sequence[str] | None = None
+    stages_per_rank: int = 1
+    sequence_axis: int | None = None
+    # With patterns, even none, the experts are spread along the "shard" axis. FSDP then needs `fsdp` too.
+    experts: tuple[str, ...] | None = None
+    fsdp: bool = True
 
 
 @dataclass
@@ -38,16 +45,28 @@ class Layout:
     recipe: ParallelPlan
     dtype: torch.dtype | None
     units: "Units | None" = None
-    # The layers that are split among the pipeline's stages, in order, and the stage of each.
+    # The layers that are split among the pipeline's stages, in order, and the rank of each along that axis.
     chain: dict[str, int] = field(default_factory=dict)
-    # The parameters that only one stage holds. Other stages have placeholders on the meta device.
-    stage_of: dict[Tensor, int] = field(default_factory=dict)
+    experts: Experts = field(default_factory=Experts)
+    expert_layers: list[nn.Module] = field(default_factory=list)
+    # The parameters that only one of `owners` holds, and which. The others have placeholders on the meta device.
+    owner_of: dict[Tensor, int] = field(default_factory=dict)
     # Replicated layers between a column-wise and a row-wise one, where each rank sees only its columns.
     partial_layers: list[nn.Module] = field(default_factory=list)
     parameters: set[Tensor] = field(default_factory=set)
     # What to undo when the model is unsharded.
     hooks: list[Any] = field(default_factory=list)
     patches: Patches = field(default_factory=Patches)
+
+    @property
+    def owners(self) -> Communicator:
+        """The stages of a pipeline, or the ranks that have one copy of the experts between them."""
+        return self.grid.shards if self.experts.names else self.grid.stages
+
+    @property
+    def co_owners(self) -> Communicator:
+        """The ranks that own what this one owns."""
+        return self.grid.replicas if self.experts.names else self.grid.data
 
     def holds(self, module: nn.Module) -> bool:
         """False once layers have been added, removed or replaced."""
@@ -73,7 +92,7 @@ def is_sharded(layer: nn.Module) -> bool:
     Args:
         layer: Any module. Its submodules count too.
     """
-    return any(is_distributed(p) or is_partitioned(p) or hasattr(p, "_abreast_stage") for p in layer.parameters())
+    return any(is_distributed(p) or is_partitioned(p) or hasattr(p, "_abreast_owner") for p in layer.parameters())
 
 
 def refuse_borrowed_layers(module: nn.Module) -> None:

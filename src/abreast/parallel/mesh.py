@@ -1,6 +1,7 @@
 """The mesh: which ranks share a pipeline, a model's shards, or a micro-batch."""
 
 import math
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -22,6 +23,7 @@ class ParallelDims(NamedTuple):
     replicate: int = 1
     shard: int = 1
     tensor: int = 1
+    context: int = 1
 
     @property
     def data(self) -> int:
@@ -29,13 +31,13 @@ class ParallelDims(NamedTuple):
 
     @property
     def first_of_last_stage(self) -> int:
-        return (self.pipeline - 1) * self.data * self.tensor
+        return (self.pipeline - 1) * self.data * self.tensor * self.context
 
     def topology(self, rank: int) -> Topology:
-        rest, tensor_rank = divmod(rank, self.tensor)
+        rest, place_among_peers = divmod(rank, self.tensor * self.context)
         stage, data_rank = divmod(rest, self.data)
         # Only the last stage gets to the end of a step.
-        reports = stage == self.pipeline - 1 and tensor_rank == 0
+        reports = stage == self.pipeline - 1 and place_among_peers == 0
         return Topology(rank, math.prod(self), data_rank, self.data, reports=reports)
 
     def partition(self, *axes: str) -> groups.Partition:
@@ -62,12 +64,22 @@ class ParallelMesh:
         self.data = self.along("replicate", "shard")
         self.stages = self.along("pipeline")
         self.tensor = self.along("tensor")
+        self.context = self.along("context")
         # One mesh for all calls, since torch combines only tensors of the same one.
         self.mesh = groups.lasting((shape, world.device.type), self._make_mesh)
 
     @property
     def stage(self) -> int:
         return self.stages.topology.rank
+
+    @cached_property
+    def shards(self) -> Communicator:
+        """Its first use is a collective of all ranks, as is that of `replicas`."""
+        return self.along("shard")
+
+    @cached_property
+    def replicas(self) -> Communicator:
+        return self.along("replicate")
 
     @property
     def fsdp_mesh(self) -> "DeviceMesh":
@@ -88,6 +100,7 @@ class ParallelMesh:
         from torch.distributed.device_mesh import DeviceMesh
 
         device_type = self.world.device.type
-        partitions = map(self.shape.partition, ParallelDims._fields)
+        axes = ParallelDims._fields[: None if self.shape.context > 1 else -1]
+        partitions, ranks = map(self.shape.partition, axes), self.shape.ranks().view(self.shape[: len(axes)])
         own = [groups.own_group(device_type, self._timeout, partition, for_mesh=True) for partition in partitions]
-        return DeviceMesh.from_group(own, device_type, self.shape.ranks(), mesh_dim_names=ParallelDims._fields)
+        return DeviceMesh.from_group(own, device_type, ranks, mesh_dim_names=axes)

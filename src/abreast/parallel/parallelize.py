@@ -1,4 +1,4 @@
-"""Parallelizing a model over the mesh: pipeline stages first, then tensor parallelism, then FSDP."""
+"""Parallelizing a model over the mesh: pipeline stages first, then tensor or expert parallelism, then FSDP."""
 
 import weakref
 from functools import partial
@@ -12,6 +12,7 @@ from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError, TrainingError, listed
 from abreast.parallel import replicas
 from abreast.parallel.blocks import holders_of, sparse_weights
+from abreast.parallel.experts import Experts, find_experts, shard_stacks
 from abreast.parallel.fsdp.wrapping import choose_units
 from abreast.parallel.full_state import accept_full_weights, unshard_model
 from abreast.parallel.layout import ATTRIBUTE, Layout, ParallelPlan, layout_of, owners
@@ -33,7 +34,7 @@ def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype
         layout.grid = mesh
         return layout
     unpartition(module, world)
-    users_shards = layout is None and mesh.shape.shard > 1 and mesh.shape.pipeline == 1
+    users_shards = layout is None and mesh.shape.shard > 1 and mesh.shape.pipeline == 1 and plan.experts is None
     if not users_shards and (layout is not None or mesh.shape.tensor == 1):
         unshard_model(module, world)
     refuse_to_replicate(module, world.topology.world_size)
@@ -44,25 +45,31 @@ def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype
         )
     replicas.require_same_layout(dict(module.named_parameters()), world)
     # Everything that can be refused is worked out before the model is changed.
-    chain = divide(module, mesh.shape.pipeline, plan.split_points) if mesh.shape.pipeline > 1 else {}
+    ranks = mesh.shape.pipeline
+    stages = divide(module, ranks * plan.stages_per_rank, plan.split_points) if ranks > 1 else {}
+    chain = {name: stage % ranks for name, stage in stages.items()}
     sharded_by_user = plan.tensor_plan is None and any(is_tensor_parallel(p) for p in module.parameters())
     styles = (
         resolve_plan(module, plan.tensor_plan, mesh.shape.tensor)
         if mesh.shape.tensor > 1 and not sharded_by_user
         else {}
     )
-    sharding = mesh.shape.shard > 1
-    units = choose_units(module, plan.wrap_policy) if sharding else {}
-    layout = Layout(mesh, plan, dtype, chain=chain)
+    experts = Experts() if plan.experts is None else find_experts(module, plan.experts, mesh.shape.shard)
+    sharding = mesh.shape.shard > 1 and plan.fsdp
+    units = choose_units(module, plan.wrap_policy, experts.names) if sharding else {}
+    layout = Layout(mesh, plan, dtype, chain=chain, experts=experts)
+    layout.expert_layers = [module.get_submodule(name) for name in experts.names]
     if sum(parameter.nbytes for parameter in module.parameters()) > RESIDENT_BYTES:
         return_freed_memory()
     _start_from_rank_zero(module, mesh)
     # Sharding replaces the parameters, which would lose attributes such as bitsandbytes' quantisation state.
     attributes = {name: dict(vars(p)) for name, p in module.named_parameters() if not is_distributed(p)}
-    stages = _drop_other_stages(module, layout)
+    owner_of = _keep_own_layers(module, layout, dict(experts.listed) or chain)
     if dtype is not None:
         module.to(dtype)
     _apply_tensor_plan(module, layout, styles)
+    for name in experts.stacked:
+        shard_stacks(module.get_submodule(name), mesh.fsdp_mesh, world.device)
     if sharding:
         from abreast.parallel.fsdp.units import Units
 
@@ -70,6 +77,7 @@ def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype
             module,
             list(units.values()),
             mesh,
+            experts={parameter for layer in layout.expert_layers for parameter in layer.parameters()},
             cpu_offload=plan.cpu_offload,
             reshard_after_forward=plan.reshard_after_forward,
         )
@@ -77,9 +85,9 @@ def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype
     move_all_but(module, world.device, lambda tensor: tensor.is_meta or is_distributed(tensor))
     for name, parameter in module.named_parameters():
         vars(parameter).update(attributes.get(name, {}) | vars(parameter))
-    for name, stage in stages.items():
+    for name, owner in owner_of.items():
         parameter = module.get_parameter(name)
-        layout.stage_of[parameter] = vars(parameter)["_abreast_stage"] = stage
+        layout.owner_of[parameter] = vars(parameter)["_abreast_owner"] = owner
     layout.hooks += accept_full_weights(module, layout)
     layout.parameters = set(module.parameters())
     vars(module)[ATTRIBUTE] = layout
@@ -101,34 +109,33 @@ def _start_from_rank_zero(module: nn.Module, mesh: ParallelMesh) -> None:
             parameter.data = parameter.data.contiguous()
 
 
-def _drop_other_stages(module: nn.Module, layout: Layout) -> dict[str, int]:
-    """Replace other stages' parameters by placeholders. Returns the stage of each parameter that only one stage has."""
-    stage_of_layer = {
-        inner: stage for name, stage in layout.chain.items() for inner in module.get_submodule(name).modules()
-    }
-    names = {parameter: name for name, parameter in module.named_parameters()}
-    stages = {}
+def _keep_own_layers(module: nn.Module, layout: Layout, layers: dict[str, int]) -> dict[str, int]:
+    """Replace the parameters of other ranks' layers by placeholders. Returns the owner of each that has only one."""
+    owner_of_layer = {inner: owner for name, owner in layers.items() for inner in module.get_submodule(name).modules()}
+    names, own = {parameter: name for name, parameter in module.named_parameters()}, layout.owners.topology.rank
+    owner_of = {}
     for parameter, holders in holders_of(module).items():
-        stage, *others = {stage_of_layer.get(layer) for layer, _ in holders}
-        if stage is None or others:
+        owner, *others = {owner_of_layer.get(layer) for layer, _ in holders}
+        if owner is None or others:
             continue
-        stages[names[parameter]] = stage
+        owner_of[names[parameter]] = owner
         release(parameter)
-        if stage != layout.grid.stage:
+        if owner != own:
             placeholder = AbsentWeight.like(parameter)
             for layer, name in holders:
                 parameter_table(layer)[name] = placeholder
             # Freed now, and not when the tables above let go of it.
             parameter.data = parameter.new_empty(0)
-    for name, stage in layout.chain.items():
-        if stage != layout.grid.stage:
-            layout.patches.wrap(module.get_submodule(name), "forward", partial(_refuse_call, name, stage))
-    return stages
+    for name, owner in layers.items():
+        if owner != own:
+            place = f"pipeline stage {owner}" if layout.chain else "another rank"
+            layout.patches.wrap(module.get_submodule(name), "forward", partial(_refuse_call, name, place))
+    return owner_of
 
 
-def _refuse_call(name: str, stage: int, /, *_: Any, **__: Any) -> None:
+def _refuse_call(name: str, place: str, /, *_: Any, **__: Any) -> None:
     raise TrainingError(
-        f"{name} is on pipeline stage {stage}, so the model runs only in a step. To use it elsewhere, load "
+        f"{name} is on {place}, so the model runs only in a step. To use it elsewhere, load "
         "trainer.full_state_dict() into a new model."
     )
 

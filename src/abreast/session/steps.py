@@ -127,6 +127,10 @@ class StepRunner:
         entries = metrics.buffer.entries if metrics.buffer else []
         logged_before = len(entries)
         self._start(micro, batch)
+        if micro.runs_again:
+            micro.started = cloned(batch)
+            with metrics.suspended():
+                return engine.call_step(self._function, batch, micro.index)
         output = engine.call_step(self._function, batch, micro.index)
         if step.returns_weight(output):
             # Also for what the step has logged with no weight of its own.
@@ -144,7 +148,8 @@ class StepRunner:
         return batch if micro.started is None else cloned(micro.started)
 
     def _start(self, micro: MicroBatch, batch: Any) -> None:
-        self.step.on_start(batch, micro.index)
+        if micro.started is None:
+            self.step.on_start(batch, micro.index)
 
     def _function(self, batch: Any, index: int) -> Any:
         return self.step.function(batch, index)
@@ -246,8 +251,7 @@ class TrainingRunner(StepRunner):
 
     def _start(self, micro: MicroBatch, batch: Any) -> None:
         before = len(self._entries)
-        if micro.started is None:
-            self.step.on_start(batch, micro.index)
+        super()._start(micro, batch)
         self._logged_by_hook = before, len(self._entries)
         if self.keeps_batch:
             # Most steps never need the copy, so a container that cannot be rebuilt must not fail them.
@@ -276,7 +280,7 @@ class EvaluationRunner(StepRunner):
     def run(self, micro: MicroBatch) -> None:
         output = self._call(micro)
         self.finish()
-        if self._keeps_outputs and not micro.is_padding:
+        if self._keeps_outputs and not (micro.is_padding or micro.runs_again):
             self.outputs.append((micro.index, micro.shard_id, micro.samples or 0, on_host(output)))
 
 

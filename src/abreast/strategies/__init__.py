@@ -9,10 +9,12 @@ from abreast.parallel.layout import is_sharded
 from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DataParallelStrategy, DDPShardedStrategy, DDPSpawnStrategy, DDPStrategy
+from abreast.strategies.mesh_strategy import MeshStrategy
 from abreast.strategies.model_parallel import (
+    ContextParallelStrategy,
+    ExpertParallelStrategy,
     FSDPStrategy,
     HSDPStrategy,
-    MeshStrategy,
     PipelineStrategy,
     TensorParallelStrategy,
 )
@@ -22,12 +24,14 @@ from abreast.strategies.single import SingleDeviceStrategy
 __all__ = [
     "AutoStrategy",
     "Communicator",
+    "ContextParallelStrategy",
     "DDPShardedStrategy",
     "DDPSpawnStrategy",
     "DDPStrategy",
     "DataParallelStrategy",
     "DeepSpeedStrategy",
     "Engine",
+    "ExpertParallelStrategy",
     "FSDPStrategy",
     "HSDPStrategy",
     "HorovodStrategy",

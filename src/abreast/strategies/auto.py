@@ -31,6 +31,8 @@ def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[s
     needs = {"ddp" if ranks > 1 else "single": footprint.replicated(ranks).total}
     if ranks > 1 and min(needs.values()) > room:
         needs |= {"ddp_sharded": footprint.sharded_optimizer(ranks).total, "fsdp": footprint.fsdp(ranks).total}
+    if ranks > 1 and min(needs.values()) > room and (with_experts := footprint.experts(ranks)) is not None:
+        needs["expert"] = with_experts.total
     name = next((name for name, need in needs.items() if need <= room), None) or min(needs, key=needs.__getitem__)
     simpler = list(needs)[: list(needs).index(name)]
     passed_over = "".join(f"; {other} would need {in_words(needs[other])}" for other in simpler)
@@ -38,9 +40,9 @@ def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[s
 
 
 class AutoStrategy(DDPStrategy):
-    """Chooses the simplest of `single`, `ddp`, `ddp_sharded` and `fsdp` under which the model fits in memory.
+    """Chooses the first of `single`, `ddp`, `ddp_sharded`, `fsdp` and `expert` under which the model fits.
 
-    This is the default. All four split the data in the same way, so the choice waits until the model is built.
+    This is the default. Its `expert` is with FSDP. All of them split the data in the same way, so the choice waits until the model is built.
 
     Args:
         memory_gb: Each device's memory, to see the choice for other hardware. By default, what the device has.
@@ -86,12 +88,12 @@ class AutoStrategy(DDPStrategy):
             self.reason = "auto: the model is spread over devices already"
         else:
             self._choose_by_size(module, comm, settings)
-        if self.name != "fsdp":
+        if self.name not in ("fsdp", "expert"):
             self.engine_class = ShardedOptimizerEngine if self.name == "ddp_sharded" else ReplicatedEngine
             return super().build_engine(module, comm, settings)
         from abreast.engine.mesh import MeshEngine
 
-        shape, plan = ParallelDims(shard=ranks), ParallelPlan()
+        shape, plan = ParallelDims(shard=ranks), ParallelPlan(experts=() if self.name == "expert" else None)
         if (layout := layout_of(module)) is not None and layout.grid.shape.data == ranks:
             shape, plan = layout.grid.shape, layout.recipe
         mesh = ParallelMesh(shape, comm, settings.hang_timeout)
@@ -111,7 +113,7 @@ class AutoStrategy(DDPStrategy):
         )
         self.name, reason, fits = simplest_that_fits(footprint, ranks, self._room(comm))
         self.reason = f"auto: {reason}" if ranks > 1 else None
-        if self.name == "fsdp" and sparse_weights(module):
+        if self.name in ("fsdp", "expert") and sparse_weights(module):
             self.name, self.reason = "ddp_sharded", "auto: FSDP cannot shard sparse gradients"
         if not fits and module.training:
             warn(

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from abreast.engine.precision import Precision
 from abreast.engine.zero1 import largest_share
 from abreast.errors import ConfigurationError
 from abreast.parallel.blocks import repeated_blocks
+from abreast.parallel.context.blocks import blocks_to_cut
+from abreast.parallel.experts import find_experts
 from abreast.parallel.fsdp.wrapping import CAN_GATHER_IN_16_BITS, choose_units, is_cast_by_autocast
 from abreast.parallel.pipeline.partition import divide
 from abreast.parallel.tensor import PARTIAL, resolve_plan
@@ -31,6 +34,8 @@ class Estimate:
     optimizer: float
     # Peak temporary memory in a step: gathered units, autocast's copies, and gradients that are being reduced.
     transient: float
+    # Of a micro-batch's activations, which are not counted here.
+    activation_share: float = 1.0
 
     @property
     def total(self) -> float:
@@ -87,15 +92,31 @@ class Footprint:
             max(self._temporaries(trainable, share), self._casts(self._bytes)),
         )
 
-    def fsdp(self, ranks: int) -> Estimate:
+    def experts(self, ranks: int) -> Estimate | None:
+        """With FSDP for the other weights. None unless the model has a mixture of transformers'."""
+        try:
+            return None if self._exact else self.fsdp(ranks, find_experts(self._module, (), ranks).names)
+        except ConfigurationError:
+            return None
+
+    def context(self, ranks: int) -> Estimate | None:
+        """Only activations are split. None unless the model has blocks with a known sequence axis."""
+        try:
+            blocks_to_cut(self._module, None)
+        except ConfigurationError:
+            return None
+        return None if self._exact else replace(self.replicated(ranks), activation_share=1 / ranks)
+
+    def fsdp(self, ranks: int, experts: Sequence[str] = ()) -> Estimate:
         # Each parameter's rows are sharded, and every rank allocates the size of the largest shard.
         shards = {
             p: size / len(p) * math.ceil(len(p) / ranks) if p.ndim and len(p) else size
             for p, size in self._bytes.items()
         }
-        units = [set(unit.parameters()) for unit in choose_units(self._module, None).values()]
+        never_gathered = {p for name in experts for p in self._module.get_submodule(name).parameters()}
+        units = [set(unit.parameters()) - never_gathered for unit in choose_units(self._module, None, experts).values()]
         largest = max((self._sum(unit) for unit in units), default=0)
-        in_root = set(self._bytes).difference(*units)
+        in_root = set(self._bytes).difference(*units, never_gathered)
         root = self._sum(in_root)
         in_16_bits = self._cast - in_root if CAN_GATHER_IN_16_BITS else set()
         gathered = max((self._sum(unit) - self._sum(unit & in_16_bits) / 2 for unit in units), default=0)

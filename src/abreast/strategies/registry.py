@@ -12,7 +12,14 @@ from abreast.launch.detect import horovodrun_job
 from abreast.strategies.auto import AutoStrategy
 from abreast.strategies.base import Strategy
 from abreast.strategies.ddp import DataParallelStrategy, DDPShardedStrategy, DDPSpawnStrategy, DDPStrategy
-from abreast.strategies.model_parallel import FSDPStrategy, HSDPStrategy, PipelineStrategy, TensorParallelStrategy
+from abreast.strategies.model_parallel import (
+    ContextParallelStrategy,
+    ExpertParallelStrategy,
+    FSDPStrategy,
+    HSDPStrategy,
+    PipelineStrategy,
+    TensorParallelStrategy,
+)
 from abreast.strategies.single import SingleDeviceStrategy
 
 ENTRY_POINTS = "abreast.strategies"
@@ -132,3 +139,5 @@ register("fsdp", FSDPStrategy)
 register("hsdp", HSDPStrategy)
 register("tensor_parallel", TensorParallelStrategy)
 register("pipeline", PipelineStrategy)
+register("context", ContextParallelStrategy)
+register("expert", ExpertParallelStrategy)

@@ -13,6 +13,8 @@ WIDTH = 8
 VOCABULARY = 12
 PADDING = -100
 TENSOR_PLAN = {"net.blocks.*.up": "colwise", "net.blocks.*.down": "rowwise"}
+# Four stages, for two ranks.
+INTERLEAVED_SPLITS = ("net.blocks.0", "net.blocks.1", "net.head")
 
 
 class Block(nn.Module):

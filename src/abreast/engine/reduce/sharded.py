@@ -9,7 +9,7 @@ from torch import Tensor
 
 from abreast._compat.dtensor import is_distributed, local
 from abreast.distributed.communicator import Communicator
-from abreast.engine.reduce.base import Gradients, squared_norm, squared_norm_on
+from abreast.engine.reduce.base import Gradients, scale_gradients, squared_norm, squared_norm_on
 from abreast.parallel.layout import Layout
 from abreast.parallel.negotiator import CollectiveNegotiator
 from abreast.parallel.replicas import chunks_of
@@ -33,6 +33,7 @@ class MeshGradients(Gradients):
         self._units = layout.units
         self._in_units = layout.units.parameters() if layout.units else set()
         self._partial = {parameter for layer in layout.partial_layers for parameter in layer.parameters()}
+        self._experts = {parameter for layer in layout.expert_layers for parameter in layer.parameters()}
         self._used: set[Tensor] = set()
 
     @property
@@ -87,7 +88,7 @@ class MeshGradients(Gradients):
         return total, message[2 : 2 + len(numbers)]
 
     def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
-        # Another stage's parameters never have a gradient here.
+        # Another owner's parameters never have a gradient here.
         return [p for p in super().unused(parameters) if not (p.is_meta and p in self._used)]
 
     def prepare_step(self) -> None:
@@ -111,9 +112,14 @@ class MeshGradients(Gradients):
         return sum(squared_norm(parts) / copies for copies, parts in self._by_copies(parameters).items())
 
     def _sum_copies(self, parameters: list[Tensor]) -> None:
-        _sum([p for p in parameters if p not in self._in_units], self._mesh.data)
-        _sum([p for p in parameters if p not in self._layout.stage_of], self._mesh.stages)
+        outside_units = [p for p in parameters if p not in self._in_units]
+        _sum([p for p in outside_units if p not in self._experts], self._mesh.data)
+        _sum([p for p in outside_units if p in self._experts], self._layout.co_owners)
+        _sum([p for p in parameters if p not in self._layout.owner_of], self._mesh.stages)
         _sum([p for p in parameters if p in self._partial], self._mesh.tensor)
+        if (ranks := self._mesh.shape.context) > 1:
+            _sum(parameters, self._mesh.context)
+            scale_gradients(parameters, 1 / ranks)
 
     def _by_copies(self, parameters: Sequence[Tensor]) -> dict[int, list[Tensor]]:
         by_copies: dict[int, list[Tensor]] = {}
@@ -124,8 +130,8 @@ class MeshGradients(Gradients):
 
     def _copies(self, parameter: Any) -> int:
         """How many ranks hold each of its values."""
-        shape = self._mesh.shape
-        holders = math.prod(shape) // (shape.pipeline if parameter in self._layout.stage_of else 1)
+        shape, layout = self._mesh.shape, self._layout
+        holders = math.prod(shape) // (layout.owners.topology.world_size if parameter in layout.owner_of else 1)
         if not is_distributed(parameter):
             return holders
         axes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)

@@ -41,7 +41,7 @@ class _Calls:
 class OrderedReduction:
     def __init__(self, groups: list[Any], mesh: ParallelMesh, patches: Patches) -> None:
         self._groups, self._mesh = groups, mesh
-        self._replicas = mesh.along("replicate")
+        self._replicas = mesh.replicas
         # By the parameters that are sent together: a unit's trainable ones.
         self._sums: dict[tuple[Any, ...], OrderedSum] = {}
         # The sum that was sent last, and whether it has all ranks' terms of this round.

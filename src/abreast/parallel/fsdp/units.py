@@ -56,20 +56,22 @@ class Units:
         chosen: list[nn.Module],
         mesh: ParallelMesh,
         *,
+        experts: set[nn.Parameter],
         cpu_offload: bool,
         reshard_after_forward: bool,
     ) -> None:
-        """Shard `chosen`, and then the rest. Layers that the user has sharded stay as they are."""
+        """Shard `chosen`, and then the rest. Layers that the user has sharded, and `experts`, stay as they are."""
         if isinstance(module, FSDPModule):
             raise ConfigurationError(
                 "configure_model calls fully_shard on the Module itself, whose steps do not go through its "
                 "forward. Shard only the layers in it; Abreast shards the rest."
             )
-        ignored = _unshardable(module)
+        ignored = _unshardable(module) | experts
         offload = CPUOffloadPolicy(pin_memory=mesh.world.device.type == "cuda") if cpu_offload else OffloadPolicy()
         shard = partial(fully_shard, mesh=mesh.fsdp_mesh, offload_policy=offload, ignored_params=ignored)
         users = {inner for layer in module.modules() if isinstance(layer, FSDPModule) for inner in layer.modules()}
-        self._blocks = [b for b in chosen if b not in users and not any(p.is_meta for p in b.parameters())]
+        here = (block for block in chosen if not any(p.is_meta and p not in experts for p in block.parameters()))
+        self._blocks = [block for block in here if block not in users]
         for layer in self._blocks:
             shard(layer, reshard_after_forward=reshard_after_forward)
         self.root: Any = Root(module)

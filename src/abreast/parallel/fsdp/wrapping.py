@@ -17,7 +17,7 @@ CAN_GATHER_IN_16_BITS = hasattr(Tensor, "grad_dtype")
 _SMALLEST_LEAF = 1 << 16
 
 
-def choose_units(module: nn.Module, policy: WrapPolicy | None) -> dict[str, nn.Module]:
+def choose_units(module: nn.Module, policy: WrapPolicy | None, experts: Collection[str] = ()) -> dict[str, nn.Module]:
     """By name, inner units first. Everything else forms the root unit, which stays gathered during a step."""
     if policy is None:
         chosen = {
@@ -45,7 +45,8 @@ def choose_units(module: nn.Module, policy: WrapPolicy | None) -> dict[str, nn.M
         return all(layer in inside for parameter in unit.parameters() for layer, _ in holders[parameter])
 
     # A tied weight must be gathered for all its layers at once, so they stay in a unit that holds them all.
-    return {name: unit for name, unit in chosen.items() if keeps_its_weights(unit)}
+    of_experts = tuple(f"{name}." for name in experts)
+    return {n: unit for n, unit in chosen.items() if keeps_its_weights(unit) and not f"{n}.".startswith(of_experts)}
 
 
 def is_cast_by_autocast(layer: nn.Module, weight: Tensor) -> bool:

@@ -5,10 +5,11 @@ layer is given the activations that it was sent, and the step is stopped where t
 So a pipeline needs no trace of the model and no hooks from its user, and takes any shapes.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +73,7 @@ class StageMetadata:
 
 @dataclass
 class Pass:
+    stage: int = 0
     received: StageMetadata | None = None
     inputs: list[Tensor] = field(default_factory=list)
     trail: list[_Call] = field(default_factory=list)
@@ -93,7 +95,7 @@ class StageRunner:
         self,
         module: nn.Module,
         chain: dict[str, int],
-        stage: int,
+        rank: int,
         device: torch.device,
         patches: Patches,
         *,
@@ -101,27 +103,32 @@ class StageRunner:
     ) -> None:
         self._module = module
         self._device = device
-        self._stage = stage
         # The layers whose first training pass is still to be watched for losses that no later stage could see.
         self._unwatched = set(chain) if watches else set()
         self._pass: Pass | None = None
         self._in_backward = False
-        firsts = {number: name for name, number in reversed(chain.items())}
-        self._entry, self._exit = firsts[stage], firsts.get(stage + 1)
-        for name, number in chain.items():
-            layer = module.get_submodule(name)
-            run = self._run_earlier if number < stage else self._run_own if number == stage else self._run_later
-            patches.wrap(layer, "forward", torch.compiler.disable(partial(run, name), recursive=False))
-        self._hook = module.get_submodule(self._entry).register_forward_pre_hook(
-            torch.compiler.disable(self._enter), prepend=True, with_kwargs=True
-        )
+        # Each run of layers on one rank is a stage.
+        stages = [list(names) for _, names in itertools.groupby(chain, chain.__getitem__)]
+        self.last_stage, self._entries = len(stages) - 1, [names[0] for names in stages]
+        # The first layer of the running stage, and that of the next.
+        self._entry = self._entries[0]
+        self._exit: str | None = None
+        self._hooks = []
+        for stage, names in enumerate(stages):
+            for name in names:
+                run = torch.compiler.disable(partial(self._run_layer, stage, name), recursive=False)
+                patches.wrap(module.get_submodule(name), "forward", run)
+            if stage and chain[names[0]] == rank:
+                enter, first = torch.compiler.disable(partial(self._enter, stage)), module.get_submodule(names[0])
+                self._hooks.append(first.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
 
     def close(self) -> None:
-        self._hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def forward(self, this: Pass, step: Callable[[], Tensor | None]) -> Tensor | None:
         """The step's loss if it ran to its end. Otherwise `this` holds what to send."""
-        self._pass = this
+        self._begin(this, in_backward=False)
         this.side_tensors = this.inputs[this.received.arguments :] if this.received else []
         try:
             loss = step()
@@ -142,16 +149,28 @@ class StageRunner:
 
     def backward(self, this: Pass, run: Callable[[], None]) -> None:
         # Activation checkpointing calls this stage's layers again.
-        self._pass, self._in_backward = this, True
+        self._begin(this, in_backward=True)
         try:
             run()
         finally:
             self._pass, self._in_backward = None, False
 
-    def _run_earlier(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        this = self._pass
-        if this is None:
+    def _begin(self, this: Pass, *, in_backward: bool) -> None:
+        self._pass, self._in_backward, self._entry = this, in_backward, self._entries[this.stage]
+        self._exit = self._entries[this.stage + 1] if this.stage < self.last_stage else None
+
+    def _run_layer(self, stage: int, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (this := self._pass) is None:
             return forward(*args, **kwargs)
+        if stage < this.stage:
+            return self._run_earlier(this, name)
+        if stage > this.stage:
+            self._hand_over(this, name, args, kwargs)
+        if this.stage and not this.entered:
+            raise TrainingError(f"The step calls {name} before {self._entry}, where its stage begins. {_ADVICE}")
+        return self._run_own(this, name, partial(forward, *args, **kwargs))
+
+    def _run_earlier(self, this: Pass, name: str) -> Any:
         if this.entered:
             raise TrainingError(
                 f"{name} is called after a later pipeline stage's layers. A step can run a pipelined model once, "
@@ -167,19 +186,14 @@ class StageRunner:
             side.put_on(self._module, value)
         return map_leaves(partial(self._placeholder, name), call.output)
 
-    def _run_own(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        this = self._pass
-        if this is not None and self._stage and not this.entered:
-            raise TrainingError(f"The step calls {name} before {self._entry}, where its stage begins. {_ADVICE}")
-        if this is None or self._in_backward:
-            return forward(*args, **kwargs)
-        if self._exit is None:
+    def _run_own(self, this: Pass, name: str, forward: Callable[[], Any]) -> Any:
+        if self._in_backward or self._exit is None:
             this.entered = True
-            return forward(*args, **kwargs)
+            return forward()
 
         def run() -> tuple[Any, list[SideOutput]]:
             watch = AttributeWatch(name, self._module.get_submodule(name))
-            return forward(*args, **kwargs), watch.side_outputs()
+            return forward(), watch.side_outputs()
 
         def sent(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
@@ -195,10 +209,7 @@ class StageRunner:
         this.trail.append(_Call(name, map_leaves(_described, output), described))
         return output
 
-    def _run_later(self, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        this = self._pass
-        if this is None:
-            return forward(*args, **kwargs)
+    def _hand_over(self, this: Pass, name: str, args: Any, kwargs: Any) -> NoReturn:
         if name != self._exit:
             raise TrainingError(f"The step calls {name} before {self._exit}, where the next stage begins. {_ADVICE}")
         arguments = _tensors_in(args, kwargs)
@@ -208,9 +219,9 @@ class StageRunner:
         )
         raise _HandedOver
 
-    def _enter(self, layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _enter(self, stage: int, layer: nn.Module, args: Any, kwargs: Any) -> Any:
         this = self._pass
-        if this is None or not self._stage:
+        if this is None or this.stage != stage:
             return None
         own = _tensors_in(args, kwargs)
         if not self._in_backward:

@@ -1,0 +1,1 @@
+"""Context parallelism: each rank runs the blocks on its own part of every sequence."""

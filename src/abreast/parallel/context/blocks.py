@@ -1,0 +1,171 @@
+"""Running a model's repeated blocks on this rank's part of each sequence."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from abreast._compat.modules import move_hooks_outermost
+from abreast.distributed.communicator import Communicator
+from abreast.errors import ConfigurationError, TrainingError
+from abreast.parallel.blocks import class_of, repeated_blocks
+from abreast.parallel.context.attention import AcrossParts, UncuttableError
+from abreast.parallel.context.causal_loss import split_causal_loss
+from abreast.parallel.context.split import Split, SplitTensor, in_full, part_of
+from abreast.parallel.context.trial import require_cuttable
+from abreast.utils.nested import map_leaves
+from abreast.utils.patching import Patches
+
+# The keyword under which a `_Call` travels, so that activation checkpointing keeps it for its second pass.
+_CALL = "_abreast_call"
+
+
+def blocks_to_cut(module: nn.Module, default_axis: int | None) -> dict[str, int]:
+    """Each block's sequence axis, by name. It is that of the nearest module around it that declares one."""
+    axes = {}
+    for name in repeated_blocks(module):
+        axis, parts = default_axis, name.split(".")
+        for depth in range(len(parts) + 1):
+            around = module.get_submodule(".".join(parts[:depth]))
+            is_of_transformers = hasattr(type(around), "get_input_embeddings") and hasattr(around, "config")
+            axis = getattr(around, "sequence_axis", 1 if is_of_transformers else axis)
+        if axis is not None:
+            axes[name] = axis
+    if not axes:
+        raise ConfigurationError(
+            f"Context parallelism cuts the sequence in a list of repeated blocks, and {type(module).__name__} has none "
+            "with a known sequence axis. Set sequence_axis = 1 on the module that holds them, if their input is "
+            "(batch, sequence, width). Otherwise use 'fsdp'."
+        )
+    return axes
+
+
+def cut_blocks(module: nn.Module, axes: dict[str, int], comm: Communicator, patches: Patches) -> list[Any]:
+    """Call it after FSDP has added its hooks, which then see only plain parts. Returns the hooks to remove."""
+    split_causal_loss(module, comm, patches)
+    handles = []
+    for name, axis in axes.items():
+        layer = module.get_submodule(name)
+        block = _Block(name, layer, axis, comm)
+        patches.wrap(layer, "forward", block.forward)
+        handles.append(layer.register_forward_pre_hook(block.cut_inputs, prepend=True, with_kwargs=True))
+        handles.append(layer.register_forward_hook(block.join_outputs, with_kwargs=True))
+        move_hooks_outermost(layer, _is_the_users)
+    return handles
+
+
+def _is_the_users(hook: Callable[..., Any]) -> bool:
+    """Such a hook must see the full sequence."""
+    return not getattr(hook, "__module__", "").startswith(("abreast.", "torch.distributed."))
+
+
+class _Call:
+    def __init__(self, split: Split, trial: tuple[Split, Any, Any] | None) -> None:
+        """`trial` has a short split, and the call's arguments for it, whole and in part."""
+        self.split, self.trial = split, trial
+
+
+class _Block:
+    def __init__(self, name: str, layer: nn.Module, axis: int, comm: Communicator) -> None:
+        self._name, self._layer, self._axis, self._comm = name, layer, axis, comm
+        self._argument_names = list(inspect.signature(class_of(layer).forward).parameters)[1:]
+        # The modes, as (training, gradients on), in which it has passed its trial.
+        self._tried: set[tuple[bool, bool]] = set()
+
+    def cut_inputs(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hidden, ranks = next(iter((*args, *kwargs.values())), None), self._comm.topology.world_size
+        caches = [value for value in (*args, *kwargs.values()) if _is_cache(value)]
+        is_generating = any(cache.get_seq_length() or not torch.is_grad_enabled() for cache in caches)
+        is_a_sequence = isinstance(hidden, Tensor) and not hidden.is_nested and hidden.ndim > self._axis + 1
+        # With one token, transformers would take a part for a step of generation, and not mask it.
+        if is_generating or not is_a_sequence or hidden.shape[self._axis] < 2 * ranks:  # type: ignore[union-attr]
+            return map_leaves(in_full, (args, kwargs))
+        assert isinstance(hidden, Tensor)
+        split, trial = Split(self._comm, hidden.shape[self._axis]), None
+
+        def mapped(function: Callable[[Tensor, list[int], bool], Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            def each(name: str, value: Any) -> Any:
+                if _is_cache(value):
+                    return None
+                if not isinstance(value, Tensor):
+                    return value
+                is_mask = "mask" in name or "bias" in name
+                return function(value, self._sequence_dims(value, hidden, is_mask), is_mask)
+
+            names = [*self._argument_names, *[""] * len(args)]
+            own = tuple(map_leaves(partial(each, name), value) for name, value in zip(names, args, strict=False))
+            return own, {name: map_leaves(partial(each, name), value) for name, value in kwargs.items()}
+
+        if (layer.training, torch.is_grad_enabled()) not in self._tried:
+            self._tried.add((layer.training, torch.is_grad_enabled()))
+            short = Split(self._comm, min(split.length, 4 * ranks + 3))
+            trial = short, mapped(partial(_shortened, short, False)), mapped(partial(_shortened, short, True))
+        own_args, own_kwargs = mapped(partial(_own_part, split))
+        return own_args, own_kwargs | {_CALL: _Call(split, trial)}
+
+    def forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (call := kwargs.pop(_CALL, None)) is None:
+            return forward(*args, **kwargs)
+        try:
+            if call.trial is not None:
+                (short, *given), call.trial = call.trial, None
+                run = partial(lambda given, is_split: forward(*given[is_split][0], **given[is_split][1]), given)
+                require_cuttable(self._layer, run, short, self._axis, self._comm.device)
+            with AcrossParts(call.split, self._axis):
+                return forward(*args, **kwargs)
+        except UncuttableError as error:
+            raise TrainingError(
+                f"Context parallelism cannot cut {self._name}, which {error}. Otherwise use 'fsdp', or set "
+                "sequence_axis = None on blocks that are to run whole."
+            ) from error.__cause__
+
+    def join_outputs(self, layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
+        if (call := kwargs.get(_CALL)) is None:
+            return None
+
+        def join(value: Any) -> Any:
+            # Anything else, such as a bias for the next block's attention, has come from the full sequence.
+            is_a_part = isinstance(value, Tensor) and value.shape[: self._axis + 1] == first.shape[: self._axis + 1]
+            if is_a_part:
+                return SplitTensor.of(value, call.split, self._axis)
+            if isinstance(value, Tensor) and not any(value is given for given in (*args, *kwargs.values())):
+                raise TrainingError(
+                    f"Context parallelism cannot cut {self._name}, which returns a tensor of shape "
+                    f"{tuple(value.shape)} that is not one value for each token. Use 'fsdp'."
+                )
+            return value
+
+        first = next(iter((*args, *kwargs.values())))
+        return map_leaves(join, output)
+
+    def _sequence_dims(self, value: Tensor, hidden: Tensor, is_mask: bool) -> list[int]:
+        """A mask may have two. Of several axes as long as the sequence, others have it where positions usually are."""
+        if value is hidden:
+            return [self._axis]
+        dims = [dim for dim, size in enumerate(value.shape) if size == hidden.shape[self._axis]]
+        if is_mask:
+            return [dim for dim in dims if dim >= (1 if value.ndim == 2 and dims != [0, 1] else value.ndim - 2)]
+        usual = self._axis if value.shape == hidden.shape else value.ndim - 1 - value.is_floating_point()
+        return [usual] if usual in dims else dims[:1]
+
+
+def _own_part(split: Split, value: Tensor, dims: list[int], is_mask: bool) -> Tensor:
+    return part_of(value, split, dims[0]) if dims and not is_mask else in_full(value)
+
+
+def _shortened(short: Split, is_split: bool, value: Tensor, dims: list[int], is_mask: bool) -> Tensor:
+    """A few tokens that all ranks have alike."""
+    if isinstance(value, SplitTensor) and value.gathered is None:
+        # Gathering it would keep it whole.
+        split, dim = value.split_as
+        value = split.gather(value.part.detach(), dim)
+    for dim in dims:
+        value = value.detach().narrow(dim, 0, short.length).clone()
+    return _own_part(short, value, dims, is_mask) if is_split else value
+
+
+def _is_cache(value: object) -> bool:
+    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
