@@ -85,6 +85,7 @@ bench-same-run: .venv/installed
 
 bench-scale: .venv/installed
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/messages.py
 
 bench-tokenise: .venv/installed
 	$(BIN)/python benchmarks/tokenise.py

@@ -83,6 +83,7 @@ nav:
       - Scaling:
           - guides/data-parallel.md
           - guides/large-models.md
+          - guides/context-and-experts.md
           - guides/memory.md
           - guides/backends.md
           - guides/plug-ins.md

@@ -16,6 +16,7 @@ def race(work, field, rounds):
     *batches, held_out = work.batches(work.steps * RANKS + 1)
     held_out = held_out if work.device == "cpu" else {name: value[:1] for name, value in held_out.items()}
     seconds, losses = {name: [] for name, _ in contenders}, {"untrained": work.model().loss(**held_out).item()}
+    at_best = {name: [] for name in seconds}
     for number in range(rounds):
         # Each round starts with another one, so that none always follows the same.
         turn = number % len(contenders)
@@ -26,11 +27,13 @@ def race(work, field, rounds):
             weights = train(model, batches, work.device)
             assert len(model.times) == work.steps, (name, len(model.times))
             seconds[name].append(model.seconds_per_step())
+            at_best[name].append(model.seconds_at_best())
             if RANK == 0 and not number:
                 (scored := work.model()).load_state_dict(weights or {n: v.cpu() for n, v in model.state_dict().items()})
                 losses[name] = scored.loss(**held_out).item()
     return {
         "seconds": seconds,
+        "at_best": at_best,
         "losses": losses,
         "at_peak": seconds_at_peak(work.model(), batches[0]["inputs"], work.device),
     }

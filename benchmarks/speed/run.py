@@ -45,6 +45,12 @@ def race(work, field, ranks, environment, rounds, hosts=None):
     result = run_job("race.py", work, field, rounds, ranks=ranks, environment=environment, hosts=hosts)
     untrained, first, *others = result["losses"].values()
     assert first < untrained and all(abs(loss - first) < SAME_LEARNING * (untrained - first) for loss in others), result
+    if field == "all" and work in ("mlp", "transformer"):
+        # Other load on the machine only ever adds time, so the best of several rounds is steadier than their median.
+        thirds = [slice(rounds * part // 3, rounds * (part + 1) // 3) for part in range(3)]
+        result["seconds"] = {n: [min(each[t]) for t in thirds if each[t]] for n, each in result["at_best"].items()}
+        to_tuned = ratios(*map(result["seconds"].get, ("Abreast", "tuned loop")))
+        print(f"\nAbreast to the tuned loop: {shown(to_tuned)}", end="")
     measure = next(iter(result["seconds"].values()))
     summary = {name: ratios(seconds, measure) for name, seconds in result["seconds"].items()}
     print(f"\n{work}, {field}, {ranks} rank(s): {1000 * statistics.median(measure):.3g} ms a step")

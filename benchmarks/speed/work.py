@@ -31,6 +31,12 @@ class Clocked(nn.Module):
         first, last = self.clocked_steps
         return (self.times[last] - self.times[first]) / (last - first)
 
+    def seconds_at_best(self):
+        """For a step in the quickest eighth of the round. The MLP's has 50 steps, and so includes one report."""
+        first, last = self.clocked_steps
+        steps = max(1, (last - first) // 8)
+        return min(self.times[start + steps] - self.times[start] for start in range(first, last - steps + 1)) / steps
+
 
 class MLP(Clocked):
     def __init__(self):

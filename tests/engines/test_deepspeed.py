@@ -26,6 +26,7 @@ from test_parallel.test_all_gather import check_undeclared_gathers
 from test_parallel.test_model_parallel import language_run
 from test_parallel.test_optimizers import OTHER_THAN_YES, unusual
 from test_parallel.test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
+from test_parallel.test_static_schedule import take_detours
 from test_session.test_across_batch import check_models
 from test_session.test_own_loop import check_jobs, noisy_job
 from test_trainer.test_features import check_column, read_table
@@ -580,3 +581,7 @@ def test_across_batch_and_running_statistics_match_a_plain_loop_and_exact_is_ref
     check_models(f"deepspeed_stage_{stage}", 2)
     check_statistics(f"deepspeed_stage_{stage}", 2)
     assert "cannot be used with DeepSpeed" in error_of(trainer, strategy=f"deepspeed_stage_{stage}", exact=True)
+
+
+def test_a_rank_that_leaves_stage_3s_static_schedule_gets_the_same_run():
+    run_ranks(take_detours, 2, "deepspeed_stage_3", False, timeout=240)

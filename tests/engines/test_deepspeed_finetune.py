@@ -13,3 +13,8 @@ def test_each_task_gives_a_plain_loops_figures_and_its_export_confirms_them(tmp_
 
 def test_pretrained_weights_load_into_partitions_without_a_whole_copy(tmp_path):
     tuning.check_memory_to_load(tmp_path, "deepspeed_stage_3")
+
+
+def test_lora_on_4_bit_weights_is_refused(tmp_path):
+    with pytest.raises(AssertionError, match="SystemExit"):
+        tuning.check_on_ranks(tmp_path, "causal-lm", "deepspeed_stage_3", more=["--lora_rank=2", "--quantise=nf4"])

@@ -129,6 +129,9 @@ def test_transformers_plan_names_layers_by_pattern():
     plan = huggingface.tensor_parallel_plan(transformers.LlamaModel(transformers.LlamaConfig(vocab_size=8, **sizes)))
     assert (plan["layers.*.mlp.up_proj"], plan["layers.*.mlp.down_proj"]) == ("colwise", "rowwise")
     assert huggingface.tensor_parallel_plan(nn.Linear(1, 1)) == {}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=8, **sizes))
+    huggingface.replace_loss_function(setattr, model, lambda **_: torch.tensor(7.0))
+    assert model(tokens := torch.ones(1, 2, dtype=torch.long), labels=tokens).loss == 7
 
 
 def test_an_offloaded_weight_is_found_by_its_name_in_the_layer():
@@ -180,3 +183,13 @@ def test_static_shapes_compile_each_shape_however_many_there_are():
         for size in range(2, 14):
             compiled(torch.ones(size))
     assert sizes == [[int]] * 12
+
+
+def test_hooks_can_be_moved_outermost():
+    layer, calls = nn.Identity(), []
+    for name in "ab":
+        layer.register_forward_pre_hook(hook := lambda *_, name=name: calls.append(name), prepend=True)
+        layer.register_forward_hook(hook)
+    modules.move_hooks_outermost(layer, lambda hook: hook.__kwdefaults__["name"] == "a")
+    layer(0)
+    assert calls == list("abba")

@@ -10,7 +10,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import abreast
-from abreast.strategies import ExpertParallelStrategy
+from abreast.engine.precision import Precision
+from abreast.strategies import AutoStrategy, ExpertParallelStrategy
+from abreast.strategies.memory import STATE_SHARE, Footprint
 from abreast.testing import run_ranks
 
 LISTED = "blocks.*.experts"
@@ -107,6 +109,17 @@ def resumes(root):
 
 def test_checkpoints_resume_under_other_layouts(tmp_path):
     run_ranks(resumes, 2, tmp_path)
+
+
+def chosen_by_auto():
+    model = Causal("mixtral", intermediate_size=512)
+    room = Footprint(model, "cpu", Precision("32-true", torch.device("cpu")), checkpointing=False).experts(2).total
+    fitted(model, strategy := AutoStrategy(memory_gb=1.01 * room / STATE_SHARE / 1e9))
+    return strategy.name, type(model.net.lm_head.weight).__name__
+
+
+def test_auto_spreads_experts_that_fsdp_could_not_gather():
+    assert run_ranks(chosen_by_auto, 2)[0] == ("expert", "DTensor")
 
 
 def refusals():

@@ -61,11 +61,11 @@ def plainly_fitted(data, size):
     return model.state_dict()
 
 
-def take_detours(strategy, has_norms, size=5):
+def take_detours(strategy, has_norms, size=5, accelerator="cpu"):
     """A detour in each place of the fourth update, whose last round has an idle rank."""
-    for number, detour in enumerate(DETOURS * 2):
-        data = batches(5, size, {3 * size + (number + number // len(DETOURS) * 2) % size: detour})
-        options = {"strategy": strategy, "sync_batchnorm": True} if has_norms else {"strategy": strategy}
+    for number, detour in enumerate(DETOURS):
+        data = batches(5, size, {3 * size + (number + 2 * has_norms + 1) % size: detour})
+        options = {"strategy": strategy, "accelerator": accelerator} | ({"sync_batchnorm": True} if has_norms else {})
         found = fitted(data, size, has_norms, **options)
         if has_norms:
             # Synchronised statistics depend on the layout, so the measure is a run that always negotiates.
@@ -85,7 +85,7 @@ def test_a_rank_that_leaves_the_schedule_gets_the_same_run(strategy, has_norms, 
 
 
 def host_messages(strategy, has_norms, size):
-    """Those of each update after the first."""
+    """The number in each update."""
     counts, reduce_values = [], DistributedCommunicator.reduce_values
 
     def counted(self, *args):

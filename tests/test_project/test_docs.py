@@ -19,7 +19,7 @@ from abreast.testing.tasks import Block
 pytestmark = pytest.mark.extended
 TUTORIAL, OWN_LOOP = ROOT / "docs/start/tutorial.md", ROOT / "docs/start/your-own-loop.md"
 # These need an engine, a model from the hub or an installed plug-in, and their like runs in the tests of those.
-ELSEWHERE = ("ray.init", "deepspeed_stage", '"tpu"', "distilgpt2", "check_conformance")
+ELSEWHERE = ("ray.init", "deepspeed_stage", '"tpu"', "distilgpt2", "tuned/model", "check_conformance")
 
 
 def blocks_in(page):

@@ -32,6 +32,7 @@ def test_each_task_gives_a_plain_loops_figures_and_its_export_confirms_them(tmp_
     [
         ("causal-lm", "llama", "tensor_parallel", []),
         ("causal-lm", "llama", "pipeline", []),
+        ("causal-lm", "llama", "context", ["--lora_rank=2"]),
         ("causal-lm", "gpt2", "dp", ["--group_by_length=true"]),
         ("causal-lm", "llama", "ddp_sharded", ["--packing=true", "--max_length=30"]),
         ("causal-lm", "gpt2", "fsdp", ["--packing=true", "--max_length=30"]),

@@ -8,11 +8,16 @@ import torch
 from support import ROOT, assert_close, error_of, extended, plain_fit, rows, trainer
 from torch import nn
 
-from abreast.strategies import TensorParallelStrategy
+from abreast.strategies import ContextParallelStrategy, ExpertParallelStrategy, TensorParallelStrategy
 from abreast.testing import run_ranks
 from abreast.testing.tasks import TENSOR_PLAN, Regression
 
 RANKS = {"single": 1, "hsdp": 4}
+NEED_A_DECLARATION = {
+    "tensor_parallel": TensorParallelStrategy(TENSOR_PLAN),
+    "context": ContextParallelStrategy(sequence_axis=0),
+    "expert": ExpertParallelStrategy("net.blocks"),
+}
 
 
 class Task(Regression):
@@ -32,7 +37,7 @@ class Job:
 
     def __init__(self, name, accelerator):
         self.name, self.accelerator = name, "xla" if "xla" in name else accelerator
-        self.strategy = TensorParallelStrategy(TENSOR_PLAN) if name == "tensor_parallel" else name
+        self.strategy = NEED_A_DECLARATION.get(name, name)
         self.trainer().connect()
 
     def trainer(self, **options):
@@ -103,7 +108,8 @@ def checkpointing(job):
             block.up.register_forward_pre_hook(lambda *_, calls=calls: calls.append(1))
         job.compare(model, expected=expected, activation_checkpointing=enabled)
         counts.append(len(calls))
-    assert counts[1] == 2 * counts[0] > 0
+    # These two run a block more often in any case: for its trial, and in an expert's backward pass.
+    assert counts[1] > counts[0] if job.name in ("context", "expert") else counts[1] == 2 * counts[0] > 0
 
 
 def compiled(job):
@@ -249,7 +255,7 @@ FEATURES = {
 REASONS = {
     "64-true": "has no float64",
     "16-mixed": "XLA has no precision",
-    "torch.compile": "XLA compiles every step",
+    "torch.compile": "cannot run compiled layers|XLA compiles every step",
     "Fused and foreach optimizers": "XLA fuses",
     "Unfreezing during a fit": "none can be unfrozen",
     "Manual optimization": "cannot do manual optimization",
@@ -286,7 +292,7 @@ def check_column(name, cells, accelerator="cpu"):
             raise AssertionError(f"{name}, {feature}: {cell}") from error
 
 
-BUILT_IN = ["single", "ddp", "dp", "fsdp", *map(extended, ["ddp_sharded", "hsdp", "tensor_parallel", "pipeline"])]
+BUILT_IN = ["single", "ddp", "dp", "fsdp", *map(extended, ["ddp_sharded", "hsdp", "pipeline", *NEED_A_DECLARATION])]
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

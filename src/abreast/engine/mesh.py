@@ -84,10 +84,10 @@ class MeshEngine(TorchEngine):
         self.units = self.layout.units
         self.state = _MeshState(self)
         self._handles = cut_blocks(module, sequence_axes, mesh.context, self.patches) if sequence_axes else []
+        self.transform()
         if self.layout.experts.names:
             ExpertCalls(module, self.layout.experts, self.layout.owners, self.negotiator, self.patches)
             self.always_negotiates = True
-        self.transform()
         if self.units is not None:
             self.wrapped, self.always_negotiates = self.units.root, True
             negotiator = self.negotiator if mesh.shape.pipeline == 1 else None

@@ -10,7 +10,7 @@ its own comes up. If it never does, the rank vetoes at the next sum, and all ran
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -27,6 +27,7 @@ _REPEATABLE = frozenset(
     {Kind.GATHER_WEIGHTS, Kind.GATHER_IN_FLOAT32, Kind.SCATTER_GRADIENTS, Kind.EXPERTS_FORWARD, Kind.EXPERTS_BACKWARD}
 )
 _FINISHED = Request(Kind.FINISHED)
+_NOTHING = nullcontext()
 
 
 class CallMismatchError(TrainingError):
@@ -98,15 +99,18 @@ class CollectiveNegotiator:
         if self._update is not None:
             self._update.rounds += 1
 
-    @contextmanager
-    def update(self, kind: Hashable) -> Iterator[None]:
+    def update(self, kind: Hashable) -> AbstractContextManager[None]:
         """Around rounds that may follow a static schedule. All ranks give the same `kind` for the same rounds.
 
         A rank may leave `finish_round` early in here, so no other collective may come before `end_update`.
         """
         # Code between rounds has run the model, as a loader may. One rank might do so again while others are in here.
         self._learns = self._learns and not self.clock
-        self._update = _Update(self._schedules[kind]) if self._learns and self.servers else None
+        return self._following(self._schedules[kind]) if self._learns and self.servers else _NOTHING
+
+    @contextmanager
+    def _following(self, schedule: StaticSchedule) -> Iterator[None]:
+        self._update = _Update(schedule)
         try:
             yield
             self.end_update()

@@ -42,7 +42,8 @@ def simplest_that_fits(footprint: Footprint, ranks: int, room: float) -> tuple[s
 class AutoStrategy(DDPStrategy):
     """Chooses the first of `single`, `ddp`, `ddp_sharded`, `fsdp` and `expert` under which the model fits.
 
-    This is the default. Its `expert` is with FSDP. All of them split the data in the same way, so the choice waits until the model is built.
+    This is the default. All of them split the data in the same way, so the choice waits until the model is built.
+    Its `expert` shards the other weights with FSDP.
 
     Args:
         memory_gb: Each device's memory, to see the choice for other hardware. By default, what the device has.
