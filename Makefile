@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: environments system demo docs test test-extended test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-same-run bench-scale bench-tokenise bench-memory bench-checkpoint
+.PHONY: environments system demo docs test test-extended test-exhaustive test-gpu test-engines test-ecosystem gpu-report lint soak bench bench-same-run bench-scale bench-tokenise bench-memory bench-checkpoint
 
 demo: .venv/installed
 	$(BIN)/python examples/tiny_gpt.py
@@ -12,15 +12,19 @@ test: .venv/installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'not extended and not gpu'
 
 test-extended: .venv/installed
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'extended and not gpu'
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'extended and not gpu and not exhaustive'
+
+test-exhaustive: .venv/installed
+	$(SIMULATED) 4 $(BIN)/python $(GPU_TESTS) -m exhaustive
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m 'exhaustive and not gpu'
 
 GPU_TESTS := -m pytest -q -n 2 --dist worksteal $(wildcard tests/test_gpu*.py) tests/test_simulated_cuda.py
 SIMULATED := PYTHONPATH=tests $(BIN)/python -m simulated_cuda
 
-# On this machine's GPUs. Without any, on simulated ones: all the tests on 4, and the quick ones on 2 and on 1.
+# On this machine's GPUs. Without any, on simulated ones: most tests on 4, and the quick ones on 2 and on 1.
 test-gpu: .venv/installed
 	if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then $(BIN)/python $(GPU_TESTS); else \
-		$(SIMULATED) 4 $(BIN)/python $(GPU_TESTS) && \
+		$(SIMULATED) 4 $(BIN)/python $(GPU_TESTS) -m 'not exhaustive' && \
 		$(SIMULATED) 2 $(BIN)/python $(GPU_TESTS) -m 'not extended' && \
 		$(SIMULATED) 1 $(BIN)/python $(GPU_TESTS) -m 'not extended'; fi
 

@@ -67,9 +67,8 @@ if __name__ == "__main__":
     ):
         counts, sizes = run_ranks(count, 5, contender, update, timeout=300)[0]
         times = " | ".join(f"{1e3 * seconds(counts, sizes, ranks):.0f} ms" for ranks in (64, 512))
-        print(
-            f"| {title} | {counts['gather or scatter']} | {counts['all-reduce']} | {sizes.total() / 1e6:.2f} | {times} |"
-        )
+        numbers = f"{counts['gather or scatter']} | {counts['all-reduce']} | {sizes.total() / 1e6:.2f}"
+        print(f"| {title} | {numbers} | {times} |")
     print(f"\n| Ranks | Micro-batches | {' | '.join(SCHEDULES)} |")
     for ranks, micro_batches in (2, 4), (4, 8), (4, 16), (8, 32):
         shares = " | ".join(f"{idle_share(name, ranks, micro_batches):.3f}" for name in SCHEDULES)

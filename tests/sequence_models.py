@@ -14,9 +14,7 @@ SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
 GROUPED = {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 4}
 FAMILIES = {
     "llama": GROUPED,
-    "gemma2": GROUPED
-    | {"num_key_value_heads": 1, "sliding_window": 5, "final_logit_softcapping": 3.0}
-    | {"attn_logit_softcapping": None},
+    "gemma3_text": GROUPED | {"num_key_value_heads": 1, "sliding_window": 5, "final_logit_softcapping": 3.0},
     "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
     "lfm2": GROUPED | {"layer_types": ["full_attention", "conv"]},
     "mixtral": GROUPED | {"num_local_experts": 5, "num_experts_per_tok": 2},

@@ -23,7 +23,7 @@ def families_match(families, strategy, options):
 @pytest.mark.parametrize(
     ("families", "strategy", "ranks", "options"),
     [
-        (["llama", "gemma2", "gpt2", "mixtral"], "context", 2, {}),
+        (["llama", "gemma3_text", "gpt2", "mixtral"], "context", 2, {}),
         (["llama"], "context", 3, {"activation_checkpointing": True}),
         extended(["llama"], ContextParallelStrategy(size=2, fsdp=True), 4, {"activation_checkpointing": True}),
         extended(["llama"], MeshStrategy(context_size=2, tensor_size=2), 4, {}),
@@ -31,6 +31,17 @@ def families_match(families, strategy, options):
 )
 def test_transformers_models_on_padded_and_packed_text(families, strategy, ranks, options):
     run_ranks(families_match, ranks, families, strategy, options)
+
+
+def with_transformers_checkpointing():
+    for is_reentrant in False, True:
+        model = Causal("llama")
+        model.net.gradient_checkpointing_enable({"use_reentrant": is_reentrant})
+        check_against_a_plain_loop(model, "context", size=1)
+
+
+def test_transformers_own_activation_checkpointing():
+    run_ranks(with_transformers_checkpointing, 2)
 
 
 class Block(nn.Module):

@@ -9,6 +9,7 @@ import torch
 import tuning
 from rouge_score.rouge_scorer import RougeScorer
 from support import ROOT, finish, start
+from test_project.test_docs import blocks_in, shell
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(600)]
 
@@ -61,3 +62,11 @@ def test_t5_small(tmp_path):
     scores = map(RougeScorer(["rougeL"], use_stemmer=True).score, targets, predictions)
     assert metrics["val_rougeL"] == pytest.approx(100 * sum(each["rougeL"].fmeasure for each in scores) / len(rows))
     assert metrics["val_bleu"] > 30
+
+
+def test_the_guide_leads_from_tool_calls_to_a_qlora_model_that_answers(tmp_path):
+    blocks = blocks_in(ROOT / "docs/guides/fine-tuning.md")
+    command, script = (next(code for _, code in blocks if words in code) for words in ("--quantise", "pipeline("))
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "ask.py").write_text(script, encoding="utf-8")
+    assert script.rpartition("# ")[2] in shell(f"{command}python ask.py", tmp_path)

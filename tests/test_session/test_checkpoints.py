@@ -167,8 +167,8 @@ def test_a_manifest_that_an_editor_has_saved_again_is_intact(root):
 
 def test_a_newer_format_is_refused_and_not_passed_over(root):
     path = checkpoint_at(root, 5) / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
-    assert "format version 2, and this release of Abreast reads up to 1. Upgrade" in error_of(attempt, root)
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 3}))
+    assert "format version 3, and this release of Abreast reads up to 2. Upgrade" in error_of(attempt, root)
 
 
 def test_an_unfinished_checkpoint_does_not_count_and_is_cleared_away(root):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from abreast._compat.autograd import is_in_function_forward
 from abreast._compat.modules import move_hooks_outermost
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError, TrainingError
@@ -72,39 +73,46 @@ class _Block:
     def __init__(self, name: str, layer: nn.Module, axis: int, comm: Communicator) -> None:
         self._name, self._layer, self._axis, self._comm = name, layer, axis, comm
         self._argument_names = list(inspect.signature(class_of(layer).forward).parameters)[1:]
-        # The modes, as (training, gradients on), in which it has passed its trial.
-        self._tried: set[tuple[bool, bool]] = set()
+        # The kinds of call that have passed a trial: the block's modes, and how its arguments are split.
+        self._tried: set[tuple[Any, ...]] = set()
+        # Arguments that have had no axis as long as the sequence. If they have one later, that is by chance.
+        self._never_split: set[tuple[str, int]] = set()
 
     def cut_inputs(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        hidden, ranks = next(iter((*args, *kwargs.values())), None), self._comm.topology.world_size
-        caches = [value for value in (*args, *kwargs.values()) if _is_cache(value)]
-        is_generating = any(cache.get_seq_length() or not torch.is_grad_enabled() for cache in caches)
-        is_a_sequence = isinstance(hidden, Tensor) and not hidden.is_nested and hidden.ndim > self._axis + 1
-        # With one token, transformers would take a part for a step of generation, and not mask it.
-        if is_generating or not is_a_sequence or hidden.shape[self._axis] < 2 * ranks:  # type: ignore[union-attr]
+        given, ranks = (*args, *kwargs.values()), self._comm.topology.world_size
+        if not given or not self._is_to_be_split(hidden := given[0], given):
             return map_leaves(in_full, (args, kwargs))
-        assert isinstance(hidden, Tensor)
-        split, trial = Split(self._comm, hidden.shape[self._axis]), None
+        names = [*self._argument_names, *[""] * len(args)][: len(args)] + list(kwargs)
+        layout: list[Any] = []
 
         def mapped(function: Callable[[Tensor, list[int], bool], Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
             def each(name: str, value: Any) -> Any:
-                if _is_cache(value):
-                    return None
                 if not isinstance(value, Tensor):
-                    return value
+                    return None if _is_cache(value) else value
                 is_mask = "mask" in name or "bias" in name
-                return function(value, self._sequence_dims(value, hidden, is_mask), is_mask)
+                dims = self._sequence_dims(name, value, hidden, is_mask)
+                layout.append((name, *dims))
+                return function(value, dims, is_mask)
 
-            names = [*self._argument_names, *[""] * len(args)]
-            own = tuple(map_leaves(partial(each, name), value) for name, value in zip(names, args, strict=False))
-            return own, {name: map_leaves(partial(each, name), value) for name, value in kwargs.items()}
+            values = [map_leaves(partial(each, name), value) for name, value in zip(names, given, strict=True)]
+            return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
 
-        if (layer.training, torch.is_grad_enabled()) not in self._tried:
-            self._tried.add((layer.training, torch.is_grad_enabled()))
-            short = Split(self._comm, min(split.length, 4 * ranks + 3))
-            trial = short, mapped(partial(_shortened, short, False)), mapped(partial(_shortened, short, True))
+        split, trial = Split(self._comm, hidden.shape[self._axis]), None
         own_args, own_kwargs = mapped(partial(_own_part, split))
+        if (kind := (layer.training, torch.is_grad_enabled(), *layout)) not in self._tried:
+            self._tried.add(kind)
+            short = Split(self._comm, min(split.length, 4 * ranks + 3))
+            with torch.no_grad():
+                trial = short, mapped(partial(_shortened, short, False)), mapped(partial(_shortened, short, True))
         return own_args, own_kwargs | {_CALL: _Call(split, trial)}
+
+    def _is_to_be_split(self, hidden: Any, arguments: tuple[Any, ...]) -> bool:
+        if any(cache.get_seq_length() or not torch.is_grad_enabled() for cache in filter(_is_cache, arguments)):
+            # The cache is for generation, which needs all tokens' keys.
+            return False
+        is_a_sequence = isinstance(hidden, Tensor) and not hidden.is_nested and hidden.ndim > self._axis + 1
+        # With one token, transformers would take a part for a step of generation, and not mask it.
+        return is_a_sequence and hidden.shape[self._axis] >= 2 * self._comm.topology.world_size
 
     def forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (call := kwargs.pop(_CALL, None)) is None:
@@ -130,6 +138,9 @@ class _Block:
             # Anything else, such as a bias for the next block's attention, has come from the full sequence.
             is_a_part = isinstance(value, Tensor) and value.shape[: self._axis + 1] == first.shape[: self._axis + 1]
             if is_a_part:
+                # A reentrant checkpoint would give a history to the placeholder, and none to the part.
+                if is_in_function_forward():
+                    return call.split.gather(value, self._axis)
                 return SplitTensor.of(value, call.split, self._axis)
             if isinstance(value, Tensor) and not any(value is given for given in (*args, *kwargs.values())):
                 raise TrainingError(
@@ -141,13 +152,16 @@ class _Block:
         first = next(iter((*args, *kwargs.values())))
         return map_leaves(join, output)
 
-    def _sequence_dims(self, value: Tensor, hidden: Tensor, is_mask: bool) -> list[int]:
+    def _sequence_dims(self, name: str, value: Tensor, hidden: Tensor, is_mask: bool) -> list[int]:
         """A mask may have two. Of several axes as long as the sequence, others have it where positions usually are."""
         if value is hidden:
             return [self._axis]
         dims = [dim for dim, size in enumerate(value.shape) if size == hidden.shape[self._axis]]
         if is_mask:
             return [dim for dim in dims if dim >= (1 if value.ndim == 2 and dims != [0, 1] else value.ndim - 2)]
+        if not dims or (name, value.ndim) in self._never_split:
+            self._never_split.add((name, value.ndim))
+            return []
         usual = self._axis if value.shape == hidden.shape else value.ndim - 1 - value.is_floating_point()
         return [usual] if usual in dims else dims[:1]
 
