@@ -3,6 +3,7 @@
 import pickle
 import pickletools
 
+import pytest
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -163,3 +164,10 @@ def test_a_schema_tells_which_arguments_are_written():
     assert dispatch.written_tensors(aten.add.out, (first, second), {"out": third})[0] is third
     operators = aten._foreach_add_.List, aten._fused_adamw_.default, aten._foreach_norm.Scalar, aten.add.Tensor
     assert list(map(dispatch.is_multi_tensor_pointwise, operators)) == [True, True, False, False]
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_the_start_of_an_activation_checkpoint_shows(is_reentrant):
+    seen, ones = [autograd.innermost_checkpoint()], torch.ones(1, requires_grad=True)
+    checkpoint(lambda x: seen.append(autograd.innermost_checkpoint()) or x * 2, ones, use_reentrant=is_reentrant)
+    assert seen[0] == autograd.innermost_checkpoint() != seen[1]

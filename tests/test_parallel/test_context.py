@@ -8,6 +8,7 @@ from sequence_models import Causal, check_against_a_plain_loop, check_resume_und
 from support import assert_close, error_of, extended, trainer
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import abreast
@@ -133,22 +134,47 @@ class KeepsALoss(Block):
         return hidden
 
 
+class ShiftsOnceTrained(Block):
+    def __init__(self):
+        super().__init__()
+        self.mix = nn.Parameter(torch.zeros(8))
+
+    def before(self, hidden):
+        return hidden + self.mix * hidden.roll(1, 1)
+
+
+class ScalesLatePositions(Block):
+    def before(self, hidden):
+        return hidden * (1 + torch.arange(hidden.shape[1])[:, None] // 12)
+
+
+class CheckpointsItself(Block):
+    def forward(self, hidden, angles):
+        return checkpoint(super().forward, hidden, angles, use_reentrant=False)
+
+
 class Undeclared(Own):
     sequence_axis = None
 
 
-def refusals():
-    models = Own(MakesItsPositions), Causal("lfm2"), Own(KeepsALoss), Causal("mixtral", output_router_logits=True)
-    return [error_of(fitted, model, "context") for model in (*models, Undeclared())]
+def refuse_each():
+    for model, words in (
+        *((Own(block), "cannot cut blocks.0, which gives another result") for block in DIFFER_IN_PARTS),
+        (Own(KeepsALoss), "blocks.0, which keeps a result"),
+        (Own(CheckpointsItself), "has an activation checkpoint of its own"),
+        (Causal("lfm2"), "net.model.layers.1, which looks across tokens with no call of"),
+        (Causal("llama", attn_implementation="eager"), "as eager attention"),
+        (Causal("mixtral", output_router_logits=True), "layers.0, which keeps a result"),
+        (Undeclared(), "Set sequence_axis = 1"),
+    ):
+        assert words in (message := error_of(fitted, model, "context")), message
+
+
+DIFFER_IN_PARTS = MakesItsPositions, ShiftsOnceTrained, ScalesLatePositions
 
 
 def test_a_model_that_cannot_be_cut_is_refused_by_name():
-    positions, convolution, loss, router, undeclared = run_ranks(refusals, 2)[0]
-    assert "cannot cut blocks.0, which gives another result on a part" in positions
-    assert "cannot cut net.model.layers.1, which gives another result on a part" in convolution
-    assert "blocks.0, which keeps a result" in loss
-    assert "layers.0, which keeps a result" in router
-    assert "Set sequence_axis = 1" in undeclared
+    run_ranks(refuse_each, 2)
     assert "cannot be combined" in error_of(MeshStrategy, context_size=2, pipeline_stages=2)
 
 

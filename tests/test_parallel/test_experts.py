@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import peft
 import pytest
 import torch
 from sequence_models import Causal, check_against_a_plain_loop, check_resume_under_other_layouts, texts
@@ -123,7 +124,10 @@ def test_auto_spreads_experts_that_fsdp_could_not_gather():
 
 
 def refusals():
+    adapted = Causal("mixtral")
+    adapted.net = peft.get_peft_model(adapted.net, peft.LoraConfig(target_modules="all-linear"))
     return [
+        error_of(fitted, adapted, "expert"),
         error_of(trainer(strategy="expert").fit, Linear(), rows(8)),
         error_of(fitted, Own(), ExpertParallelStrategy("blocks.*.expert")),
         error_of(fitted, Own(partial(nn.BatchNorm1d, 8)), ExpertParallelStrategy(LISTED)),
@@ -131,7 +135,8 @@ def refusals():
 
 
 def test_a_model_with_no_experts_to_spread_is_refused_by_name():
-    none, misspelt, buffers = run_ranks(refusals, 2)[0]
+    lora, none, misspelt, buffers = run_ranks(refusals, 2)[0]
+    assert "has LoRA adapters on its experts' weights" in lora
     assert "Linear holds no mixture of experts" in none
     assert "matches no layer. Did you mean" in misspelt
     assert "blocks.0.experts.0 has buffers" in buffers

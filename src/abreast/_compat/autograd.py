@@ -16,6 +16,12 @@ def is_in_function_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled()
 
 
+def innermost_checkpoint() -> object:
+    """A value that changes where an activation checkpoint of either kind begins."""
+    pack, _ = torch._C._autograd._top_saved_tensors_default_hooks(True) or (None, None)
+    return is_in_function_forward(), pack if getattr(pack, "__module__", "") == "torch.utils.checkpoint" else None
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

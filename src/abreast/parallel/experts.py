@@ -57,8 +57,14 @@ def find_experts(module: nn.Module, patterns: Sequence[str], ranks: int) -> Expe
     found = Experts(tuple(name for name, layer in layers.items() if _is_stacked(layer)), tuple(listed))
     if not found.names:
         raise ConfigurationError(
-            f"{type(module).__name__} holds no mixture of experts from transformers. Name your own lists of experts, "
-            "as in ExpertParallelStrategy('blocks.*.experts'), or use 'fsdp'."
+            f"{type(module).__name__} holds no mixture of experts whose layer takes tokens, their experts and weights, "
+            "as most of transformers' do. Name your own lists, as in ExpertParallelStrategy('net.blocks.*.experts'), "
+            "or use 'fsdp'."
+        )
+    if adapted := [name for name in found.stacked if name.endswith(".base_layer")]:
+        raise ConfigurationError(
+            f"{adapted[0]} has LoRA adapters on its experts' weights, which are to be spread over ranks. Adapt only "
+            "other layers, as with lora_targets=['q_proj', 'v_proj'], or use 'fsdp'."
         )
     holders = holders_of(module)
     for name in found.names:

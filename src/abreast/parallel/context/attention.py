@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from abreast._compat.autograd import innermost_checkpoint
 from abreast.errors import TrainingError, warn
 from abreast.parallel.context.split import Split
 
@@ -26,6 +27,7 @@ class AcrossParts(TorchFunctionMode):
     def __init__(self, split: Split, axis: int) -> None:
         super().__init__()
         self._split, self._axis = split, axis
+        self._checkpoint = innermost_checkpoint()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -47,11 +49,14 @@ class AcrossParts(TorchFunctionMode):
         is_causal: bool = False,
         **options: Any,
     ) -> Tensor:
+        self._refuse_inner_checkpoint()
         split, ranks = self._split, len(self._split.sizes)
         if not query.shape[-2] == key.shape[-2] == split.own_size:
             raise UncuttableError("attends to another sequence than its own input")
         if attn_mask is not None and attn_mask.shape[-1] not in (1, split.length):
-            raise UncuttableError("makes its own attention mask. Give it one for the full sequence as an argument")
+            raise UncuttableError(
+                "makes its own attention mask. Pass it the full sequence's, in an argument named mask"
+            )
 
         def attend(inputs: list[Tensor], mask: Tensor | None) -> Tensor:
             return functional.scaled_dot_product_attention(
@@ -76,10 +81,19 @@ class AcrossParts(TorchFunctionMode):
         ]
         if not (training and p and dims):
             return functional.dropout(input, p, training, inplace)
+        self._refuse_inner_checkpoint()
         shape = [self._split.length if dim == dims[0] else size for dim, size in enumerate(input.shape)]
         ones = torch.empty_permuted(shape, input.dim_order(), dtype=input.dtype, device=input.device).fill_(1)
         mask = self._split.own_part(functional.dropout(ones, p), dims[0])
         return input.mul_(mask) if inplace else input * mask
+
+    def _refuse_inner_checkpoint(self) -> None:
+        """Its second pass would run with this mode off."""
+        if innermost_checkpoint() != self._checkpoint:
+            raise UncuttableError(
+                "has an activation checkpoint of its own. Put that around the block, or use "
+                "Trainer(activation_checkpointing=True)"
+            )
 
     def _attend_with_projections(self, given: dict[str, Any]) -> tuple[Tensor, None]:
         """nn.MultiheadAttention, which checks its masks against its input's length before it attends."""

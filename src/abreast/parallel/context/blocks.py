@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from abreast._compat.autograd import is_in_function_forward
 from abreast._compat.modules import move_hooks_outermost
@@ -117,6 +118,15 @@ class _Block:
     def forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (call := kwargs.pop(_CALL, None)) is None:
             return forward(*args, **kwargs)
+        # A transformers layer checkpoints itself, inside its forward. That moves out here, around `AcrossParts`.
+        if getattr(self._layer, "gradient_checkpointing", False) is True and self._layer.training:
+            return checkpoint(partial(self._run, call, forward, **kwargs), *args, use_reentrant=False)
+        return self._run(call, forward, *args, **kwargs)
+
+    def _run(self, call: _Call, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        unchecked = Patches()
+        if getattr(self._layer, "gradient_checkpointing", False) is True:
+            unchecked.set(self._layer, "gradient_checkpointing", False)
         try:
             if call.trial is not None:
                 (short, *given), call.trial = call.trial, None
@@ -129,6 +139,8 @@ class _Block:
                 f"Context parallelism cannot cut {self._name}, which {error}. Otherwise use 'fsdp', or set "
                 "sequence_axis = None on blocks that are to run whole."
             ) from error.__cause__
+        finally:
+            unchecked.close()
 
     def join_outputs(self, layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
         if (call := kwargs.get(_CALL)) is None:

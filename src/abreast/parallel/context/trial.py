@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from abreast._compat.dtensor import is_distributed
+from abreast._compat.modules import parameter_table
 from abreast.parallel.context.attention import AcrossParts, UncuttableError
 from abreast.parallel.context.split import Split
 from abreast.utils.nested import leaves
@@ -18,18 +20,21 @@ from abreast.utils.randomness import preserved_random_state
 
 _DIFFERS = (
     "gives another result on a part of the sequence. Only scaled_dot_product_attention may look across tokens, and "
-    "positions must be made outside the block and passed to it"
+    "positions and masks must be passed to the block, a mask in an argument with 'mask' in its name"
+)
+_NO_ATTENTION = (
+    "looks across tokens with no call of scaled_dot_product_attention, as eager attention or a convolution does"
 )
 
 
 class _Watch(TorchFunctionMode):
-    """Keeps copies of what layers return and of attention's inputs. A layer that starts at zero would hide them."""
+    """Keeps copies of what layers return and of attention's inputs, where a difference is not yet diluted."""
 
     def __init__(self) -> None:
         super().__init__()
         self.values: list[Tensor] = []
         self.results: list[weakref.ref[Tensor]] = []
-        self._is_keeping = False
+        self.has_attention = self._is_keeping = False
 
     def keep(self, values: Any) -> None:
         self._is_keeping = True
@@ -39,9 +44,13 @@ class _Watch(TorchFunctionMode):
         self._is_keeping = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.scaled_dot_product_attention:
+        if func in (functional.scaled_dot_product_attention, functional.multi_head_attention_forward):
+            self.has_attention = True
             self.keep(args[:3])
         result = func(*args, **(kwargs or {}))
+        if func is torch.arange:
+            # Positions may matter only in a sequence that is longer than the trial's.
+            self.keep(result.float())
         is_new = type(result) is Tensor and not any(result is given for given in args)
         if is_new and result.is_floating_point() and not self._is_keeping:
             self.results.append(weakref.ref(result))
@@ -57,6 +66,7 @@ def require_cuttable(
     def watched(is_split: bool) -> _Watch:
         with ExitStack() as stack:
             stack.enter_context(preserved_random_state(device))
+            _replace_zero_weights(block, stack)
             stack.enter_context(AcrossParts(split, axis) if is_split else nullcontext())
             stack.enter_context(watch := _Watch())
             for layer in list(block.modules())[1:]:
@@ -65,10 +75,13 @@ def require_cuttable(
         return watch
 
     buffers = [(buffer, buffer.clone()) for buffer in block.buffers()]
+    problem = _DIFFERS
     try:
-        whole, parts = watched(False), watched(True)
+        whole = watched(False)
+        problem = _DIFFERS if whole.has_attention else _NO_ATTENTION
+        parts = watched(True)
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
-        raise UncuttableError(f"{_DIFFERS} ({str(error).splitlines()[0]})") from error
+        raise UncuttableError(problem) from error
     dtypes = [p.dtype for p in block.parameters() if p.is_floating_point()]
     dtypes += [torch.get_autocast_dtype(device.type)] if torch.is_autocast_enabled(device.type) else []
     rounding = max([1e-4, *(4 * torch.finfo(dtype).eps for dtype in dtypes)])
@@ -76,9 +89,20 @@ def require_cuttable(
     keeps = _keeps_a_part(parts) or not all(torch.equal(*pair) for pair in buffers)
     differs, keeps = map(bool, split.comm.reduce_values([differs, keeps]))
     if differs:
-        raise UncuttableError(_DIFFERS)
+        raise UncuttableError(problem)
     if keeps:
         raise UncuttableError("keeps a result beside its output, such as a router's logits or running statistics")
+
+
+def _replace_zero_weights(block: nn.Module, stack: ExitStack) -> None:
+    """A gate or an adapter that starts at zero would hide what it does once it is trained."""
+    generator = torch.Generator("cpu").manual_seed(0)
+    for table in map(parameter_table, block.modules()):
+        for name, weight in table.items():
+            if weight is not None and weight.is_floating_point() and not is_distributed(weight) and not weight.any():
+                stack.callback(table.__setitem__, name, weight)
+                values = torch.randn(weight.shape, generator=generator, device="cpu") / 4
+                table[name] = nn.Parameter(values.to(weight.device, weight.dtype), False)
 
 
 def _differ(whole: Tensor, part: Tensor, split: Split, rounding: float) -> bool:

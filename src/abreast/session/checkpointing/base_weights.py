@@ -65,7 +65,7 @@ def other_base(checkpoint: Checkpoint, problem: str) -> CheckpointError:
     revision = f", at revision {source['revision']}" if source.get("revision") else ""
     return CheckpointError(
         f"{checkpoint.folder} refers to the frozen weights of its base model ({source['name']}{revision}), and "
-        f"{problem}. Load that base as the run did, with its files as they were then."
+        f"{problem}. Restore its files, and load it as the run did. To resume, they may be in another folder."
     )
 
 
