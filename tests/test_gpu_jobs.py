@@ -104,6 +104,8 @@ def test_the_world_is_not_split_for_each_rank_and_communicators_are_aborted_toge
 
 def test_a_checkpoints_staging_memory_is_pinned_outside_torchs_allocator():
     torch.cuda.init()
+    # On the simulated device, nothing counts as pinned until torch has pinned something itself.
+    torch.zeros(1).pin_memory()
     before, stage = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0), Stage()
     stage.reserve(2**20 + 4096, pinned=True)
     assert stage._block.is_pinned()
