@@ -2,6 +2,7 @@
 
 import pytest
 import tuning
+from test_recipes.test_finetune_lora import check_qlora
 
 
 @pytest.mark.parametrize(
@@ -15,6 +16,5 @@ def test_pretrained_weights_load_into_partitions_without_a_whole_copy(tmp_path):
     tuning.check_memory_to_load(tmp_path, "deepspeed_stage_3")
 
 
-def test_lora_on_4_bit_weights_is_refused(tmp_path):
-    with pytest.raises(AssertionError, match="SystemExit"):
-        tuning.check_on_ranks(tmp_path, "causal-lm", "deepspeed_stage_3", more=["--lora_rank=2", "--quantise=nf4"])
+def test_qlora(tmp_path):
+    check_qlora(tmp_path, "gpt2", "deepspeed_stage_3")

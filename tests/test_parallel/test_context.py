@@ -92,7 +92,7 @@ class OfTorchsLayers(Own):
 
     def hidden_of(self, hidden):
         length = hidden.shape[1]
-        padding = torch.arange(length) >= torch.tensor([[length], [length - 1]])
+        padding = torch.arange(length) >= length - torch.arange(len(hidden))[:, None] % 2
         for block in self.blocks:
             hidden = block(hidden, torch.ones(length, length, dtype=torch.bool).triu(1), padding)
         return hidden
@@ -113,6 +113,17 @@ def own_models_match():
     ):
         found, expected = fitted(make(), "context"), fitted(make(), "single")
         assert_close(found, expected if found else {})
+
+
+def as_many_samples_as_tokens():
+    batches = [{"input_ids": torch.arange(144).view(12, 12) % 29}]
+    trainer(strategy="context").fit(model := OfTorchsLayers(), DataLoader(batches, None))
+    trainer(strategy="single").fit(alone := OfTorchsLayers(), DataLoader(batches, None))
+    assert_close(model.state_dict(), alone.state_dict())
+
+
+def test_a_padding_mask_that_happens_to_be_square():
+    run_ranks(as_many_samples_as_tokens, 2)
 
 
 def test_other_models_and_their_dropout_masks():

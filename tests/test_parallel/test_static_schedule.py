@@ -108,3 +108,16 @@ def host_messages(strategy, has_norms, size):
 def test_an_update_like_the_last_two_sends_one_host_message(strategy, has_norms, size):
     counts = run_ranks(host_messages, 2, strategy, has_norms, size)[0]
     assert (counts[0] > 6, counts[2:]) == (True, [1, 1, 1])
+
+
+def evaluate_with_a_detour():
+    data, twin = batches(5, 2, {7: DETOURS[1]}), Routed(False)
+    with abreast.Session(strategy="fsdp", accelerator="cpu", logger=False, enable_progress_bar=False) as run:
+        model = run.setup_model(Routed(False))
+        found = run.predict(DataLoader(data, batch_size=None), lambda batch: model.training_step(batch, 0))
+    if found:
+        assert_close(found, [twin.training_step(batch, 0).detach() for batch in data])
+
+
+def test_a_rank_may_leave_the_schedule_of_a_sessions_evaluation():
+    run_ranks(evaluate_with_a_detour, 2)

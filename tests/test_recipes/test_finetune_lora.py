@@ -153,8 +153,12 @@ def plain_qlora_loss(model, start):
     return tuning.mean_loss("causal-lm", net, tokenizer, make_rows("causal-lm", 7, 1)).item()
 
 
-@pytest.mark.parametrize(("kind", "strategy"), [("gpt2", "ddp"), ("llama", "fsdp"), extended("gpt2", "fsdp")])
+@pytest.mark.parametrize(("kind", "strategy"), [("gpt2", "ddp"), ("llama", "fsdp"), extended("gpt2", "ddp_sharded")])
 def test_qlora_gives_a_plain_loops_loss_and_so_does_its_export(tmp_path, kind, strategy):
+    check_qlora(tmp_path, kind, strategy)
+
+
+def check_qlora(tmp_path, kind, strategy):
     flags = ["--lora_rank=2", "--quantise=nf4"]
     metrics = check_on_ranks(tmp_path, "causal-lm", strategy, kind=kind, more=flags)
     job = tuning.make_job(tmp_path, "causal-lm", kind)

@@ -92,7 +92,9 @@ class CollectiveNegotiator:
         """Serve the other ranks until all have finished their micro-batch. Free if nothing can need it."""
         if self.servers:
             self.finishing = True
-            self.negotiate(Request(Kind.FINISHED, subject=call_id))
+            # A rank that has gone on ahead waits in a round whose call it no longer knows.
+            is_scheduled = self._update is not None and self._update.is_scheduled
+            self.negotiate(_FINISHED if is_scheduled else Request(Kind.FINISHED, subject=call_id))
             self.finishing = False
             if self._update is None:
                 self.clock = 0
@@ -173,7 +175,6 @@ class CollectiveNegotiator:
             return None
         if due.kind is Kind.FINISHED:
             update.scheduled_rounds += 1
-            due = request if request.kind is Kind.FINISHED else due
         elif isinstance(server, SumServer):
             # Without this rank's term, which it may yet come to, the others would get a wrong sum.
             agrees = update.rounds == update.scheduled_rounds and (request == due or request.kind is Kind.FINISHED)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
+from abreast._compat.autograd import is_in_function_forward
 from abreast.recipes.batching import IGNORED
 from abreast.recipes.task import token_loss
 from abreast.utils.nested import leaves
@@ -31,7 +32,8 @@ class _AfterHead(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, rest, kwargs = func(*args, **(kwargs or {})), args[1:], kwargs or {}
-        is_next = bool(args) and args[0] is self.latest and isinstance(result, Tensor)
+        # What an autograd Function does inside, as ZeRO's hooks detach their input, would be wrong by itself.
+        is_next = bool(args) and args[0] is self.latest and isinstance(result, Tensor) and not is_in_function_forward()
         if is_next and not any(isinstance(leaf, Tensor) for leaf in leaves([rest, kwargs])):
             self._calls.append(lambda logits: func(logits, *rest, **kwargs))
             self.latest = result

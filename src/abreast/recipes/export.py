@@ -69,5 +69,7 @@ def _plain_copy(task: TunedModel) -> Any:
         if task.lora_rank:
             import peft
 
-            net = peft.get_peft_model(net, copy.deepcopy(task.net.peft_config["default"]))
+            settings = copy.deepcopy(task.net.peft_config["default"])
+            settings.fan_in_fan_out = lora.has_transposed_weights(net)
+            net = peft.get_peft_model(net, settings)
     return net

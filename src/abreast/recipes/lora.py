@@ -20,7 +20,7 @@ def with_adapters(net: Any, targets: list[str] | None, fully_trained: list[str],
     config = peft.LoraConfig(
         target_modules=targets or "all-linear",
         modules_to_save=fully_trained or None,
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in net.modules()),
+        fan_in_fan_out=has_transposed_weights(net),
         **settings,
     )
     linear = [name for name, layer in net.named_modules() if isinstance(layer, nn.Linear | Conv1D)]
@@ -33,6 +33,13 @@ def with_adapters(net: Any, targets: list[str] | None, fully_trained: list[str],
         return peft.get_peft_model(net, config)
     except ValueError as error:
         raise ConfigurationError(f"LoRA cannot adapt {targets}. {advice}") from error
+
+
+def has_transposed_weights(net: nn.Module) -> bool:
+    """As GPT-2's linear layers have, unless they are quantised."""
+    from transformers.pytorch_utils import Conv1D
+
+    return any(isinstance(layer, Conv1D) for layer in net.modules())
 
 
 def cast_around_trained_layers(net: nn.Module, frozen_dtype: torch.dtype) -> None:

@@ -129,9 +129,9 @@ class _Block:
             unchecked.set(self._layer, "gradient_checkpointing", False)
         try:
             if call.trial is not None:
-                (short, *given), call.trial = call.trial, None
-                run = partial(lambda given, is_split: forward(*given[is_split][0], **given[is_split][1]), given)
-                require_cuttable(self._layer, run, short, self._axis, self._comm.device)
+                (short, *arguments), call.trial = call.trial, None
+                whole, in_part = (partial(forward, *own, **named) for own, named in arguments)
+                require_cuttable(self._layer, whole, in_part, short, self._axis)
             with AcrossParts(call.split, self._axis):
                 return forward(*args, **kwargs)
         except UncuttableError as error:
@@ -170,7 +170,9 @@ class _Block:
             return [self._axis]
         dims = [dim for dim, size in enumerate(value.shape) if size == hidden.shape[self._axis]]
         if is_mask:
-            return [dim for dim in dims if dim >= (1 if value.ndim == 2 and dims != [0, 1] else value.ndim - 2)]
+            # A mask for padding has a row for each sample, even if there are as many samples as tokens.
+            is_by_sample = value.ndim == 2 and (dims != [0, 1] or "padding" in name)
+            return [dim for dim in dims if dim >= (1 if is_by_sample else value.ndim - 2)]
         if not dims or (name, value.ndim) in self._never_split:
             self._never_split.add((name, value.ndim))
             return []

@@ -3,7 +3,7 @@
 import gc
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -59,27 +59,28 @@ class _Watch(TorchFunctionMode):
 
 @torch.no_grad()
 def require_cuttable(
-    block: nn.Module, run: Callable[[bool], Any], split: Split, axis: int, device: torch.device
+    block: nn.Module, run_whole: Callable[[], Any], run_part: Callable[[], Any], split: Split, axis: int
 ) -> None:
-    """`run` calls the block on the whole trial, or with True on this rank's part. All ranks raise alike."""
+    """The two functions call the block on all of the trial's tokens, and on this rank's. All ranks raise alike."""
+    device = split.comm.device
 
-    def watched(is_split: bool) -> _Watch:
+    def watched(run: Callable[[], Any], mode: AbstractContextManager[Any]) -> _Watch:
         with ExitStack() as stack:
             stack.enter_context(preserved_random_state(device))
             _replace_zero_weights(block, stack)
-            stack.enter_context(AcrossParts(split, axis) if is_split else nullcontext())
+            stack.enter_context(mode)
             stack.enter_context(watch := _Watch())
             for layer in list(block.modules())[1:]:
                 stack.enter_context(layer.register_forward_hook(lambda _, inputs, output: watch.keep(output)))
-            watch.keep(run(is_split))
+            watch.keep(run())
         return watch
 
     buffers = [(buffer, buffer.clone()) for buffer in block.buffers()]
     problem = _DIFFERS
     try:
-        whole = watched(False)
+        whole = watched(run_whole, nullcontext())
         problem = _DIFFERS if whole.has_attention else _NO_ATTENTION
-        parts = watched(True)
+        parts = watched(run_part, AcrossParts(split, axis))
     except (RuntimeError, ValueError, IndexError, AssertionError) as error:
         raise UncuttableError(problem) from error
     dtypes = [p.dtype for p in block.parameters() if p.is_floating_point()]
