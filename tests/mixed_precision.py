@@ -1,6 +1,7 @@
 """Blocks that use their weights in all the ways that autocast allows, and a plain autocast loop to compare with."""
 
 import copy
+import math
 import weakref
 
 import torch
@@ -179,7 +180,8 @@ def memory_and_traffic(device, precision, options=None):
     job, model = trainer(accelerator=device, strategy="fsdp", precision=precision, max_steps=1, **options or {}), Wide()
     profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True)
     job.fit(model, rows(8))
-    gathers = [event for event in profile.events() if event.name == "c10d::_allgather_base_"]
-    sent = [event.input_shapes[0][0] * {"float": 4, "unsigned char": 1}[event.input_dtypes[0]] for event in gathers]
+    # Its first input is what a gather has brought.
+    gathers = [event for event in profile.events() if event.name == "fsdp::split_with_sizes_copy"]
+    sent = [math.prod(e.input_shapes[0]) * {"float": 4, "unsigned char": 1}[e.input_dtypes[0]] for e in gathers]
     size = sum(parameter.numel() for parameter in model.parameters())
     return model.kept / size, max(sent) / (size / 4)

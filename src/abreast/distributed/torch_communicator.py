@@ -41,6 +41,11 @@ def _wait_for(works: list[Any]) -> None:
         works.clear()
 
 
+def exchange_directly(group: Any, sent: Sequence[Tensor], received: Sequence[Tensor]) -> None:
+    """Swap host tensors with each other rank of a gloo group. This rank's own items are left alone."""
+    _wait_for(_post(group, sent, received, group.rank()))
+
+
 @span("collective")
 class DistributedCommunicator(StoreBackedCommunicator):
     """Device tensors go over the device's back end, and host tensors over gloo beside it."""

@@ -24,6 +24,7 @@ from abreast._compat.tensors import is_view
 from abreast.errors import ConfigurationError, inexact
 from abreast.parallel.blocks import class_of
 from abreast.parallel.fsdp.autocast import MixedWeight, gather_in_float32
+from abreast.parallel.fsdp.direct import use_direct_messages
 from abreast.parallel.fsdp.ordered import OrderedReduction, copy_views_with_strides
 from abreast.parallel.fsdp.wrapping import CAN_GATHER_IN_16_BITS, is_cast_by_autocast
 from abreast.parallel.mesh import ParallelMesh
@@ -76,6 +77,8 @@ class Units:
             shard(layer, reshard_after_forward=reshard_after_forward)
         self.root: Any = Root(module)
         shard(self.root, reshard_after_forward=False)
+        for layer in (*self._blocks, self.root) if mesh.world.device.type == "cpu" else ():
+            use_direct_messages(layer, mesh.shape.shard)
         for layer in module.modules():
             fsdp.hide_from_transformers(layer)
         self._layers: list[Any] = [layer for layer in self.root.modules() if isinstance(layer, FSDPModule)]
