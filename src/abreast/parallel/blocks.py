@@ -1,6 +1,8 @@
 """Finding the repeated blocks that a model is made of."""
 
 from collections import Counter
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
@@ -17,6 +19,11 @@ def names_in_plans(module: nn.Module) -> dict[str, str]:
     """For each layer's full name, the name that a tensor plan or a split point knows it by."""
     is_group = isinstance(module, ModelGroup)
     return {name: name.partition(".")[2] if is_group else name for name, _ in module.named_modules()}
+
+
+def names_matching(pattern: str, known_as: Mapping[str, str]) -> list[str]:
+    """The full names of the layers that a plan's pattern means. In it, `*` matches within one component."""
+    return [n for n, own in known_as.items() if own.count(".") == pattern.count(".") and fnmatchcase(own, pattern)]
 
 
 def repeated_blocks(module: nn.Module, prefix: str = "") -> dict[str, nn.Module]:

@@ -8,7 +8,6 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,7 +19,7 @@ from abreast._compat.modules import parameter_table
 from abreast.distributed.communicator import Communicator
 from abreast.distributed.tensor_messages import exchange
 from abreast.errors import ConfigurationError, TrainingError, suggestion
-from abreast.parallel.blocks import class_of, holders_of, names_in_plans
+from abreast.parallel.blocks import class_of, holders_of, names_in_plans, names_matching
 from abreast.parallel.negotiator import CollectiveNegotiator
 from abreast.parallel.pipeline.side_outputs import AttributeWatch
 from abreast.parallel.requests import Decision, Kind, Request
@@ -46,7 +45,7 @@ class Experts(NamedTuple):
 def find_experts(module: nn.Module, patterns: Sequence[str], ranks: int) -> Experts:
     layers, known_as, listed = dict(module.named_modules()), names_in_plans(module), []
     for pattern in patterns:
-        names = [n for n, own in known_as.items() if own.count(".") == pattern.count(".") and fnmatchcase(own, pattern)]
+        names = names_matching(pattern, known_as)
         if not names:
             raise ConfigurationError(f"experts={pattern!r} matches no layer. {suggestion(pattern, known_as.values())}")
         for name in (name for name in names if not _is_stacked(layers[name])):

@@ -1,7 +1,6 @@
 """Which layers tensor parallelism shards, and how."""
 
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from abreast._compat.dtensor import is_distributed
 from abreast._compat.huggingface import tensor_parallel_plan
 from abreast._compat.modules import parameter_table
 from abreast.errors import ConfigurationError, TrainingError, inform, listed, require_choice, suggestion
-from abreast.parallel.blocks import holders_of, names_in_plans
+from abreast.parallel.blocks import holders_of, names_in_plans, names_matching
 
 # The styles have the names that transformers' plans use.
 STYLES = (
@@ -42,7 +41,7 @@ def resolve_plan(module: nn.Module, plan: Mapping[str, Any] | None, size: int) -
     styles: dict[str, Any] = {}
     known_as = names_in_plans(module) if plan else {name: name for name in layers}
     for pattern, style in patterns.items():
-        names = [n for n, own in known_as.items() if own.count(".") == pattern.count(".") and fnmatchcase(own, pattern)]
+        names = names_matching(pattern, known_as)
         if plan and not names:
             advice = suggestion(pattern, known_as.values())
             raise ConfigurationError(f"The tensor plan's {pattern!r} matches no layer. {advice}")
