@@ -43,7 +43,8 @@ def count(contender, update):
     with Messages() as messages:
         model.register_forward_pre_hook(lambda *_: totals.append((messages.counts.copy(), messages.sizes.copy())))
         field, name = contender
-        contenders.FIELDS[field][name](model, WORK["32 blocks"].batches((update + 2) * contenders.RANKS), "cpu")
+        batches = WORK["32 blocks"].batches((update + 2) * contenders.RANKS)
+        contenders.run(contenders.FIELDS[field][name], model, batches, "cpu")
     return [after - before for before, after in zip(totals[update], totals[update + 1], strict=True)]
 
 

@@ -1,8 +1,9 @@
 """Each trains a model on all the batches, in the job that this process is in, and logs its loss every 50 steps.
 
-One that shards the model returns the whole weights.
+One that shards the model returns the whole weights. Most hand-written loops are generators that pause after each step.
 """
 
+import inspect
 import json
 import logging
 import os
@@ -39,13 +40,25 @@ def loop(model, optimizer, batches, device="cpu"):
         optimizer.step()
         optimizer.zero_grad()
         log(step, loss)
+        yield
+
+
+def run(train, model, batches, device):
+    """Any contender, to its end."""
+    result = train(model, batches, device)
+    try:
+        while inspect.isgenerator(result):
+            next(result)
+    except StopIteration as end:
+        return end.value
+    return result
 
 
 def plain(model, batches, device, tuned=False):
     model.to(device)
     options = {"gradient_as_bucket_view": tuned, "find_unused_parameters": isinstance(model, Branching)}
     wrapped = torch.nn.parallel.DistributedDataParallel(model, **options) if RANKS > 1 else model
-    loop(wrapped, torch.optim.AdamW(model.parameters(), RATE, fused=tuned or None), batches, device)
+    yield from loop(wrapped, torch.optim.AdamW(model.parameters(), RATE, fused=tuned or None), batches, device)
 
 
 def steps_of(base, model):
@@ -152,7 +165,7 @@ def fsdp(model, batches, device, fused=None):
     mesh = init_device_mesh(device, (RANKS,))
     for unit in *model.blocks, model:
         fully_shard(unit, mesh=mesh)
-    loop(model, torch.optim.AdamW(model.parameters(), RATE, fused=fused), batches)
+    yield from loop(model, torch.optim.AdamW(model.parameters(), RATE, fused=fused), batches)
     return {name: value.full_tensor() for name, value in model.state_dict().items()}
 
 
@@ -180,7 +193,7 @@ def horovod(model, batches, device, fused=None):
     import horovod.torch as hvd
 
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=fused)
-    loop(model, hvd.DistributedOptimizer(optimizer, model.named_parameters()), batches)
+    yield from loop(model, hvd.DistributedOptimizer(optimizer, model.named_parameters()), batches)
 
 
 def xla(model, batches, device, fused=False):
@@ -205,6 +218,7 @@ def xla(model, batches, device, fused=False):
         optimizer.zero_grad()
         torch_xla.sync()
         log(step, loss)
+        yield
 
 
 def ours_on_xla(model, batches, device):
@@ -248,6 +262,13 @@ FIELDS = {
     **{f"deepspeed_stage_{n}": beside(partial(deepspeed, stage=n), f"deepspeed_stage_{n}") for n in (1, 2, 3)},
     "horovod": beside(horovod, "horovod"),
     "xla": {"by hand": xla, "by hand, fused": partial(xla, fused=True), "Abreast": ours_on_xla},
+}
+# The loop that the contenders of a field take turns with, every few steps.
+REFERENCES = {
+    "all": LOOPS["tuned loop"],
+    "ddp, tuned": LOOPS["tuned loop"],
+    "fsdp, fused": partial(fsdp, fused=True),
+    "xla": partial(xla, fused=True),
 }
 
 

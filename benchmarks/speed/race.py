@@ -2,11 +2,13 @@
 
 import gc
 import json
+import statistics
 import sys
 from pathlib import Path
 
 import torch
-from contenders import FIELDS, RANK, RANKS, join
+from contenders import FIELDS, RANK, RANKS, REFERENCES, join, run
+from turns import Turns
 from work import WORK
 
 
@@ -16,24 +18,28 @@ def race(work, field, rounds):
     *batches, held_out = work.batches(work.steps * RANKS + 1)
     held_out = held_out if work.device == "cpu" else {name: value[:1] for name, value in held_out.items()}
     seconds, losses = {name: [] for name, _ in contenders}, {"untrained": work.model().loss(**held_out).item()}
-    at_best = {name: [] for name in seconds}
+    reference = REFERENCES.get(field) if work.device == "cpu" else None
+    reference_seconds = []
     for number in range(rounds):
         # Each round starts with another one, so that none always follows the same.
         turn = number % len(contenders)
         for name, train in contenders[turn:] + contenders[:turn]:
             model = work.model()
+            if reference is not None:
+                model.turns = Turns(reference(work.model(), batches, work.device), work.warm_steps, work.turn)
             gc.collect()
             torch.set_num_threads(1)
-            weights = train(model, batches, work.device)
+            weights = run(train, model, batches, work.device)
             assert len(model.times) == work.steps, (name, len(model.times))
-            seconds[name].append(model.seconds_per_step())
-            at_best[name].append(model.seconds_at_best())
+            seconds[name].append(model.seconds_per_step() if reference is None else model.turns.ratio())
+            reference_seconds += [] if reference is None else model.turns.reference_seconds
             if RANK == 0 and not number:
                 (scored := work.model()).load_state_dict(weights or {n: v.cpu() for n, v in model.state_dict().items()})
                 losses[name] = scored.loss(**held_out).item()
+    unit = statistics.median(reference_seconds or [1.0])
     return {
-        "seconds": seconds,
-        "at_best": at_best,
+        "seconds": {name: [unit * each for each in rounds] for name, rounds in seconds.items()},
+        "to_reference": reference and seconds,
         "losses": losses,
         "at_peak": seconds_at_peak(work.model(), batches[0]["inputs"], work.device),
     }

@@ -33,8 +33,8 @@ RACES = {
         ("transformer, briefly", "fsdp", 2, None),
         *(("transformer, briefly", f"deepspeed_stage_{stage}", 2, "deepspeed-horovod") for stage in (1, 2, 3)),
         ("transformer, briefly", "horovod", 2, "deepspeed-horovod"),
-        ("transformer, briefly", "xla", 1, "xla"),
     ],
+    "xla": [("transformer", "xla", 1, "xla")],
 }
 PARTS = [*RACES, "latency", "tuning", "starting", "costs"]
 # Of what the first contender has gained on a held-out batch.
@@ -45,19 +45,15 @@ def race(work, field, ranks, environment, rounds, hosts=None):
     result = run_job("race.py", work, field, rounds, ranks=ranks, environment=environment, hosts=hosts)
     untrained, first, *others = result["losses"].values()
     assert first < untrained and all(abs(loss - first) < SAME_LEARNING * (untrained - first) for loss in others), result
-    if field == "all" and work in ("mlp", "transformer"):
-        # Other load on the machine only ever adds time, so the best of several rounds is steadier than their median.
-        thirds = [slice(rounds * part // 3, rounds * (part + 1) // 3) for part in range(3)]
-        result["seconds"] = {n: [min(each[t]) for t in thirds if each[t]] for n, each in result["at_best"].items()}
-        to_tuned = ratios(*map(result["seconds"].get, ("Abreast", "tuned loop")))
-        print(f"\nAbreast to the tuned loop: {shown(to_tuned)}", end="")
     measure = next(iter(result["seconds"].values()))
     summary = {name: ratios(seconds, measure) for name, seconds in result["seconds"].items()}
     print(f"\n{work}, {field}, {ranks} rank(s): {1000 * statistics.median(measure):.3g} ms a step")
     for name, seconds in result["seconds"].items():
         flops = f"  MFU {result['at_peak'] / statistics.median(seconds):.2f}" if result["at_peak"] else ""
         print(f"  {name:<16}{shown(summary[name])}  held-out loss {result['losses'][name]:.5f}{flops}", flush=True)
-    if {"Abreast", "by hand, fused"} < summary.keys():
+    for name, each in (result["to_reference"] or {}).items():
+        print(f"  {name} to the tuned loop: {statistics.median(each):.3f} ({min(each):.3f}–{max(each):.3f})")
+    if {"Abreast", "by hand, fused"} < summary.keys() and not result["to_reference"]:
         print(
             f"  Abreast to the fused one: {shown(ratios(*map(result['seconds'].get, ('Abreast', 'by hand, fused'))))}"
         )

@@ -16,9 +16,11 @@ class Clocked(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.times = []
+        self.times, self.turns = [], None
 
     def forward(self, inputs, labels):
+        if self.turns is not None:
+            self.turns.before_step()
         if inputs.is_cuda and len(self.times) in self.clocked_steps:
             torch.cuda.synchronize()
         self.times.append(time.perf_counter())
@@ -30,12 +32,6 @@ class Clocked(nn.Module):
     def seconds_per_step(self):
         first, last = self.clocked_steps
         return (self.times[last] - self.times[first]) / (last - first)
-
-    def seconds_at_best(self):
-        """For a step in the quickest eighth of the round. The MLP's has 50 steps, and so includes one report."""
-        first, last = self.clocked_steps
-        steps = max(1, (last - first) // 8)
-        return min(self.times[start + steps] - self.times[start] for start in range(first, last - steps + 1)) / steps
 
 
 class MLP(Clocked):
@@ -113,6 +109,8 @@ class Work:
     warm_steps: int
     clocked_steps: int
     device: str = "cpu"
+    # The timed steps in a turn. The MLP's 50 include one report.
+    turn: int = 2
 
     @property
     def steps(self):
@@ -131,11 +129,11 @@ class Work:
 
 
 WORK = {
-    "mlp": Work(MLP, points, 20, 400),
+    "mlp": Work(MLP, points, 20, 800, turn=50),
     "branching": Work(Branching, points, 20, 200),
     "transformer": Work(Transformer, text(4, 64), 3, 25),
     "transformer, briefly": Work(Transformer, text(4, 64), 3, 12),
-    "32 blocks": Work(partial(Transformer, 32, 64), text(2, 64), 3, 4),
+    "32 blocks": Work(partial(Transformer, 32, 64), text(2, 64), 3, 12),
     # These count passes, of which four make an update.
     "transformer, accumulating": Work(Transformer, text(4, 64), 8, 40),
     "gpt": Work(gpt, text(16, 1024), 5, 20, "cuda"),

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -39,10 +39,10 @@ class GlobalBatch:
     donor_rank: int | None = None
     # The updates before this one.
     step: int = 0
+    micro_batches: list[MicroBatch] = field(init=False)
 
-    @property
-    def micro_batches(self) -> list[MicroBatch]:
-        return [micro for micro in self.slots if micro is not None]
+    def __post_init__(self) -> None:
+        self.micro_batches = list(filter(None, self.slots))
 
 
 def groups_of(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from abreast.data.batch import GlobalBatch, MicroBatch, groups_of
 from abreast.data.direct import DirectOrder, direct_order
 from abreast.data.fingerprint import Fingerprint, differences, digest, fingerprint
+from abreast.data.in_memory import gathered_rows, ready_batch
 from abreast.data.inspection import iterate, length_of, parts_of
 from abreast.data.position import has_set_epoch, may_have_hidden_state, set_epoch
 from abreast.data.sharded_loader import ShardedLoader, round_robin
@@ -70,6 +71,9 @@ class _Reader:
         epoch, index, shard_id, keys = request
         if self.collate is None:
             return self.dataset[keys], None
+        read_directly = gathered_rows if self.batched else ready_batch
+        if (batch := read_directly(self.dataset, self.collate, keys)) is not None:
+            return batch, len(keys) if self.batched else None
         self.seeds.apply("load", epoch, index, shard_id)
         if not self.batched:
             return self.collate(self.dataset[keys]), None

@@ -67,7 +67,7 @@ class FusedOptimizers:
         if batches is None:
             optimizer.step()
             return
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             for group, (parameters, gradients, means, squares, steps) in batches:
                 foreach_add_(steps, _ONE, alpha=1.0)
                 kernel = fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_

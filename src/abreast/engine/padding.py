@@ -45,10 +45,10 @@ class BufferSnapshot:
         ]
         self._values = [buffer.detach().clone() for buffer in self._buffers]
 
-    @torch.no_grad()
     def retake(self) -> None:
         if self._buffers:
-            foreach_copy_(self._values, self._buffers)
+            with torch.no_grad():
+                foreach_copy_(self._values, self._buffers)
 
     def restore(self) -> None:
         for buffer, value in zip(self._buffers, self._values, strict=True):

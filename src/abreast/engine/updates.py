@@ -45,7 +45,7 @@ class Updates:
         The true total is known only after the reduction, and is corrected for then. Until then the ranks use
         a power of two near the previous total: it needs no message, and being exact it leaves no trace.
         """
-        engine, own = self.engine, sum(micro.weight for micro in update.micro_batches)
+        engine, own = self.engine, sum([micro.weight for micro in update.micro_batches])
         if engine.comm.topology.world_size == 1 and not engine.is_exact:
             return own or 1.0
         if engine.loss_normalizer is None:
@@ -200,7 +200,7 @@ class AutomaticUpdates(Updates):
                     loss = steps.run(micro)
                     # A batch of weight 0, for example with no tokens to predict, has a loss of 0/0.
                     if loss is not None and micro.weight > 0:
-                        losses.append((micro, loss.detach().reshape(())))
+                        losses.append((micro, loss.detach().reshape(()) if loss.ndim else loss.detach()))
                         engine.gathers.before_backward()
                         with engine.precision.default_dtype():
                             self._backward(loss, micro.weight * factor, final=micro is last and engine.may_overlap)
@@ -213,13 +213,13 @@ class AutomaticUpdates(Updates):
     def _backward(self, loss: Tensor, scale: Factor, *, final: bool) -> None:
         if isinstance(scale, Tensor):
             self.engine.gradients.backward(loss * scale, final=final)
-            return
-        scale = 1.0 if math.isclose(scale, 1, rel_tol=1e-15) else scale
-        if loss.is_cpu and type(loss) is Tensor and loss.dtype.itemsize >= 4:
+        elif math.isclose(scale, 1, rel_tol=1e-15):
+            self.engine.gradients.backward(loss, final=final)
+        elif loss.is_cpu and type(loss) is Tensor and loss.dtype.itemsize >= 4:
             # As backward's first gradient it costs no node in the graph.
             self.engine.gradients.backward(loss, final=final, gradient=torch.full_like(loss, scale))
         else:
-            self.engine.gradients.backward(loss if scale == 1 else loss * scale, final=final)
+            self.engine.gradients.backward(loss * scale, final=final)
 
     def _show_gradients(self, optimizers: Sequence[Optimizer], steps: TrainingSteps, factor: Factor) -> Factor:
         """To the hooks. Returns what is left of `factor`, which need not be applied while nobody looks."""

@@ -122,6 +122,8 @@ class Stepper:
         )
 
     def _take_signals(self, sums: list[float]) -> None:
+        if not any(sums):
+            return
         state, signals = self._state, StepSignals(*sums)
         if signals.call_checksum**2 != signals.call_checksum_squared * self._comm.topology.world_size:
             raise TrainingError(

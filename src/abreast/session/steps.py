@@ -197,7 +197,7 @@ class TrainingRunner(StepRunner):
         if output is None and not self.step.is_manual:
             # A batch is often skipped because of the NaN that it has just logged.
             entries[logged_before:] = [entry for entry in entries[logged_before:] if math.isfinite(entry[1])]
-        loss = output.get("loss", output) if isinstance(output, Mapping) else output
+        loss = output.get("loss", output) if type(output) is not Tensor and isinstance(output, Mapping) else output
         if loss is None or (isinstance(loss, Tensor) and loss.numel() == 1):
             return loss
         if self.step.is_manual:

@@ -36,10 +36,11 @@ class Schedules:
                 self._task.step_scheduler(schedule, None, self._state)
 
     def step_after_update(self) -> None:
-        self.step("step", self._state.global_step)
+        if self._schedules:
+            self.step("step", self._state.global_step)
 
     def needs_metrics(self, interval: str, count: int) -> bool:
-        return any(schedule.on_plateau for schedule in self._due(interval, count))
+        return bool(self._schedules) and any(schedule.on_plateau for schedule in self._due(interval, count))
 
     def step_on_plateau(self, interval: str, count: int, *, validation_pending: bool) -> None:
         """Step the schedulers that follow a metric, if it has a value that they have not seen."""

@@ -92,7 +92,7 @@ def parameters_of(*optimizers: Optimizer) -> list[Tensor]:
 
 def count_parameters(optimizers: Iterable[Optimizer]) -> int:
     """Cheap enough for every step, to notice an added parameter group."""
-    return sum(len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups)
+    return sum([len(group["params"]) for optimizer in optimizers for group in optimizer.param_groups])
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
