@@ -34,7 +34,7 @@ RACES = {
         *(("transformer, briefly", f"deepspeed_stage_{stage}", 2, "deepspeed-horovod") for stage in (1, 2, 3)),
         ("transformer, briefly", "horovod", 2, "deepspeed-horovod"),
     ],
-    "xla": [("transformer", "xla", 1, "xla")],
+    "xla": [("transformer, in long turns", "xla", 1, "xla")],
 }
 PARTS = [*RACES, "latency", "tuning", "starting", "costs"]
 # Of what the first contender has gained on a held-out batch.

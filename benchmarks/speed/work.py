@@ -133,6 +133,8 @@ WORK = {
     "branching": Work(Branching, points, 20, 200),
     "transformer": Work(Transformer, text(4, 64), 3, 25),
     "transformer, briefly": Work(Transformer, text(4, 64), 3, 12),
+    # XLA runs a step while the next is traced, so a turn must be longer.
+    "transformer, in long turns": Work(Transformer, text(4, 64), 4, 48, turn=5),
     "32 blocks": Work(partial(Transformer, 32, 64), text(2, 64), 3, 12),
     # These count passes, of which four make an update.
     "transformer, accumulating": Work(Transformer, text(4, 64), 8, 40),

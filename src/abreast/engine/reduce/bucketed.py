@@ -18,6 +18,8 @@ from abreast.utils.spans import span
 _NUMBERS = 10
 # In the exchange about leftovers: above any count of sparse dimensions, so that dense wins.
 _DENSE = 1000
+# Gradients up to this size are copied into their bucket together, when it is sealed, since a call costs more than they.
+_SMALL_BYTES = 128 << 10
 
 
 @span("purpose", "the gradient reduction")
@@ -112,7 +114,7 @@ class BucketedGradients(Gradients):
             self._buckets.append(bucket)
             for key in keys:
                 if chosen[key].requires_grad:
-                    hook = partial(self._on_gradient, bucket, key)
+                    hook = partial(self._on_gradient, bucket, key, chosen[key].nbytes > _SMALL_BYTES)
                     self._handles.append(chosen[key].register_post_accumulate_grad_hook(hook))
 
     def _reorder(self, earliness: list[float]) -> None:
@@ -128,12 +130,13 @@ class BucketedGradients(Gradients):
         while self._handles:
             self._handles.pop().remove()
 
-    def _on_gradient(self, bucket: Bucket, key: int, _: Tensor) -> None:
+    def _on_gradient(self, bucket: Bucket, key: int, is_large: bool, _: Tensor) -> None:
         self.touched = True
         if bucket.sealed:
             self._always_awaited.add(key)
             return
-        bucket.take(key)
+        if is_large:
+            bucket.take(key)
         if self._final:
             self._used[key], self._earliness = max(1, self._earliness), self._earliness - 1
             bucket.awaited.discard(key)

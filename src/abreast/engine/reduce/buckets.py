@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from abreast._compat.tensors import storage_use_count
+from abreast._compat.tensors import foreach_copy_, storage_use_count
 from abreast.distributed.communicator import Communicator
 
 # The first bucket is small, so that sending starts early in the backward pass.
@@ -84,29 +84,33 @@ class Bucket:
         """Count the references to the views, and the tensors that share their memory."""
         return sum(map(sys.getrefcount, self.views.values())) + storage_use_count(self._storage)
 
-    def take(self, key: int) -> bool:
-        """Move a parameter's gradient into its view. False if it has no dense gradient."""
+    def take(self, key: int) -> None:
+        """Move a parameter's dense gradient into its view before `seal`, which frees the gradient's own memory."""
         parameter, view = self.parameters[key], self.views[key]
         gradient = parameter.grad
-        if gradient is view:
-            return True
-        if gradient is None or gradient.is_sparse:
-            return False
-        view.copy_(gradient.detach())
-        parameter.grad = view
-        return True
+        if gradient is not view and gradient is not None and not gradient.is_sparse:
+            view.copy_(gradient.detach())
+            parameter.grad = view
 
     def seal(self, used: list[float]) -> None:
         """Make the buffer ready to send, and note in `used` which parameters have a gradient in it."""
         self.sealed = True
+        views, gradients = [], []
         for key, parameter in self.parameters.items():
-            if self.take(key):
-                used[key] = used[key] or 1.0
-                # A gradient that arrives after all must not be added to a buffer that is on its way.
-                parameter.grad = None
-            else:
+            gradient, view = parameter.grad, self.views[key]
+            if gradient is None or gradient.is_sparse:
                 used[key] = 0.0
-                self.views[key].fill_(self.no_gradient)
+                view.fill_(self.no_gradient)
+                continue
+            if gradient is not view:
+                views.append(view)
+                gradients.append(gradient)
+            used[key] = used[key] or 1.0
+            # A gradient that arrives after all must not be added to a buffer that is on its way.
+            parameter.grad = None
+        if views:
+            with torch.set_grad_enabled(False):
+                foreach_copy_(views, gradients)
 
 
 class _HookBucket:
