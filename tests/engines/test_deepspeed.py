@@ -26,7 +26,7 @@ from test_parallel.test_all_gather import check_undeclared_gathers
 from test_parallel.test_model_parallel import language_run
 from test_parallel.test_optimizers import OTHER_THAN_YES, unusual
 from test_parallel.test_sharding import Blocks, Clipping, Penalised, Shuffled, misused, sampled, whole
-from test_parallel.test_static_schedule import take_detours
+from test_parallel.test_static_schedule import host_messages, take_detours
 from test_session.test_across_batch import check_models
 from test_session.test_own_loop import check_jobs, noisy_job
 from test_trainer.test_features import check_column, read_table
@@ -583,5 +583,15 @@ def test_across_batch_and_running_statistics_match_a_plain_loop_and_exact_is_ref
     assert "cannot be used with DeepSpeed" in error_of(trainer, strategy=f"deepspeed_stage_{stage}", exact=True)
 
 
-def test_a_rank_that_leaves_stage_3s_static_schedule_gets_the_same_run():
-    run_ranks(take_detours, 2, "deepspeed_stage_3", False, timeout=240)
+# The blocks' matrices are gathered for each pass, and their vectors after each step.
+PARTLY_GATHERED = {"stage3_param_persistence_threshold": 5, "reduce_bucket_size": 1000}
+
+
+def test_stage_3_sends_a_host_message_for_each_bucket_of_gradients_and_one_for_the_update():
+    counts = run_ranks(host_messages, 2, tight(3, **PARTLY_GATHERED), False, 4, 9)[0]
+    assert (counts[0] > 6, counts[-3:]) == (True, [3, 3, 3]), counts
+
+
+@pytest.mark.parametrize("settings", [PARTLY_GATHERED, {"reduce_bucket_size": 30}], ids=["one_bucket", "several"])
+def test_a_rank_that_leaves_stage_3s_static_schedule_gets_the_same_run(settings):
+    run_ranks(take_detours, 2, tight(3, **settings), False, 5, "cpu", 6, timeout=240)

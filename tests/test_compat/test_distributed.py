@@ -40,6 +40,14 @@ def the_default_store_is_shared(mesh, rank):
     assert process_groups.default_store().get(f"contract/{1 - rank}") == str(1 - rank).encode()
 
 
+def the_default_group_counts_its_collectives(mesh, rank):
+    other, before = dist.new_group(), process_groups.count_default_collectives()
+    dist.all_reduce(torch.ones(1), group=other)
+    assert process_groups.count_default_collectives() == before
+    dist.all_reduce(torch.ones(1))
+    assert process_groups.count_default_collectives() > before
+
+
 def a_dtensor_has_a_local_part_at_an_offset(mesh, rank):
     tensor = distribute_tensor(WEIGHT.clone(), mesh, [Shard(0)])
     assert dtensor.is_distributed(tensor) and not dtensor.is_distributed(WEIGHT)
@@ -151,6 +159,7 @@ def transformers_does_not_see_a_hidden_layer(mesh, rank):
 
 CONTRACTS = [
     the_default_store_is_shared,
+    the_default_group_counts_its_collectives,
     a_dtensor_has_a_local_part_at_an_offset,
     a_group_describes_its_parameters,
     a_gather_reads_the_padded_shard_and_can_be_served,

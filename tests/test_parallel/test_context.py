@@ -25,6 +25,7 @@ def families_match(families, strategy, options):
     ("families", "strategy", "ranks", "options"),
     [
         (["llama", "gemma3_text", "gpt2", "mixtral"], "context", 2, {}),
+        (["llama"], ContextParallelStrategy(fsdp=True), 2, {}),
         (["llama"], "context", 3, {"activation_checkpointing": True}),
         extended(["llama"], ContextParallelStrategy(size=2, fsdp=True), 4, {"activation_checkpointing": True}),
         extended(["llama"], MeshStrategy(context_size=2, tensor_size=2), 4, {}),
@@ -32,6 +33,25 @@ def families_match(families, strategy, options):
 )
 def test_transformers_models_on_padded_and_packed_text(families, strategy, ranks, options):
     run_ranks(families_match, ranks, families, strategy, options)
+
+
+def own_share_of_the_weights():
+    class Peeking(Causal):
+        def on_train_epoch_end(self):
+            # Alone, so the other rank must serve its gathers.
+            if self.global_rank == 0:
+                self.predict_step(texts(1)[0], 0)
+
+    run = trainer(strategy=ContextParallelStrategy(fsdp=True), callbacks=[abreast.callbacks.GradientNormMonitor()])
+    alone = trainer(strategy="single", callbacks=[abreast.callbacks.GradientNormMonitor()])
+    for each, model in (alone, Causal("llama")), (run, Peeking("llama")):
+        each.fit(model, DataLoader(texts(4), None))
+    assert run.callback_metrics["grad_norm"] == pytest.approx(alone.callback_metrics["grad_norm"], rel=1e-4)
+    return sum(p.to_local().numel() for p in model.parameters()) / sum(p.numel() for p in model.parameters())
+
+
+def test_fsdp_shards_over_the_ranks_that_share_a_sequence():
+    assert run_ranks(own_share_of_the_weights, 2) == pytest.approx([0.5, 0.5], abs=0.01)
 
 
 def with_transformers_checkpointing():

@@ -61,10 +61,10 @@ def plainly_fitted(data, size):
     return model.state_dict()
 
 
-def take_detours(strategy, has_norms, size=5, accelerator="cpu"):
-    """A detour in each place of the fourth update, whose last round has an idle rank."""
+def take_detours(strategy, has_norms, size=5, accelerator="cpu", alike=3):
+    """After `alike` updates, a detour in each place of the next, whose last round has an idle rank."""
     for number, detour in enumerate(DETOURS):
-        data = batches(5, size, {3 * size + (number + 2 * has_norms + 1) % size: detour})
+        data = batches(alike + 2, size, {alike * size + (number + 2 * has_norms + 1) % size: detour})
         options = {"strategy": strategy, "accelerator": accelerator} | ({"sync_batchnorm": True} if has_norms else {})
         found = fitted(data, size, has_norms, **options)
         if has_norms:
@@ -84,7 +84,7 @@ def test_a_rank_that_leaves_the_schedule_gets_the_same_run(strategy, has_norms, 
     run_ranks(take_detours, ranks, strategy, has_norms)
 
 
-def host_messages(strategy, has_norms, size):
+def host_messages(strategy, has_norms, size, updates=6):
     """The number in each update."""
     counts, reduce_values = [], DistributedCommunicator.reduce_values
 
@@ -100,7 +100,7 @@ def host_messages(strategy, has_norms, size):
 
     DistributedCommunicator.reduce_values = counted
     job = trainer(strategy=strategy, micro_batches_per_step=size, **({"sync_batchnorm": True} if has_norms else {}))
-    job.fit(Counting(has_norms), DataLoader(batches(6, size, {}), batch_size=None))
+    job.fit(Counting(has_norms), DataLoader(batches(updates, size, {}), batch_size=None))
     return counts[:-1]
 
 
@@ -108,6 +108,26 @@ def host_messages(strategy, has_norms, size):
 def test_an_update_like_the_last_two_sends_one_host_message(strategy, has_norms, size):
     counts = run_ranks(host_messages, 2, strategy, has_norms, size)[0]
     assert (counts[0] > 6, counts[2:]) == (True, [1, 1, 1])
+
+
+class Talkative(Routed):
+    def training_step(self, batch, batch_idx):
+        if batch_idx >= self.talks_from:
+            torch.distributed.all_reduce(torch.ones(1))
+        return super().training_step(batch, batch_idx)
+
+
+def talk_and_take_a_detour():
+    # From the first step, and only once the ranks have a schedule.
+    for Talkative.talks_from in 0, 12:
+        data = batches(6, 4, {17: (0, 1, 2, 3)})
+        (job := trainer(strategy="fsdp", micro_batches_per_step=4)).fit(Talkative(False), DataLoader(data, None))
+        if found := job.full_state_dict():
+            assert_close(found, plainly_fitted(data, 4))
+
+
+def test_a_step_with_collectives_of_its_own_keeps_negotiating():
+    run_ranks(talk_and_take_a_detour, 2, timeout=60)
 
 
 def evaluate_with_a_detour():

@@ -137,3 +137,13 @@ class Pretrained(abreast.Module):
 def test_a_pretrained_model_is_planned_from_its_config(plan):
     transformers.LlamaConfig().save_pretrained("only-a-config")
     assert "6,738,415,616 parameters" in str(plan("--model=test_strategies.test_memory.Pretrained", "--devices=8"))
+
+
+def test_the_plan_has_rows_for_a_sequence_and_for_experts_where_the_model_has_them(plan):
+    assert not [name for name in plan("--devices=8")[0] if name.startswith(("context", "expert"))]
+    transformers.MixtralConfig().save_pretrained("only-a-config")
+    table, output = plan("--model=test_strategies.test_memory.Pretrained", "--devices=8")
+    # An eighth of 46.7 billion weights of 4 bytes.
+    assert [table[name][0] for name in ("context (size=8, fsdp)", "expert (size=8, fsdp)")] == ["23.4 GB"] * 2
+    # FSDP would gather each block's experts, so it needs more for a step.
+    assert "would pick expert" in output

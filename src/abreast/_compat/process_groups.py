@@ -1,4 +1,4 @@
-"""The default group's store, and NCCL's grouped calls."""
+"""The default group's store and sequence number, and NCCL's grouped calls."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,12 @@ import torch.distributed as dist
 def default_store() -> dist.Store:
     """The store that the default process group was made with."""
     return dist.distributed_c10d._get_default_store()
+
+
+def count_default_collectives() -> int:
+    """A number that grows with each collective of the default group. It stays 0 under a back end that keeps none."""
+    group: Any = dist.group.WORLD
+    return int(group._get_sequence_number_for_group()) if group is not None and group.name() in ("gloo", "nccl") else 0
 
 
 def abort_together(groups: Sequence[Any]) -> None:

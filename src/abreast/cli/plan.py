@@ -95,7 +95,7 @@ def _estimates(footprint: Footprint, devices: int) -> Iterable[tuple[str, Estima
         for name, estimate in (
             (f"tensor_parallel (size={node})", footprint.tensor(node)),
             (f"pipeline (stages={node})", footprint.pipeline(node)),
-            (f"context (size={node})", footprint.context(node)),
+            (f"context (size={node}, fsdp)", footprint.context(node, devices)),
             (f"expert (size={node}, fsdp)", footprint.experts(node)),
         ):
             if estimate is not None:

@@ -31,6 +31,7 @@ from abreast.parallel.fsdp.weight_writes import WeightWrites
 from abreast.parallel.full_state import full_state_dict_of
 from abreast.parallel.layout import ParallelPlan
 from abreast.parallel.mesh import ParallelMesh
+from abreast.parallel.negotiator import CollectiveNegotiator
 from abreast.parallel.noise import FullSizeNoise
 from abreast.parallel.optimizers.full import FullParameters
 from abreast.parallel.optimizers.traits import traits_of
@@ -74,7 +75,10 @@ class MeshEngine(TorchEngine):
         sync_batchnorm: bool,
         strict: bool,
     ) -> None:
-        super().__init__(module, mesh.world, settings, sync_batchnorm=sync_batchnorm, strict=strict, peers=mesh.data)
+        sharers = mesh.data_and_context if plan.fsdp else mesh.data
+        negotiator = CollectiveNegotiator(sharers, learns=not settings.exact, peers=mesh.data)
+        options = {"sync_batchnorm": sync_batchnorm, "strict": strict}
+        super().__init__(module, mesh.world, settings, **options, negotiator=negotiator)
         self.mesh = mesh
         self._in_hook = False
         sequence_axes = blocks_to_cut(module, plan.sequence_axis) if mesh.shape.context > 1 else {}
@@ -90,14 +94,14 @@ class MeshEngine(TorchEngine):
             self.always_negotiates = True
         if self.units is not None:
             self.wrapped, self.always_negotiates = self.units.root, True
-            negotiator = self.negotiator if mesh.shape.pipeline == 1 else None
-            self.units.start(negotiator, self.patches, self.precision.autocast_dtype)
+            served_by = negotiator if mesh.shape.pipeline == 1 else None
+            self.units.start(served_by, self.patches, self.precision.autocast_dtype)
             if self.is_exact:
                 self.units.reduce_in_order(
                     mesh, self.patches, compiled_layers(module, by_block=self._compiler is not None)
                 )
         self._handles += refuse_second_derivatives(module)
-        self.writes = WeightWrites(module, self.units, mesh.data, self.patches)
+        self.writes = WeightWrites(module, self.units, sharers, self.patches)
         self.negotiator.writes = self.writes if self.units else None
 
     @property
@@ -126,7 +130,7 @@ class MeshEngine(TorchEngine):
 
     def _prepare_optimizer(self, optimizer: Optimizer) -> None:
         traits = traits_of(optimizer, self.comm)
-        is_sharded = self.mesh.shape.shard > 1 or self.mesh.shape.tensor > 1
+        is_sharded = self.units is not None or self.mesh.shape.shard > 1 or self.mesh.shape.tensor > 1
         if traits.elementwise or not (is_sharded or traits.coupling):
             wrap_step(optimizer, self.patches, _step_mixed)
             return
@@ -170,7 +174,7 @@ class MeshEngine(TorchEngine):
             )
         if self.is_exact:
             return OrderedMeshGradients(parameters, self.layout)
-        ends_negotiation = not self.is_manual and self.mesh.shape.data == self.comm.topology.world_size
+        ends_negotiation = not self.is_manual and self.negotiator.ranks == self.comm.topology.world_size
         return MeshGradients(parameters, self.layout, self.negotiator if ends_negotiation else None)
 
     def forward_backward(self, update: GlobalBatch, steps: TrainingSteps, *, accumulate: bool) -> StepResult:

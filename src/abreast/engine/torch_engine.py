@@ -65,7 +65,7 @@ class TorchEngine(Engine):
         *,
         sync_batchnorm: bool,
         strict: bool,
-        peers: Communicator | None = None,
+        negotiator: CollectiveNegotiator | None = None,
     ) -> None:
         self.module = self.wrapped = module
         self.comm = comm
@@ -76,9 +76,9 @@ class TorchEngine(Engine):
         self.is_manual = spec.manual_optimization
         self.device = comm.device
         self.precision = Precision(settings.precision, comm.device)
+        self.negotiator = negotiator or CollectiveNegotiator(comm, learns=not self.is_exact)
         # The ranks that hold the same layers as this one, and run other micro-batches through them.
-        self.peers = peers or comm
-        self.negotiator = CollectiveNegotiator(self.peers, learns=not self.is_exact)
+        self.peers = self.negotiator.peers
         self.patches = Patches()
         self.gradients = Gradients([])
         self.state = TorchState(self)

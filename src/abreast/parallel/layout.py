@@ -34,8 +34,9 @@ class ParallelPlan:
     split_points: Sequence[str] | None = None
     stages_per_rank: int = 1
     sequence_axis: int | None = None
-    # With patterns, even none, the experts are spread along the "shard" axis. FSDP then needs `fsdp` too.
+    # With patterns, even none, the experts are spread along the "shard" axis.
     experts: tuple[str, ...] | None = None
+    # False leaves the weights unsharded, even if there are ranks that share experts or a sequence.
     fsdp: bool = True
 
 

@@ -30,6 +30,11 @@ class ParallelDims(NamedTuple):
         return self.replicate * self.shard
 
     @property
+    def weight_shards(self) -> int:
+        """FSDP also shards over the ranks that share a sequence, since they would otherwise hold the same weights."""
+        return self.shard * self.context
+
+    @property
     def first_of_last_stage(self) -> int:
         return (self.pipeline - 1) * self.data * self.tensor * self.context
 
@@ -65,6 +70,8 @@ class ParallelMesh:
         self.stages = self.along("pipeline")
         self.tensor = self.along("tensor")
         self.context = self.along("context")
+        # The ranks that take part in FSDP's collectives.
+        self.data_and_context = self.along("replicate", "shard", "context") if shape.context > 1 else self.data
         # One mesh for all calls, since torch combines only tensors of the same one.
         self.mesh = groups.lasting((shape, world.device.type), self._make_mesh)
 
@@ -99,8 +106,9 @@ class ParallelMesh:
     def _make_mesh(self) -> "DeviceMesh":
         from torch.distributed.device_mesh import DeviceMesh
 
-        device_type = self.world.device.type
-        axes = ParallelDims._fields[: None if self.shape.context > 1 else -1]
-        partitions, ranks = map(self.shape.partition, axes), self.shape.ranks().view(self.shape[: len(axes)])
+        device_type, shape = self.world.device.type, self.shape
+        axes = {"pipeline": (), "replicate": (), "shard": ("context",), "tensor": ()}
+        partitions = [shape.partition(axis, *joined) for axis, joined in axes.items()]
+        ranks = shape.ranks().transpose(-2, -1).flatten(2, 3).contiguous()
         own = [groups.own_group(device_type, self._timeout, partition, for_mesh=True) for partition in partitions]
-        return DeviceMesh.from_group(own, device_type, ranks, mesh_dim_names=axes)
+        return DeviceMesh.from_group(own, device_type, ranks, mesh_dim_names=tuple(axes))

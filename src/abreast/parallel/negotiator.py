@@ -13,9 +13,9 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 
+from abreast._compat.process_groups import count_default_collectives
 from abreast.distributed.communicator import Communicator
 from abreast.errors import TrainingError
 from abreast.parallel.requests import Decision, Kind, Request
@@ -61,12 +61,25 @@ class _Update:
         self.rounds = self.scheduled_rounds = 0
         self.has_wanted_all = True
         self.decisions: list[Request] | None = []
+        # Whether every round has a negotiation even under a schedule, so that no rank can go on ahead.
+        self.meets_in_each_round = False
+        self._default_collectives = count_default_collectives()
+
+    def has_own_collectives(self) -> bool:
+        """Whether a step has called torch.distributed itself. A rank that waits there in a later round serves none."""
+        return not self.meets_in_each_round and count_default_collectives() != self._default_collectives
 
 
 class CollectiveNegotiator:
-    def __init__(self, comm: Communicator, *, learns: bool = False) -> None:
-        """With `learns`, updates that are alike get a static schedule."""
+    def __init__(self, comm: Communicator, *, learns: bool = False, peers: Communicator | None = None) -> None:
+        """
+        Args:
+            comm: The ranks that serve each other.
+            learns: Whether updates that are alike get a static schedule.
+            peers: Those of them that a `sum` is over, if neighbouring ranks run the same micro-batch.
+        """
         self._comm, self._learns = comm, learns
+        self.peers, self.ranks = peers or comm, comm.topology.world_size
         # How this rank joins each kind of collective that it has no use for itself.
         self.servers: dict[Kind, Callable[[Decision], None] | SumServer] = {}
         # Servers that do not by themselves make the ranks negotiate at the end of a round.
@@ -77,10 +90,20 @@ class CollectiveNegotiator:
         self.writes: Writes | None = None
         self._schedules: dict[Hashable, StaticSchedule] = defaultdict(StaticSchedule)
         self._update: _Update | None = None
+        self._is_agreed = False
 
     def negotiate(self, request: Request, *, flag: bool = False) -> Decision:
         """Serve the other ranks' requests until it is this request's turn."""
-        return self._await_turn(request, flag, None)[0]
+        return _scheduled(request) if self._is_agreed else self._await_turn(request, flag, None)[0]
+
+    @contextmanager
+    def agreed(self) -> Iterator[None]:
+        """Around an engine's own work, in which all ranks make the same requests. None of them is sent."""
+        self._is_agreed = True
+        try:
+            yield
+        finally:
+            self._is_agreed = False
 
     def sum(self, request: Request, term: Tensor) -> Tensor:
         """The sum of the terms of the ranks that make this request. Its kind must have a `SumServer`."""
@@ -127,6 +150,7 @@ class CollectiveNegotiator:
             own = [*values(), update.has_wanted_all]
             is_due = update.ahead[0] == Request(Kind.END, subject=len(own))
             is_due = is_due and not (self.writes is not None and self.writes.are_pending())
+            is_due = is_due and not (update.rounds > 1 and update.has_own_collectives())
             if (total := self._end_schedule(update, own if is_due else None)) is not None:
                 self._update, self.clock = None, 0
                 return total
@@ -199,17 +223,23 @@ class CollectiveNegotiator:
 
     def _sum(self, term: Tensor, veto: bool = False) -> tuple[Tensor, Tensor]:
         """The total, and the number of vetoes, which travel with it."""
-        message = torch.cat([term.detach().reshape(-1), term.new_full((1,), veto)])
+        groups = self.ranks // self.peers.topology.world_size
+        message = term.new_zeros(groups * term.numel() + 1)
+        total = message[:-1].view(groups, *term.shape)[self._comm.topology.rank % groups].copy_(term.detach())
+        message[-1:].fill_(veto)
         self._comm.all_reduce(message)
-        return message[:-1].view(term.shape), message[-1]
+        return total, message[-1]
 
     def _ask(self, request: Request, flag: bool) -> Decision:
         """One message, in which the ranks agree on the most urgent request."""
         update, finished = self._update, request.kind is Kind.FINISHED
         may_share = self.writes is not None and request.kind >= Kind.BACKWARD_DONE and self.writes.are_pending()
         rounds = -1 if update is None else update.rounds
-        own = [-request.code, 0 if finished else request.code, finished, flag, may_share, -rounds, rounds]
-        first, rival, any_finished, any_flagged, written, earliest, latest = self._comm.reduce_values(own, "max")
+        unsafe = finished and update is not None and rounds > 0 and update.has_own_collectives()
+        own = [-request.code, 0 if finished else request.code, finished, flag, may_share, unsafe, -rounds, rounds]
+        most = self._comm.reduce_values(own, "max")
+        first, rival, any_finished, any_flagged, written, any_unsafe, earliest, latest = most
+        self._learns = self._learns and not any_unsafe
         if -earliest < 0 <= latest:
             # A rank runs the model before it has come to the update.
             self._learns, self._update = False, None
@@ -240,6 +270,7 @@ def _scheduled(request: Request) -> Decision:
 def _note(update: _Update, decision: Decision, *, is_regular: bool) -> None:
     if update.ahead and update.ahead.popleft() != decision.request:
         update.ahead.clear()
+    update.meets_in_each_round |= decision.request.kind is Kind.GRADIENTS
     is_finished = decision.request.kind is Kind.FINISHED
     if update.decisions is not None and is_regular and (is_finished or decision.rival == decision.request):
         update.decisions.append(_FINISHED if is_finished else decision.request)

@@ -34,7 +34,8 @@ def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype
         layout.grid = mesh
         return layout
     unpartition(module, world)
-    users_shards = layout is None and mesh.shape.shard > 1 and mesh.shape.pipeline == 1 and plan.experts is None
+    sharding = mesh.shape.weight_shards > 1 and plan.fsdp
+    users_shards = layout is None and sharding and mesh.shape.pipeline == 1 and plan.experts is None
     if not users_shards and (layout is not None or mesh.shape.tensor == 1):
         unshard_model(module, world)
     refuse_to_replicate(module, world.topology.world_size)
@@ -55,7 +56,6 @@ def parallelize(module: nn.Module, mesh: ParallelMesh, plan: ParallelPlan, dtype
         else {}
     )
     experts = Experts() if plan.experts is None else find_experts(module, plan.experts, mesh.shape.shard)
-    sharding = mesh.shape.shard > 1 and plan.fsdp
     units = choose_units(module, plan.wrap_policy, experts.names) if sharding else {}
     layout = Layout(mesh, plan, dtype, chain=chain, experts=experts)
     layout.expert_layers = [module.get_submodule(name) for name in experts.names]

@@ -99,13 +99,13 @@ class Footprint:
         except ConfigurationError:
             return None
 
-    def context(self, ranks: int) -> Estimate | None:
-        """Only activations are split. None unless the model has blocks with a known sequence axis."""
+    def context(self, ranks: int, devices: int) -> Estimate | None:
+        """With FSDP over all devices. None unless the model has blocks with a known sequence axis."""
         try:
             blocks_to_cut(self._module, None)
         except ConfigurationError:
             return None
-        return None if self._exact else replace(self.replicated(ranks), activation_share=1 / ranks)
+        return None if self._exact else replace(self.fsdp(devices), activation_share=1 / ranks)
 
     def fsdp(self, ranks: int, experts: Sequence[str] = ()) -> Estimate:
         # Each parameter's rows are sharded, and every rank allocates the size of the largest shard.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -34,7 +33,7 @@ class MeshStrategy(Strategy):
         wrap_policy: FSDP's units: their classes, or a function of (name, layer). By default, repeated blocks.
         cpu_offload: Keep FSDP's shards, their gradients and their optimizer state in the host's memory.
         reshard_after_forward: False keeps units gathered until backward, which saves a gather and costs memory.
-        context_size: How many ranks share each sequence. None is every device of a node.
+        context_size: How many ranks share each sequence. None is every device of a node. FSDP shards over them too.
         sequence_axis: Where the blocks' inputs have their sequence, unless a module around them declares it.
         expert_size: How many data ranks have one copy of the experts. None is all. FSDP shards over the same ranks.
         experts: Patterns for the names of your own lists of experts. Those of transformers' models are found.
@@ -101,10 +100,10 @@ class MeshStrategy(Strategy):
         self.context_size, self.expert_size = context_size, expert_size
         patterns = (experts,) if isinstance(experts, str) else tuple(experts)
         self.recipe = ParallelPlan(
-            policy, cpu_offload, reshard_after_forward, tensor_plan, split_points, per_rank, sequence_axis
+            *(policy, cpu_offload, reshard_after_forward, tensor_plan, split_points, per_rank, sequence_axis),
+            experts=None if expert_size == 1 else patterns,
+            fsdp=shard_size != 1,
         )
-        if expert_size != 1:
-            self.recipe = replace(self.recipe, experts=patterns, fsdp=shard_size != 1)
         self._refuse_contradictions(has_experts=bool(patterns))
 
     def _refuse_contradictions(self, *, has_experts: bool) -> None:
@@ -155,7 +154,7 @@ class MeshStrategy(Strategy):
             n for n in ("wrap_policy", "cpu_offload", "reshard_after_forward") if getattr(plan, n) != getattr(plain, n)
         ]
         # On one device nothing is sharded, so only offloading would have changed anything.
-        if (shape.shard == 1 or not plan.fsdp) and (plan.cpu_offload or (needs_fsdp and job.world_size > 1)):
+        if (shape.weight_shards == 1 or not plan.fsdp) and (plan.cpu_offload or (needs_fsdp and job.world_size > 1)):
             raise ConfigurationError(
                 f"{needs_fsdp[-1]} is an option of FSDP, but here no weights are sharded over data ranks. "
                 "Use more devices or a larger shard_size, or leave it out."

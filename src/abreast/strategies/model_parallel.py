@@ -135,7 +135,7 @@ class ContextParallelStrategy(MeshStrategy):
     Args:
         size: How many ranks share each sequence. By default, every device of a node.
         sequence_axis: Where the blocks' inputs have their sequence, unless a module around them declares it.
-        fsdp: Shard the model over the remaining ranks. Otherwise they hold replicas.
+        fsdp: Shard the model over all ranks, including those that share a sequence. Otherwise each holds all of it.
         **kwargs: The other arguments of `MeshStrategy`.
 
     Examples:

@@ -143,7 +143,7 @@ class DeepSpeedEngine(TorchEngine):
 
     def track_gradients(self, parameters: list[Tensor]) -> Gradients:
         assert self._writes is not None
-        return PieceGradients(self.state.pieces, self.feeder, self.comm, self._writes)
+        return PieceGradients(self.state.pieces, self.feeder, self.negotiator, self._writes)
 
     def call_step(self, step: Callable[[Any, int], Any], batch: Any, index: int) -> Any:
         call = partial(super().call_step, step, batch, index)

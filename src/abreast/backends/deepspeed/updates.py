@@ -15,11 +15,10 @@ from torch.optim import Optimizer
 
 from abreast.backends.deepspeed.gradient_feeder import GradientFeeder
 from abreast.data.batch import GlobalBatch, MicroBatch
-from abreast.distributed.communicator import Communicator
 from abreast.engine.base import StepResult, TrainingSteps
 from abreast.engine.reduce.base import Factor, Gradients, add_gradients, squared_norm, values_of
 from abreast.engine.updates import AutomaticUpdates
-from abreast.parallel.negotiator import Writes
+from abreast.parallel.negotiator import CollectiveNegotiator, Writes
 from abreast.parallel.optimizers.references import replace_tensors
 from abreast.utils.spans import span
 
@@ -51,14 +50,15 @@ def give_pieces(optimizer: Optimizer, pieces: dict[Tensor, Tensor], *, elementwi
 @span("purpose", "the gradient reduction")
 class PieceGradients(Gradients):
     replicated = has_norm_on_device = False
+    ends_negotiation = True
 
     def __init__(
-        self, pieces: dict[Tensor, Tensor], feeder: GradientFeeder, comm: Communicator, writes: Writes
+        self, pieces: dict[Tensor, Tensor], feeder: GradientFeeder, negotiator: CollectiveNegotiator, writes: Writes
     ) -> None:
         super().__init__(list(pieces.values()))
         self._pieces = pieces
         self._feeder = feeder
-        self._comm = comm
+        self._negotiator, self._comm = negotiator, negotiator.peers
         self._writes = writes
         self._unused: list[Tensor] = []
 
@@ -67,20 +67,27 @@ class PieceGradients(Gradients):
         self._feeder.used.clear()
 
     def finish(self, loss: Tensor | float | None, numbers: list[float]) -> tuple[Tensor | float, list[float]]:
-        own = [parameter in self._feeder.used for parameter in self._pieces]
-        first = [0.0 if loss is None else float(loss), self._writes.are_pending()]
-        total, written, *message = self._comm.reduce_values([*first, *numbers, *own])
-        if written:
-            self._writes.share()
         if self._comm.device.type == "cuda" and any(piece.is_cpu for piece in self.parameters):
             # ZeRO copies offloaded gradients to the host without blocking, and waits for them only in its own step.
             torch.cuda.synchronize(self._comm.device)
-        self._unused = []
-        for (parameter, piece), used in zip(self._pieces.items(), message[len(numbers) :], strict=True):
-            if used and len(piece):
+        for parameter, piece in self._pieces.items():
+            if len(piece):
                 piece.grad = self._feeder.gradient_of(parameter)[: len(piece)].to(piece)
-            elif not used and parameter.requires_grad:
-                self._unused.append(parameter)
+
+        def own() -> list[float]:
+            # A parameter that no rank has used has zeros, which add nothing to the norm.
+            squares = squared_norm(values_of(self.parameters))
+            used = [parameter in self._feeder.used for parameter in self._pieces]
+            return [0.0 if loss is None else float(loss), squares, self._writes.are_pending(), *numbers, *used]
+
+        total, squares, written, *message = self._negotiator.end_update(own)
+        if written:
+            self._writes.share()
+        self.summed_norm, self._unused = math.sqrt(squares), []
+        for (parameter, piece), used in zip(self._pieces.items(), message[len(numbers) :], strict=True):
+            if not used:
+                piece.grad = None
+                self._unused += [parameter] if parameter.requires_grad else []
         return total, message[: len(numbers)]
 
     def unused(self, parameters: Sequence[Tensor]) -> list[Tensor]:
@@ -128,7 +135,9 @@ class ZeroUpdates(AutomaticUpdates):
         """Copy the float32 pieces into the model on all ranks, and empty the gradient buffers."""
         self.engine.gradients.clear()
         self.engine.state.rebind_pieces()
-        self.engine.wrapped.step()
+        # At stage 3 it gathers the small weights that stay whole.
+        with self.engine.negotiator.agreed():
+            self.engine.wrapped.step()
         self.has_gradients = False
 
     def _run_passes(self, update: GlobalBatch, steps: TrainingSteps, factor: Factor) -> list[tuple[MicroBatch, Tensor]]:

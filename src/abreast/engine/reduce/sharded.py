@@ -75,7 +75,7 @@ class MeshGradients(Gradients):
         if not on_host:
             total = torch.zeros((), dtype=torch.float32, device=world.device).add_(0.0 if loss is None else loss)
             world.all_reduce(total)
-        self.summed_norm = math.sqrt(message[1]) if has_norm else None
+        self.summed_norm = math.sqrt(message[1]) / self._mesh.shape.context if has_norm else None
         flags = message[2 + len(numbers) :]
         self._used = {parameter for parameter, flag in zip(self.parameters, flags, strict=True) if flag}
         here = [parameter for parameter in self.parameters if parameter in self._used and not parameter.is_meta]
@@ -118,7 +118,7 @@ class MeshGradients(Gradients):
         _sum([p for p in parameters if p not in self._layout.owner_of], self._mesh.stages)
         _sum([p for p in parameters if p in self._partial], self._mesh.tensor)
         if (ranks := self._mesh.shape.context) > 1:
-            _sum(parameters, self._mesh.context)
+            _sum(outside_units, self._mesh.context)
             scale_gradients(parameters, 1 / ranks)
 
     def _by_copies(self, parameters: Sequence[Tensor]) -> dict[int, list[Tensor]]:

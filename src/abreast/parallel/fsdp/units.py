@@ -78,16 +78,17 @@ class Units:
         self.root: Any = Root(module)
         shard(self.root, reshard_after_forward=False)
         for layer in (*self._blocks, self.root) if mesh.world.device.type == "cpu" else ():
-            use_direct_messages(layer, mesh.shape.shard)
+            use_direct_messages(layer, mesh.shape.weight_shards)
         for layer in module.modules():
             fsdp.hide_from_transformers(layer)
         self._layers: list[Any] = [layer for layer in self.root.modules() if isinstance(layer, FSDPModule)]
         self.groups = list(dict.fromkeys(group for layer in self._layers for group in fsdp.groups_of(layer)))
+        ranks = mesh.data_and_context.topology.world_size
         for group in self.groups:
-            if group.mesh_info.mesh.size() != mesh.shape.data:
+            if group.mesh_info.mesh.size() != ranks:
                 raise ConfigurationError(
                     f"A {class_of(group.modules[0]).__name__} is sharded over {group.mesh_info.mesh.size()} ranks, "
-                    f"but {mesh.shape.data} run different batches. Pass mesh=self.device_mesh['replicate', 'shard']."
+                    f"but {ranks} run different batches. Pass mesh=self.device_mesh['replicate', 'shard']."
                 )
             # Micro-batches are already weighted, so their gradients are summed and not averaged.
             group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 class WeightWrites:
     def __init__(self, module: nn.Module, units: "Units | None", comm: Communicator, patches: Patches) -> None:
-        """`comm` joins the data ranks."""
+        """`comm` joins the ranks that share the units."""
         groups, self._mixed = (units.groups, units.mixed) if units else ([], {})
         self._comm, self._groups = comm, groups
         self._params = [param for group in groups for param in group.fsdp_params]
