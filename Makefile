@@ -97,6 +97,7 @@ bench-tokenise: .venv/installed
 bench-memory: .venv/installed
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/memory.py --exact
+	$(BIN)/python benchmarks/long_sequence.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

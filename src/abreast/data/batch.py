@@ -42,7 +42,7 @@ class GlobalBatch:
     micro_batches: list[MicroBatch] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.micro_batches = list(filter(None, self.slots))
+        self.micro_batches = [micro for micro in self.slots if micro is not None]
 
 
 def groups_of(items: Iterable[T], size: int) -> Iterator[list[T]]:
