@@ -4,14 +4,15 @@ import pytest
 from sequence_models import Causal, check_against_a_plain_loop
 from test_parallel.test_static_schedule import take_detours
 
-from abreast.strategies import ExpertParallelStrategy
+from abreast.strategies import ContextParallelStrategy, ExpertParallelStrategy
 from abreast.testing import run_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.extended]
 
 
 def models_match():
-    check_against_a_plain_loop(Causal("llama"), "context", accelerator="cuda")
+    for strategy in "context", ContextParallelStrategy(fsdp=True):
+        check_against_a_plain_loop(Causal("llama"), strategy, accelerator="cuda")
     mixture = Causal("mixtral", experts_implementation="eager")
     check_against_a_plain_loop(mixture, ExpertParallelStrategy(fsdp=True), accelerator="cuda")
 

@@ -66,3 +66,8 @@ def sparse_weights(module: nn.Module) -> dict[str, Tensor]:
         for name, layer in layers
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse
     }
+
+
+def is_cache(argument: object) -> bool:
+    """Whether a block's argument is a transformers cache of keys and values."""
+    return any(kind.__module__ == "transformers.cache_utils" for kind in type(argument).__mro__)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from abreast._compat.dynamo import compiler_of, uses_cuda_graphs
 from abreast.errors import ConfigurationError, require_choice
-from abreast.parallel.blocks import repeated_blocks, size_of
+from abreast.parallel.blocks import is_cache, repeated_blocks, size_of
 from abreast.utils import generators
 from abreast.utils.patching import PatchedMethod, Patches, method_of
 from abreast.utils.randomness import CPU, RandomState
@@ -84,8 +84,8 @@ def _checkpointed(contexts: Callable[[], Any], forward: Callable[..., Any], /, *
     )
 
 
-def _is_empty_cache(value: object) -> bool:
-    return type(value).__module__ == "transformers.cache_utils" and not value.get_seq_length()  # type: ignore[attr-defined]
+def _is_empty_cache(value: Any) -> bool:
+    return is_cache(value) and not value.get_seq_length()
 
 
 def compiler_for(backend: bool | str) -> Callable[..., Any]:

@@ -13,7 +13,7 @@ from abreast._compat.autograd import is_in_function_forward
 from abreast._compat.modules import move_hooks_outermost
 from abreast.distributed.communicator import Communicator
 from abreast.errors import ConfigurationError, TrainingError
-from abreast.parallel.blocks import class_of, repeated_blocks
+from abreast.parallel.blocks import class_of, is_cache, repeated_blocks
 from abreast.parallel.context.attention import AcrossParts, UncuttableError
 from abreast.parallel.context.causal_loss import split_causal_loss
 from abreast.parallel.context.split import Split, SplitTensor, in_full, part_of
@@ -89,7 +89,7 @@ class _Block:
         def mapped(function: Callable[[Tensor, list[int], bool], Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
             def each(name: str, value: Any) -> Any:
                 if not isinstance(value, Tensor):
-                    return None if _is_cache(value) else value
+                    return None if is_cache(value) else value
                 is_mask = "mask" in name or "bias" in name
                 dims = self._sequence_dims(name, value, hidden, is_mask)
                 layout.append((name, *dims))
@@ -108,7 +108,7 @@ class _Block:
         return own_args, own_kwargs | {_CALL: _Call(split, trial)}
 
     def _is_to_be_split(self, hidden: Any, arguments: tuple[Any, ...]) -> bool:
-        if any(cache.get_seq_length() or not torch.is_grad_enabled() for cache in filter(_is_cache, arguments)):
+        if any(cache.get_seq_length() or not torch.is_grad_enabled() for cache in filter(is_cache, arguments)):
             # The cache is for generation, which needs all tokens' keys.
             return False
         is_a_sequence = isinstance(hidden, Tensor) and not hidden.is_nested and hidden.ndim > self._axis + 1
@@ -193,7 +193,3 @@ def _shortened(short: Split, is_split: bool, value: Tensor, dims: list[int], is_
     for dim in dims:
         value = value.detach().narrow(dim, 0, short.length).clone()
     return _own_part(short, value, dims, is_mask) if is_split else value
-
-
-def _is_cache(value: object) -> bool:
-    return any(kind.__module__ == "transformers.cache_utils" for kind in type(value).__mro__)
