@@ -125,6 +125,7 @@ def mistake(capsys, *arguments):
         ("--model.widht 2", "Did you mean 'width'?"),
         ("--model test_cli.test_cli.Tsak", "Did you mean 'Task'?"),
         ("--model nowhere.Task", "cannot import 'nowhere'"),
+        ("--trainer.strategy=context --trainer.strategy.fsdp=true", "--trainer.strategy ContextParallelStrategy."),
         ("--trainer.callbacks+=EarlyStoping", "Did you mean 'EarlyStopping'?"),
         ("--trainer.callbacks+=EarlyStopping", "monitor"),
         ("--weights_only true", "needs a ckpt_path"),

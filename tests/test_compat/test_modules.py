@@ -134,6 +134,20 @@ def test_transformers_plan_names_layers_by_pattern():
     assert model(tokens := torch.ones(1, 2, dtype=torch.long), labels=tokens).loss == 7
 
 
+def test_transformers_collects_a_layers_outputs_while_its_model_runs():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=8, num_hidden_layers=2, **sizes)
+    model, counts = transformers.MixtralModel(config), []
+    model.__class__ = type("Renamed", (type(model),), {})
+    tokens = torch.ones(1, 2, dtype=torch.long)
+    assert model(tokens, output_router_logits=True).router_logits is None
+    huggingface.register_recordable_outputs(model)
+    model.norm.register_forward_hook(lambda *_: counts.append(len(huggingface.collected_outputs()["router_logits"])))
+    model(tokens, output_router_logits=True)
+    assert (counts, huggingface.collected_outputs()) == ([2], {})
+
+
 def test_an_offloaded_weight_is_found_by_its_name_in_the_layer():
     accelerate = pytest.importorskip("accelerate")
     model = nn.Sequential(nn.Linear(2, 2))

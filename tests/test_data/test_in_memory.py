@@ -38,6 +38,12 @@ def test_a_tensor_dataset_gives_torchs_batches(seed):
     assert list(map(described, batches_of(loader))) == list(map(described, loader))
 
 
+def test_a_tensor_dataset_of_dtypes_that_torch_cannot_index():
+    dtypes = torch.uint16, torch.uint64, torch.float8_e4m3fn, torch.bfloat16, torch.complex64
+    loader = DataLoader(TensorDataset(*(torch.arange(6).view(3, 2).to(dtype) for dtype in dtypes)), 2)
+    assert list(map(described, batches_of(loader))) == list(map(described, loader))
+
+
 @pytest.mark.parametrize("kind", [dict, list, tuple])
 def test_a_ready_batch_is_a_copy_like_torchs(kind):
     stored = {"x": torch.ones(2), "y": torch.zeros(2)}

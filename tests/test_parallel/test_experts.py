@@ -1,18 +1,19 @@
 """Expert parallelism, against one process."""
 
+import copy
 from functools import partial
 
 import peft
 import pytest
 import torch
-from sequence_models import Causal, check_against_a_plain_loop, check_resume_under_other_layouts, texts
+from sequence_models import Causal, check_against_a_plain_loop, check_resume_under_other_layouts, plainly_fitted, texts
 from support import Linear, assert_close, error_of, extended, rows, trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
 import abreast
 from abreast.engine.precision import Precision
-from abreast.strategies import AutoStrategy, ExpertParallelStrategy
+from abreast.strategies import AutoStrategy, ExpertParallelStrategy, FSDPStrategy
 from abreast.strategies.memory import STATE_SHARE, Footprint
 from abreast.testing import run_ranks
 
@@ -140,3 +141,19 @@ def test_a_model_with_no_experts_to_spread_is_refused_by_name():
     assert "Linear holds no mixture of experts" in none
     assert "matches no layer. Did you mean" in misspelt
     assert "blocks.0.experts.0 has buffers" in buffers
+
+
+def weights_of_copies(model):
+    """No constructor has run in this process, and FSDP gives the inner model another class."""
+    found = []
+    for strategy in "ddp", FSDPStrategy(wrap_policy=type(model.net.model)):
+        run = trainer(strategy=strategy, micro_batches_per_step=2)
+        run.fit(copy.deepcopy(model), DataLoader(texts(4), None))
+        found.append(run.full_state_dict())
+    return found
+
+
+def test_an_unpickled_mixture_keeps_its_balancing_loss():
+    model = Causal("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    for weights in run_ranks(weights_of_copies, 2, model)[0]:
+        assert_close(weights, plainly_fitted(copy.deepcopy(model), texts(4), 2), 2e-5)

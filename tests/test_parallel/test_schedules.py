@@ -93,6 +93,23 @@ def runs_match(schedule):
         assert_close(weights, plainly_fitted(twin, texts(7), 4), 2e-5)
 
 
+def balanced_mixture():
+    return Causal("mixtral", num_hidden_layers=4, output_router_logits=True, router_aux_loss_coef=0.5)
+
+
+def balancing_losses_match():
+    for schedule in "1f1b", "interleaved", "zero_bubble":
+        run = trainer(strategy=PipelineStrategy(schedule=schedule), micro_batches_per_step=3)
+        run.fit(balanced_mixture(), DataLoader(texts(5), None))
+        assert schedule == "1f1b" or run.strategy.reason == schedule
+        if weights := run.full_state_dict():
+            assert_close(weights, plainly_fitted(balanced_mixture(), texts(5), 3), 2e-5)
+
+
+def test_a_transformers_mixtures_balancing_loss_has_the_routers_of_all_stages():
+    run_ranks(balancing_losses_match, 2)
+
+
 @pytest.mark.parametrize("schedule", ["interleaved", "zero_bubble"])
 def test_three_ranks_give_one_processs_run(schedule):
     run_ranks(runs_match, 3, schedule)

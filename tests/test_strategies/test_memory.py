@@ -70,6 +70,9 @@ def test_a_plan_for_a_thousand_devices_that_are_not_here(plan):
     assert table["fsdp"] == ["400 MB", "400 MB", "800 MB", "16.0 GB", "130 MB", "17.7 GB", "yes"]
     assert table["hsdp (shard_size=8)"][0] == "50.0 GB"
     assert table["pipeline (stages=8)"][0] == "52.0 GB"
+    # The first rank keeps 8 of 8 stages' activations, or 23 of 16.
+    schedules = "pipeline (stages=8)", "pipeline (stages=8, zero_bubble)", "pipeline (stages=8, interleaved)"
+    assert [table[name][4] for name in schedules] == ["130 MB", "130 MB", "187 MB"]
     assert table["ddp"][-1] == "no"
     assert "would pick fsdp" in output
 

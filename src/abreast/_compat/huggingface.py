@@ -1,11 +1,33 @@
 """What transformers, Accelerate and datasets keep to themselves. Nothing here imports them."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from abreast._compat import Patch
+
+_CAPTURING = "transformers.utils.output_capturing"
+
+
+def register_recordable_outputs(module: nn.Module) -> None:
+    """Keep flags such as `output_router_logits` working in the transformers models inside `module`.
+
+    A model's constructor registers them under its class's name. An unpickled model has not run it in this process, and
+    FSDP changes a unit's class. Either would silently lose its balancing loss.
+    """
+    if (capturing := sys.modules.get(_CAPTURING)) is not None:
+        for layer in module.modules():
+            if hasattr(type(layer), "_can_record_outputs"):
+                dict.setdefault(capturing._CAN_RECORD_REGISTRY, str(type(layer)), layer._can_record_outputs)
+
+
+def collected_outputs() -> dict[str, list[Any]]:
+    """The lists in which the transformers model that is running collects its layers' outputs, by their name."""
+    capturing = sys.modules.get(_CAPTURING)
+    collected = (capturing and capturing._active_collector.get()) or {}
+    return {name: values for name, values in collected.items() if isinstance(values, list)}
 
 
 def tensor_parallel_plan(model: nn.Module) -> dict[str, str]:

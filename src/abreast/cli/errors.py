@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from abreast import callbacks, loggers, strategies
 from abreast.errors import suggestion
+from abreast.strategies import registry
 
 
 def explain(error: str, keys: Iterable[str]) -> str:
@@ -29,6 +30,8 @@ def explain(error: str, keys: Iterable[str]) -> str:
             return "No model is given. Name its class: --model my_file.MyModule, or model: in a --config file."
         return f"{class_path or key} needs a value for {missing}."
     if name := _find(r"Expected a dot import path string: (\S+)", error):
+        if key == "trainer.strategy" and name in registry.names():
+            return f"To give a strategy options, name its class: --{key} {registry.look_up(name).cls.__name__}."
         known = [*callbacks.__all__, *loggers.__all__, *strategies.__all__]
         advice = suggestion(name, known) if key not in ("model", "data") else "Write it as my_file.MyClass."
         return f"{key}: unknown class {name!r}. {advice}"

@@ -95,6 +95,8 @@ def _estimates(footprint: Footprint, devices: int) -> Iterable[tuple[str, Estima
         for name, estimate in (
             (f"tensor_parallel (size={node})", footprint.tensor(node)),
             (f"pipeline (stages={node})", footprint.pipeline(node)),
+            (f"pipeline (stages={node}, interleaved)", footprint.pipeline(node, "interleaved")),
+            (f"pipeline (stages={node}, zero_bubble)", footprint.pipeline(node, "zero_bubble")),
             (f"context (size={node}, fsdp)", footprint.context(node, devices)),
             (f"expert (size={node}, fsdp)", footprint.experts(node)),
         ):
@@ -198,7 +200,8 @@ def _activations(model: Module, data: Any, precision: Precision, checkpointing: 
             ):
                 model.train().training_step(batch, 0)
         except Exception as error:  # The user's step, on tensors that have no values.
-            return None, f"Activations are not counted: the step needs real values ({str(error).splitlines()[0]})"
+            cause = str(error).splitlines()[0]
+            return None, f"Activations are not counted: the step cannot run on the meta device ({cause})"
     weights = {id(parameter.untyped_storage()) for parameter in model.parameters()}
     total = sum(storage.nbytes() for key, storage in kept.items() if key not in weights)
     return total, "Activations are those of the loader's first batch, unsharded and without autocast."

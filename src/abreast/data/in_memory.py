@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate, default_convert
 
+from abreast.utils.dtypes import as_indexable
+
 _ONLY_TENSORS = frozenset({Tensor})
 
 
@@ -28,10 +30,11 @@ def gathered_rows(dataset: Any, collate: Any, keys: Any) -> list[Tensor] | None:
     if type(keys) is not list or set(map(type, keys)) != {int} or not all(map(_is_plain, dataset.tensors)):
         return None
     index = torch.tensor(keys, device="cpu")
-    return [tensor[index] for tensor in dataset.tensors]
+    return [as_indexable(tensor)[index].view(tensor.dtype) for tensor in dataset.tensors]
 
 
 def _is_plain(tensor: Any) -> bool:
     """Whether indexing gives what stacking the rows does, strides included."""
     is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    is_dense = is_dense and not tensor.is_quantized
     return is_dense and tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad

@@ -131,10 +131,6 @@ class CausalLM(Task):
         """A mixture of experts whose config asks for it also learns to spread its tokens over the experts."""
         if not self._learns_to_balance:
             return loss
-        if self.device_mesh is not None and self.device_mesh["pipeline"].size() > 1:
-            raise ConfigurationError(
-                "The balancing loss needs all layers' routers, which a pipeline keeps apart. Use 'fsdp'."
-            )
         config = self.config.get_text_config()
         factor = getattr(config, "router_aux_loss_coef", getattr(config, "aux_loss_coef", None))
         if not isinstance(balancing := getattr(outputs, "aux_loss", None), Tensor) or factor is None:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
+from abreast._compat.huggingface import register_recordable_outputs
 from abreast._compat.modules import unwrap_compiled
 from abreast.config import Settings
 from abreast.distributed.communicator import Communicator
@@ -36,7 +37,9 @@ def build_engine(
         strategy.configure_model(module, comm, settings)
         model, model_spec = (module, spec) if root is None else root()
         with specified(model, model_spec), gradient_hooks_kept(model):
-            return strategy.build_engine(model, comm, settings)
+            engine = strategy.build_engine(model, comm, settings)
+    register_recordable_outputs(model)
+    return engine
 
 
 class Models:

@@ -18,6 +18,7 @@ from abreast.parallel.context.blocks import blocks_to_cut
 from abreast.parallel.experts import find_experts
 from abreast.parallel.fsdp.wrapping import CAN_GATHER_IN_16_BITS, choose_units, is_cast_by_autocast
 from abreast.parallel.pipeline.partition import divide
+from abreast.parallel.pipeline.schedules import activation_share, stages_per_rank
 from abreast.parallel.tensor import PARTIAL, resolve_plan
 
 # The share of a device that weights, gradients and optimizer state may take where activations are unknown.
@@ -140,22 +141,23 @@ class Footprint:
         split = {parameter for layer in layers for parameter in layer.parameters()}
         return self._estimate_for({p: size / ranks if p in split else size for p, size in self._bytes.items()})
 
-    def pipeline(self, stages: int) -> Estimate | None:
+    def pipeline(self, stages: int, schedule: str = "1f1b") -> Estimate | None:
         if self._exact:
             return None
         try:
-            chain = divide(self._module, stages, None)
+            chain = divide(self._module, stages * stages_per_rank(schedule), None)
         except ConfigurationError:
             return None
         stage_of: dict[Tensor, int] = {
-            p: stage for name, stage in chain.items() for p in self._module.get_submodule(name).parameters()
+            p: stage % stages for name, stage in chain.items() for p in self._module.get_submodule(name).parameters()
         }
         sizes_by_stage = (
             {p: size for p, size in self._bytes.items() if stage_of.get(p, stage) == stage} for stage in range(stages)
         )
         # Each micro-batch in flight has casts of its own, and the first stage has the most.
         estimates = (self._estimate_for(sizes, casts=stages - stage) for stage, sizes in enumerate(sizes_by_stage))
-        return max(estimates, key=lambda estimate: estimate.total)
+        fullest = max(estimates, key=lambda estimate: estimate.total)
+        return replace(fullest, activation_share=activation_share(schedule, stages))
 
     def _estimate_for(self, sizes: dict[Tensor, float], casts: int = 1) -> Estimate:
         trainable = [size for parameter, size in sizes.items() if parameter.requires_grad]

@@ -148,8 +148,8 @@ class MeshStrategy(Strategy):
     def locate(self, settings: Settings, module: nn.Module | None) -> Job:
         job = super().locate(settings, module)
         shape = self.shape(job)
-        self.reason = str(shape) if sum(size > 1 for size in shape) > 1 else None
         plan, plain = self.recipe, ParallelPlan()
+        self.reason = self._details_of(shape)
         needs_fsdp = [
             n for n in ("wrap_policy", "cpu_offload", "reshard_after_forward") if getattr(plan, n) != getattr(plain, n)
         ]
@@ -162,6 +162,16 @@ class MeshStrategy(Strategy):
         if plan.tensor_plan is not None and self.tensor_size == 1:
             raise ConfigurationError("A tensor plan is given, but tensor_size is 1. Set tensor_size too.")
         return job
+
+    def _details_of(self, shape: ParallelDims) -> str | None:
+        """What the strategy's name does not say."""
+        has_other_use_for_shards = shape.context > 1 or (self.recipe.experts is not None and shape.shard > 1)
+        details = {
+            str(shape): sum(size > 1 for size in shape) > 1,
+            "with FSDP": has_other_use_for_shards and self.recipe.fsdp,
+            self.schedule: shape.pipeline > 1 and self.schedule != "1f1b",
+        }
+        return ", ".join(detail for detail, applies in details.items() if applies) or None
 
     def require_exact(self, job: Job, settings: Settings) -> None:
         super().require_exact(job, settings)

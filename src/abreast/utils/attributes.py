@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from abreast.utils.dtypes import as_indexable
 from abreast.utils.generators import get_state, is_generator, is_packed, packed, unpacked
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, torch.dtype)
@@ -121,8 +122,10 @@ def _shallow_signature(node: Any) -> object:
         return node.shape, repr(node.flat[:: node.size // _SAMPLE_SIZE | 1].tolist())
     # Another process may write to shared memory at any time, and every process sees it.
     if type(node) is Tensor and node.is_cpu and node.layout == torch.strided and not node.is_shared():
+        if node.is_quantized:
+            return id(node)
         places = torch.arange(0, node.numel(), node.numel() // _SAMPLE_SIZE | 1, device="cpu")
-        return node.shape, repr(node.detach().take(places).tolist())
+        return node.shape, repr(as_indexable(node.detach()).take(places).tolist())
     return id(node)
 
 

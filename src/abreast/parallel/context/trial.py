@@ -92,7 +92,10 @@ def require_cuttable(
     if differs:
         raise UncuttableError(problem)
     if keeps:
-        raise UncuttableError("keeps a result beside its output, such as a router's logits or running statistics")
+        raise UncuttableError(
+            "keeps a result beside its output, such as running statistics or a router's logits. For a mixture's "
+            "balancing loss, use 'expert'"
+        )
 
 
 def _replace_zero_weights(block: nn.Module, stack: ExitStack) -> None:

@@ -67,6 +67,16 @@ def idle_share(schedule: str, ranks: int, count: int) -> float:
     return 1 - sum(each.end - each.start for each in timeline) / (ranks * timeline[-1].end)
 
 
+def activation_share(schedule: str, ranks: int) -> float:
+    """The most activations that a rank keeps in a long update, as a multiple of one whole micro-batch's."""
+    frees = "weights" if schedule == "zero_bubble" else "backward"
+    kept, most = [0] * ranks, 0
+    for _, rank, _, action in _timeline(schedule, ranks, 4 * ranks, trains=True):
+        kept[rank] += (action.kind == "forward") - (action.kind == frees)
+        most = max(most, kept[rank])
+    return most / (ranks * stages_per_rank(schedule))
+
+
 def _needs(action: Action, stages: int) -> Action | None:
     kind, stage, micro_batch = action
     if kind == "forward":

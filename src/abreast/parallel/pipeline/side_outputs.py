@@ -1,7 +1,7 @@
 """What a layer hands to the step other than by returning it, as a mixture of experts does its balancing loss.
 
-Tensors that a layer leaves in its attributes travel down the pipeline with the activations, and their gradients come
-back. A tensor that it puts anywhere else cannot be followed, and gets a warning.
+Tensors that a layer leaves in its attributes, or that transformers collects from it, travel down the pipeline with the
+activations, and their gradients come back. A tensor that it puts anywhere else cannot be followed, and gets a warning.
 """
 
 import gc
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from abreast._compat.huggingface import collected_outputs
 from abreast.errors import LocalWarning, warn
 from abreast.utils.nested import leaves, map_leaves
 
@@ -20,15 +21,15 @@ _TORCHS = frozenset(vars(nn.Module()))
 
 
 class SideOutput(NamedTuple):
-    # The inner layer's path in the Module, and its attribute.
-    layer: str
+    # The inner layer's path in the Module, and its attribute. None, and an output's name, for transformers' lists.
+    layer: str | None
     attribute: str
     # "set", or for a list or dict that was there before, "extend" or "update".
     method: str
     value: Any
 
     def put_on(self, module: nn.Module, value: Any) -> None:
-        attributes = vars(module.get_submodule(self.layer))
+        attributes = collected_outputs() if self.layer is None else vars(module.get_submodule(self.layer))
         if self.method == "set":
             attributes[self.attribute] = value
         else:
@@ -42,6 +43,7 @@ class AttributeWatch:
         self._before = [
             (path, inner, _attributes(inner, copied=True)) for path, inner in layer.named_modules(prefix=name)
         ]
+        self._collected = {output: (values, len(values)) for output, values in collected_outputs().items()}
 
     def side_outputs(self) -> list[SideOutput]:
         found, seen = [], set()
@@ -57,6 +59,9 @@ class AttributeWatch:
                     method, new = _additions(value, content)
                 if any(isinstance(leaf, Tensor) for leaf in leaves(new)):
                     found.append(SideOutput(path, attribute, method, map_leaves(_sendable, new)))
+        for output, (values, count) in self._collected.items():
+            if added := values[count:]:
+                found.append(SideOutput(None, output, "extend", map_leaves(_sendable, added)))
         return found
 
 
