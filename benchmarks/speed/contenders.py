@@ -247,6 +247,7 @@ LOOPS = {"plain": plain, "tuned loop": partial(plain, tuned=True), "Abreast": ou
 FIELDS = {
     "all": LOOPS | PEERS,
     "loops": LOOPS,
+    "tuned": {name: LOOPS[name] for name in ("tuned loop", "Abreast")},
     "replacing Lightning": {"its own loop": lightning, "replaced": partial(replaced, lightning, is_replaced=True)},
     "replacing transformers": {"its own loop": hugging_face, "replaced": partial(replaced, hugging_face)},
     "session": {"Trainer": ours, "Session": own_loop},
@@ -266,6 +267,7 @@ FIELDS = {
 # The loop that the contenders of a field take turns with, every few steps.
 REFERENCES = {
     "all": LOOPS["tuned loop"],
+    "tuned": LOOPS["tuned loop"],
     "ddp, tuned": LOOPS["tuned loop"],
     "fsdp, fused": partial(fsdp, fused=True),
     "xla": partial(xla, fused=True),

@@ -16,6 +16,7 @@ def race(work, field, rounds):
     join(field)
     contenders = list(FIELDS[field].items())
     *batches, held_out = work.batches(work.steps * RANKS + 1)
+    batches = work.dataset(batches)
     held_out = held_out if work.device == "cpu" else {name: value[:1] for name, value in held_out.items()}
     seconds, losses = {name: [] for name, _ in contenders}, {"untrained": work.model().loss(**held_out).item()}
     reference = REFERENCES.get(field) if work.device == "cpu" else None

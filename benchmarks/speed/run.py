@@ -13,6 +13,7 @@ from jobs import ROOT, ratios, run_job, shown
 CHART = ROOT / "build/speed.svg"
 RACES = {
     "steps": [(work, "all", ranks, "peers") for work in ("mlp", "transformer") for ranks in (1, 2)],
+    "dataset": [("mlp, from a dataset class", "tuned", 1, None)],
     "session": [
         *((work, "session", ranks, None) for work in ("mlp", "transformer") for ranks in (1, 2)),
         ("transformer, briefly", "session, fsdp", 2, None),

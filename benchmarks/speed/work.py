@@ -102,6 +102,10 @@ def text(rows, length):
     return batch
 
 
+class OwnDataset(list):
+    """A user's class may draw random numbers, so Abreast seeds the generators before it reads a batch."""
+
+
 @dataclass
 class Work:
     build: object
@@ -111,6 +115,7 @@ class Work:
     device: str = "cpu"
     # The timed steps in a turn. The MLP's 50 include one report.
     turn: int = 2
+    dataset: type = list
 
     @property
     def steps(self):
@@ -130,6 +135,7 @@ class Work:
 
 WORK = {
     "mlp": Work(MLP, points, 20, 800, turn=50),
+    "mlp, from a dataset class": Work(MLP, points, 20, 800, turn=50, dataset=OwnDataset),
     "branching": Work(Branching, points, 20, 200),
     "transformer": Work(Transformer, text(4, 64), 3, 25),
     "transformer, briefly": Work(Transformer, text(4, 64), 3, 12),
