@@ -38,6 +38,11 @@ def test_a_tensor_dataset_gives_torchs_batches(seed):
     assert list(map(described, batches_of(loader))) == list(map(described, loader))
 
 
+def test_images_with_one_channel_have_torchs_strides():
+    loader = DataLoader(TensorDataset(torch.zeros(3, 2, 2, 1).permute(0, 3, 1, 2)), 2)
+    assert list(map(described, batches_of(loader))) == list(map(described, loader))
+
+
 def test_a_tensor_dataset_of_dtypes_that_torch_cannot_index():
     dtypes = torch.uint16, torch.uint64, torch.float8_e4m3fn, torch.bfloat16, torch.complex64
     loader = DataLoader(TensorDataset(*(torch.arange(6).view(3, 2).to(dtype) for dtype in dtypes)), 2)

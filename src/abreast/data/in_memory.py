@@ -36,5 +36,7 @@ def gathered_rows(dataset: Any, collate: Any, keys: Any) -> list[Tensor] | None:
 def _is_plain(tensor: Any) -> bool:
     """Whether indexing gives what stacking the rows does, strides included."""
     is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
-    is_dense = is_dense and not tensor.is_quantized
-    return is_dense and tensor.is_cpu and tensor.is_contiguous() and not tensor.requires_grad
+    if not is_dense or tensor.is_quantized or tensor.requires_grad or not tensor.is_cpu:
+        return False
+    # `is_contiguous` ignores axes of size 1, whose strides decide whether a convolution runs channels last.
+    return tensor.stride() == torch.empty(tensor.shape, device="meta").stride()

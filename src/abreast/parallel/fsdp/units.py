@@ -88,7 +88,7 @@ class Units:
             if group.mesh_info.mesh.size() != ranks:
                 raise ConfigurationError(
                     f"A {class_of(group.modules[0]).__name__} is sharded over {group.mesh_info.mesh.size()} ranks, "
-                    f"but {ranks} run different batches. Pass mesh=self.device_mesh['replicate', 'shard']."
+                    f"but FSDP has {ranks}. Pass mesh=self.device_mesh['replicate', 'shard']."
                 )
             # Micro-batches are already weighted, so their gradients are summed and not averaged.
             group.gradient_divide_factor, group.force_sum_reduction_for_comms = 1.0, True
