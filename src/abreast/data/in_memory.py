@@ -39,4 +39,4 @@ def _is_plain(tensor: Any) -> bool:
     if not is_dense or tensor.is_quantized or tensor.requires_grad or not tensor.is_cpu:
         return False
     # `is_contiguous` ignores axes of size 1, whose strides decide whether a convolution runs channels last.
-    return tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
+    return bool(tensor.stride() == torch.empty(tensor.shape, device="meta").stride())
